@@ -1,0 +1,31 @@
+#include "dispatch.h"
+
+namespace nf4fuse {
+
+const std::vector<const Kernels*>& supported_kernels() {
+  static const std::vector<const Kernels*> supported = [] {
+    std::vector<const Kernels*> found;
+#ifdef NF4FUSE_X86
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512vnni");
+    if (avx2 && avx512) found.push_back(&kAvx512);
+    if (avx2) found.push_back(&kAvx2);
+#endif
+    found.push_back(&kScalar);
+    return found;
+  }();
+  return supported;
+}
+
+bool has_spare_adders() {
+#ifdef NF4FUSE_X86
+  // Zen has four vector pipes, of which two multiply. Intel's two 512-bit ports do both jobs.
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace nf4fuse

@@ -1,0 +1,68 @@
+// What projection.cpp, which plans and threads the work, shares with the kernels that do it.
+#pragma once
+
+#include <cstdint>
+
+#include "projection.h"
+
+namespace nf4fuse {
+
+// K is cut into chunks of 64 (or 32) columns, each with one scale and one exact integer sum.
+// In every kernel, chunk c joins partial sum c % kClasses, and the partial sums are added in
+// ascending order. That one order is why a row's bits depend on nothing but the row.
+constexpr int kClasses = 16;
+constexpr int kPanelChunks = 4;  // the chunks that the tiled kernel decodes at a time
+constexpr int kRowTokens = 4;    // the most tokens that the row kernel takes
+constexpr int kItemRows = 64;    // no strip of the tiled kernel is wider
+
+enum class Method {
+  kRow,       // stages/product_row.h
+  kTiled,     // stages/product_tiled.h
+  kWinograd,  // the same, with half the multiplies
+  kRagged,    // stages/product_ragged.h: K is no multiple of 32
+};
+
+struct Job {
+  const Projection* projection;
+  Method method;
+  int64_t tokens;  // B * T
+  int64_t K;
+  int chunk;              // columns a chunk
+  int64_t chunks;         // K / chunk
+  int64_t padded_chunks;  // a multiple of kClasses
+
+  // The converted input, laid out for the method (stages/prologue.h).
+  int32_t* pairs;    // two int16 values each
+  float* steps;      // per chunk: what one unit of its integer sum is worth
+  int32_t* crosses;  // per chunk: Winograd's correction
+  float* gains;      // per token: the power of two that was divided out of it
+  float* floats;     // kRagged only: [tokens, K]
+};
+
+// One thread's unit of work: some tokens by some rows of one head. A head that rotates is whole.
+struct Item {
+  const Segment* segment;
+  int64_t head, first_dim;
+  int64_t first_row, rows;
+  int64_t first_token, tokens;
+};
+
+// One thread's buffers, each aligned to 64 bytes.
+struct Scratch {
+  float* tile;  // [item.tokens, tile_stride]: the product, on its way to the epilogue
+  int64_t tile_stride;
+  float* partials;  // [item.tokens, kItemRows]
+  float* scales;    // [kClasses, chunks]: some rows' scales, where they need decoding
+  float* columns;   // [chunks, kItemRows]: a strip's scales, transposed
+  float* row;       // [max(K, 2 * tile_stride)]
+};
+
+// One instruction set's entry points.
+struct Kernels {
+  const char* name;
+  void (*convert)(const Job& job, int64_t token, float* row);
+  void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
+  void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
+};
+
+}  // namespace nf4fuse

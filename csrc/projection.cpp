@@ -1,0 +1,164 @@
+// Plans a projection: picks the kernel, lays out scratch memory and deals the work to threads.
+#include "projection.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "job.h"
+#include "parallel.h"
+
+namespace nf4fuse {
+namespace {
+
+constexpr int64_t kItemTokens = 256;     // keeps an item's partial sums in L2
+constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' correction
+// Below these sizes, waking the other threads takes longer than the work.
+constexpr int64_t kParallelInputs = 1 << 14;
+constexpr int64_t kParallelProducts = 1 << 16;
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : storage_(new T[count + 64 / sizeof(T)]) {}
+  T* data() const {
+    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(storage_.get()) + 63) / 64 * 64);
+  }
+
+ private:
+  std::unique_ptr<T[]> storage_;
+};
+
+int chunk_of(const Weight& weight) {
+  return weight.columns % 64 == 0 && weight.block_shift >= 6 ? 64 : 32;
+}
+
+Job plan(const Projection& projection, const Machine& machine) {
+  Job job{};
+  job.projection = &projection;
+  job.tokens = projection.x.shape[0] * projection.x.shape[1];
+  job.K = projection.x.shape[2];
+  job.chunk = chunk_of(projection.segments[0].weight);
+  job.chunks = job.K / job.chunk;
+  job.padded_chunks = round_up(job.chunks, kClasses);
+  if (job.K % job.chunk != 0) {
+    job.method = Method::kRagged;
+  } else if (job.tokens <= kRowTokens) {
+    job.method = Method::kRow;
+  } else {
+    const bool winograd = machine.winograd && job.tokens >= kWinogradTokens;
+    job.method = winograd ? Method::kWinograd : Method::kTiled;
+  }
+  return job;
+}
+
+// The items of the first token, in the order of their rows in memory.
+std::vector<Item> split_rows(const Projection& projection) {
+  std::vector<Item> items;
+  for (int s = 0; s < projection.num_segments; s++) {
+    const Segment& segment = projection.segments[s];
+    const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
+    const int64_t step = segment.rotates ? D : kItemRows;
+    for (int64_t head = 0; head < heads; head++) {
+      const int64_t row =
+          segment.first_row + head / segment.run * segment.run_stride + head % segment.run * D;
+      for (int64_t dim = 0; dim < D; dim += step) {
+        items.push_back({&segment, head, dim, row + dim, std::min(step, D - dim), 0, 1});
+      }
+    }
+  }
+  return items;
+}
+
+// Every thread's Scratch, in one allocation.
+class Scratches {
+ public:
+  Scratches(const Job& job, int64_t item_tokens, int64_t item_rows, int threads)
+      : tile_stride_(round_up(item_rows, kItemRows)),
+        partials_(item_tokens * tile_stride_),
+        scales_(partials_ + item_tokens * kItemRows),
+        columns_(scales_ + kClasses * job.chunks),
+        row_(columns_ + kItemRows * job.chunks),
+        size_(row_ + round_up(std::max(job.K, 2 * tile_stride_), 16)),
+        buffer_(size_ * threads) {}
+
+  Scratch operator[](int thread) const {
+    float* base = buffer_.data() + thread * size_;
+    return {base, tile_stride_, base + partials_, base + scales_, base + columns_, base + row_};
+  }
+
+ private:
+  int64_t tile_stride_, partials_, scales_, columns_, row_, size_;
+  Buffer<float> buffer_;
+};
+
+void launch(const Projection& projection, const Machine& machine) {
+  Job job = plan(projection, machine);
+  const std::vector<Item> items = split_rows(projection);
+  if (job.tokens == 0 || items.empty()) return;
+
+  const bool ragged = job.method == Method::kRagged;
+  const int64_t input_chunks = ragged ? 0 : job.tokens * job.padded_chunks;
+  const Buffer<int32_t> pairs(input_chunks * job.chunk / 2), crosses(input_chunks);
+  const Buffer<float> steps(input_chunks), gains(job.tokens);
+  const Buffer<float> floats(ragged ? job.tokens * job.K : 0);
+  job.pairs = pairs.data();
+  job.crosses = crosses.data();
+  job.steps = steps.data();
+  job.gains = gains.data();
+  job.floats = floats.data();
+
+  int64_t item_rows = 0, rows = 0;
+  for (const Item& item : items) {
+    item_rows = std::max(item_rows, item.rows);
+    rows += item.rows;
+  }
+  const int64_t item_tokens =
+      std::min(job.tokens, round_up(ceil_div(job.tokens, ceil_div(job.tokens, kItemTokens)), 4));
+  // One thread or all: OpenMP would end the threads that a smaller team leaves out.
+  const int64_t inputs = job.tokens * job.K;
+  const int threads = inputs >= kParallelProducts / rows ? machine.threads : 1;
+  const Scratches scratches(job, item_tokens, item_rows, threads);
+
+  parallel_for(job.tokens, inputs >= kParallelInputs ? threads : 1, [&](int64_t token, int thread) {
+    machine.kernels->convert(job, token, scratches[thread].row);
+  });
+  const int64_t across = items.size();
+  parallel_for(across * ceil_div(job.tokens, item_tokens), threads, [&](int64_t i, int thread) {
+    Item item = items[i % across];
+    item.first_token = i / across * item_tokens;
+    item.tokens = std::min(item_tokens, job.tokens - item.first_token);
+    machine.kernels->compute(job, item, scratches[thread]);
+  });
+}
+
+}  // namespace
+
+void project(const Projection& projection, const Machine& machine) {
+  const Segment* begin = projection.segments;
+  const Segment* end = begin + projection.num_segments;
+  const auto like_first = [&](const Segment& segment) {
+    return chunk_of(segment.weight) == chunk_of(begin->weight);
+  };
+  if (std::all_of(begin, end, like_first)) return launch(projection, machine);
+
+  // Blocks of 32 beside larger ones cannot share a converted input.
+  Projection single = projection;
+  single.num_segments = 1;
+  for (const Segment* segment = begin; segment != end; segment++) {
+    single.segments[0] = *segment;
+    launch(single, machine);
+  }
+}
+
+void dequantize(const Weight& weight, const Tensor& out, const Machine& machine) {
+  const int threads = weight.rows * weight.columns >= kParallelInputs ? machine.threads : 1;
+  parallel_for(weight.rows, threads,
+               [&](int64_t row, int) { machine.kernels->dequantize_row(weight, row, out); });
+}
+
+}  // namespace nf4fuse

@@ -1,0 +1,39 @@
+// Joins the stages into one instruction set's Kernels. isa/scalar.cpp documents the traits.
+#pragma once
+
+#include "stages/epilogue.h"
+#include "stages/product_ragged.h"
+#include "stages/product_row.h"
+#include "stages/product_tiled.h"
+#include "stages/prologue.h"
+
+namespace nf4fuse {
+namespace {
+
+template <class Isa, int Chunk>
+void product(const Job& job, const Item& item, const Scratch& scratch) {
+  switch (job.method) {
+    case Method::kRow:
+      return product_row<Isa, Chunk>(job, item, scratch);
+    case Method::kTiled:
+      return product_tiled<Isa, Chunk, false>(job, item, scratch);
+    case Method::kWinograd:
+      return product_tiled<Isa, Chunk, Isa::kHasWinograd>(job, item, scratch);
+    case Method::kRagged:
+      return product_ragged(job, item, scratch);
+  }
+}
+
+template <class Isa>
+void compute(const Job& job, const Item& item, const Scratch& scratch) {
+  (job.chunk == 64 ? product<Isa, 64> : product<Isa, 32>)(job, item, scratch);
+  finish(job, item, scratch);
+}
+
+template <class Isa>
+constexpr Kernels make_kernels(const char* name) {
+  return {name, convert<Isa>, compute<Isa>, dequantize_row};
+}
+
+}  // namespace
+}  // namespace nf4fuse

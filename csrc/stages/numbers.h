@@ -1,0 +1,114 @@
+// Moves runs of values between fp32 and a tensor's dtype, in loops that compilers vectorise.
+//
+// Everything in stages/ is compiled once per instruction set. It has internal linkage and uses no
+// inline code from the standard library, or the linker could give every caller an AVX-512 copy.
+#pragma once
+
+#include <cstdint>
+
+#include "job.h"
+
+#define NF4FUSE_INLINE inline __attribute__((always_inline))
+#define NF4FUSE_UNROLL _Pragma("GCC unroll 16")
+
+namespace nf4fuse {
+namespace {
+
+template <class T>
+NF4FUSE_INLINE T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+NF4FUSE_INLINE T greatest(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class To, class From>
+NF4FUSE_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+constexpr uint32_t kMagnitude = 0x7fffffff, kInfinity = 0x7f800000;
+
+struct Float32 {
+  using Stored = float;
+  static float widen(float value) { return value; }
+  static float narrow(float value) { return value; }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  static float widen(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
+  static uint16_t narrow(float value) {
+    const auto bits = bit_cast<uint32_t>(value);
+    const uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (bits & kMagnitude) > kInfinity ? 0x7fc0 : nearest_even;
+  }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  static constexpr uint32_t kRebias = (127 - 15) << 23;
+
+  static float widen(uint16_t half) {
+    const uint32_t magnitude = half & 0x7fff;
+    const auto subnormal = bit_cast<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-24f);
+    const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 2 * kRebias : kRebias);
+    return bit_cast<float>((magnitude < 0x400 ? subnormal : normal) | (half & 0x8000u) << 16);
+  }
+
+  static uint16_t narrow(float value) {
+    const auto bits = bit_cast<uint32_t>(value);
+    const uint32_t magnitude = bits & kMagnitude;
+    // Beside 0.5, a float's last bit is worth 2^-24, so the addition does the rounding.
+    const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) & 0x7ff;
+    const uint32_t normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const uint32_t number = magnitude < kRebias + (1 << 23) ? subnormal : least(normal, 0x7c00u);
+    return (magnitude > kInfinity ? 0x7e00 : number) | (bits >> 16 & 0x8000);
+  }
+};
+
+template <class Body>
+NF4FUSE_INLINE void with_format(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) return body(Float32{});
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  body(Float16{});
+}
+
+// Reads `count` elements of the tensor, `stride` apart, from element `offset` on.
+void read(const Tensor& tensor, int64_t offset, int64_t stride, int64_t count,
+          float* __restrict values) {
+  with_format(tensor.dtype, [&](auto format) {
+    const auto* from = static_cast<const typename decltype(format)::Stored*>(tensor.data) + offset;
+    if (stride == 1) {
+      for (int64_t i = 0; i < count; i++) values[i] = format.widen(from[i]);
+    } else {
+      for (int64_t i = 0; i < count; i++) values[i] = format.widen(from[i * stride]);
+    }
+  });
+}
+
+void write(const Tensor& tensor, int64_t offset, int64_t stride, int64_t count,
+           const float* __restrict values) {
+  with_format(tensor.dtype, [&](auto format) {
+    auto* to = static_cast<typename decltype(format)::Stored*>(tensor.data) + offset;
+    if (stride == 1) {
+      for (int64_t i = 0; i < count; i++) to[i] = format.narrow(values[i]);
+    } else {
+      for (int64_t i = 0; i < count; i++) to[i * stride] = format.narrow(values[i]);
+    }
+  });
+}
+
+void round_to(DType dtype, int64_t count, float* values) {
+  with_format(dtype, [&](auto format) {
+    for (int64_t i = 0; i < count; i++) values[i] = format.widen(format.narrow(values[i]));
+  });
+}
+
+}  // namespace
+}  // namespace nf4fuse

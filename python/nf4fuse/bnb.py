@@ -1,0 +1,65 @@
+"""Reads a bitsandbytes `Linear4bit` by its attributes, without importing bitsandbytes."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_REPACK_ROWS = 32
+
+
+def why_unreadable(layer: Any) -> str | None:
+    """None if the layer holds an NF4 weight; else the cause, and what to do."""
+    if hasattr(type(layer), "get_base_layer"):
+        return "it is an adapter's wrapper, whose weight leaves the adapter out"
+    state = getattr(getattr(layer, "weight", None), "quant_state", None)
+    if state is None:
+        return "its weight is not quantized; a Linear4bit quantizes when moved with .to(device)"
+    if state.quant_type != "nf4":
+        return f"its weight is {state.quant_type.upper()}; quantize with bnb_4bit_quant_type='nf4'"
+    if state.nested and state.state2.blocksize != 256:
+        return f"its nested scales have blocks of {state.state2.blocksize}, not 256"
+    return None
+
+
+def read(layer: Any) -> tuple[Tensor, Any]:
+    """The layer's own bytes, flat and in the standard layout, and its QuantState."""
+    if reason := why_unreadable(layer):
+        raise ValueError(f"cannot read this {type(layer).__name__} as an NF4 Linear4bit: {reason}")
+    weight = layer.weight
+    state = weight.quant_state
+    if state.absmax.ndim == 2:
+        _undo_repack(weight, state)
+    # Params4bit's __torch_function__ would cost more than a small product does.
+    with torch._C.DisableTorchFunctionSubclass():
+        packed = weight.reshape(-1)
+    # quant_storage may present the same bytes as floats.
+    return packed if packed.dtype is torch.uint8 else packed.view(torch.uint8), state
+
+
+def _undo_repack(weight: Any, state: Any) -> None:
+    """On CPUs with AVX512-BF16, bitsandbytes' first forward rearranges a weight in place.
+
+    Its own inverse restores the bytes and leaves the scales transposed, so a 2-D absmax is the
+    sign of both states.
+    """
+    if vars(state).get("packing_format_for_cpu"):
+        # [row tile][column pair] holds the 64 codes of [row][column of the pair]: the first 32
+        # in the low nibbles of 32 bytes, the others in the high ones.
+        rows, columns = state.shape
+        tiles = weight.data.view(rows // _REPACK_ROWS, columns // 2, _REPACK_ROWS)
+        codes = torch.cat([tiles & 15, tiles >> 4], -1)
+        packed = (codes[..., 0::2] << 4 | codes[..., 1::2]).transpose(1, 2)
+        storage = vars(state).get("original_storage_type") or torch.uint8
+        weight.data = packed.reshape(state.original_qshape).view(storage)
+        state.dtype = state.original_dtype
+        state.packing_format_for_cpu = False
+    state.absmax = state.absmax.T.reshape(-1).float()
+    state.state2 = state.offset = None
+    warnings.warn(
+        "bitsandbytes had repacked an NF4 layer for its own CPU kernel. The layout is restored, but "
+        "its scales stay rounded to bfloat16 (an error of about 2e-3). Patch before the first "
+        "forward pass to avoid that.",
+        stacklevel=1,
+    )

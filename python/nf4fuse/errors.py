@@ -1,0 +1,37 @@
+"""How nf4fuse refuses input, and how it says that it left the fast path."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class FallbackWarning(UserWarning):
+    """The result is right, but slower code than our kernels computed it."""
+
+
+def check_tensor(
+    name: str, value: object, dtypes: Collection[torch.dtype], device: torch.device | None = None
+) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        allowed = " or ".join(dict.fromkeys(str(dtype) for dtype in dtypes))
+        raise TypeError(f"{name} must have dtype {allowed}, got {value.dtype}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {value.device}")
+
+
+def positive_int(name: str, value: Any) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if value <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return int(value)

@@ -1,0 +1,1 @@
+load = patch = unpatch = None
