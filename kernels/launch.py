@@ -1,0 +1,106 @@
+"""The Triton back end's launchers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nf4 import NF4Weight
+from ..projection import Rotary, Segment
+from ..reference import without_autocast
+from . import decode, product, scratch, target
+from .epilogue import Epilogue
+from .segments import Layout
+from .tiles import Tiles, choose
+
+_KERNELS = {"few": product.few_kernel, "many": product.many_kernel, "ragged": product.ragged_kernel}
+_DEQUANTIZE_VALUES = 2048
+
+
+def project(
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    tiles: Tiles | None = None,  # for benchmarks, which try others than the chosen ones
+) -> None:
+    B, T, K = x.shape
+    device = x.device
+    gpu = target.current(device)
+    tiles = tiles or choose(B * T, K, x.dtype, gpu)
+    # Asynchronous copies need aligned rows, and x is small beside the weights.
+    if not x.is_contiguous() or x.data_ptr() % 16 or x.is_neg():
+        x = x.clone(memory_format=torch.contiguous_format)
+    with target.guard(device):
+        if tiles.route == "scratch":
+            _through_scratch(x, segments, rotary, outs, tiles)
+        elif len({(s.weight.blocksize, s.weight._nested is None) for s in segments}) == 1:
+            _fused(x, segments, rotary, outs, tiles, gpu)
+        else:  # a kernel is compiled for one format
+            for segment, out in zip(segments, outs, strict=True):
+                _fused(x, [segment], rotary, [out], tiles, gpu)
+
+
+def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
+    out = weight.packed.new_empty(weight.shape, dtype=dtype)
+    with target.guard(weight.device):
+        _dequantize_into(out, weight)
+    return out
+
+
+def _fused(
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    tiles: Tiles,
+    gpu: target.Target,
+) -> None:
+    B, T, _ = x.shape
+    narrow = gpu.has_tensor_cores(x.dtype) and tiles.route != "ragged"
+    dtype = x.dtype if narrow else torch.float32
+    weights, format = decode.describe([segment.weight for segment in segments], dtype, gpu)
+    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(segments, rotary, outs)
+    _launch(_KERNELS[tiles.route], B * T, layout, tiles, x, weights, epilogue, B * T, T, format)
+
+
+def _through_scratch(
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    tiles: Tiles,
+) -> None:
+    B, T, K = x.shape
+    first_rows, rows = {}, 0
+    for weight in dict.fromkeys(segment.weight for segment in segments):
+        first_rows[weight] = rows
+        rows += weight.shape[0]
+    dense = x.new_empty((rows, K))
+    for weight, first in first_rows.items():
+        _dequantize_into(dense[first : first + weight.shape[0]], weight)
+
+    nothing_follows = len(segments) == 1 and segments[0].bias is None and rotary is None
+    direct = nothing_follows and outs[0].shape == (B, 1, T, rows) and outs[0].is_contiguous()
+    y = outs[0].view(B * T, rows) if direct else x.new_empty((B * T, rows))
+    with without_autocast(x.device):
+        torch.mm(x.view(B * T, K), dense.T, out=y)
+    if not direct:
+        products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
+        layout, epilogue = Layout.of(segments, rotary), Epilogue.of(segments, rotary, outs)
+        _launch(scratch.finish_kernel, B * T, layout, tiles, products, epilogue, B * T, T, rows)
+
+
+def _dequantize_into(out: Tensor, weight: NF4Weight) -> None:
+    weights, format = decode.describe([weight], torch.float32, target.current(out.device))
+    grid = (-(-out.numel() // _DEQUANTIZE_VALUES),)
+    arguments = out, weights, out.numel(), format, _DEQUANTIZE_VALUES
+    scratch.dequantize_kernel[grid](*arguments, enable_fp_fusion=False)
+
+
+def _launch(kernel: Any, M: int, layout: Layout, tiles: Tiles, *arguments: object) -> None:
+    grid = (-(-M // tiles.tokens) * layout.row_tiles(tiles.rows),)
+    limit = {"maxnreg": tiles.registers} if tiles.registers else {}
+    # Every fused multiply-add is written out: nested scales and rotary must round twice.
+    kernel[grid](*arguments, layout, tiles, num_warps=tiles.warps, enable_fp_fusion=False, **limit)

@@ -1,0 +1,34 @@
+"""The two kernels around the vendor's matrix product, which takes over for many tokens."""
+
+import triton
+import triton.language as tl
+
+from .decode import decode, load_scales
+from .epilogue import finish, round_to
+from .segments import locate, pick, weight_rows
+
+
+@triton.jit
+def dequantize_kernel(out_ptr, weights, count, FORMAT: tl.constexpr, VALUES: tl.constexpr):
+    """The exact values of a flat weight. A program owns VALUES of them."""
+    CHUNK: tl.constexpr = FORMAT.chunk
+    chunks = tl.program_id(0) * (VALUES // CHUNK) + tl.arange(0, VALUES // CHUNK)[:, None]
+    starts = chunks.to(tl.int64) * CHUNK
+    at = starts + tl.arange(0, CHUNK)[None, :]
+    at_byte = starts // 2 + tl.arange(0, CHUNK // 2)[None, :]
+    # A mask that is constant along a chunk allows wide loads and stores.
+    WHOLE: tl.constexpr = FORMAT.K % CHUNK == 0
+    packed = tl.load(weights.packed[0] + at_byte, (starts if WHOLE else 2 * at_byte) < count, 0)
+    scales = load_scales(weights, 0, chunks, starts < count, FORMAT)
+    values = tl.reshape(decode(packed, weights, tl.float32, FORMAT), at.shape) * scales
+    values = round_to(values, out_ptr.dtype.element_ty)
+    tl.store(out_ptr + at, values, mask=(starts if WHOLE else at) < count)
+
+
+@triton.jit(do_not_specialize=["M", "T"])
+def finish_kernel(products, epilogue, M, T, stride, LAYOUT: tl.constexpr, TILES: tl.constexpr):
+    """The epilogue alone. products[segment] is [M, the rows of its weight], `stride` apart."""
+    segment, tokens, slots = locate(M, LAYOUT, TILES.tokens, TILES.rows)
+    at = tokens[:, None].to(tl.int64) * stride + weight_rows(segment, slots, LAYOUT)[None, :]
+    y = tl.load(pick(products, segment) + at, mask=(tokens < M)[:, None], other=0)
+    finish(y.to(tl.float32), epilogue, segment, tokens, slots, M, T, LAYOUT)

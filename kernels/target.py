@@ -1,0 +1,64 @@
+"""What the kernels are compiled for.
+
+The answer comes from Triton's active driver and not from torch.cuda, so that the interpreter and
+the tests' emulator run the real launchers on CPU tensors.
+"""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)  # `triton.jit` too reads it at import
+
+
+class Target(NamedTuple):
+    backend: str  # "cuda", "hip" or "interpreter"
+    arch: Any  # 90 for sm_90; a name such as "gfx942" on AMD
+    device_type: str  # of the tensors that it takes
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.backend == "cuda" and self.arch < 80
+
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Whether `tl.dot` uses them. For float32 it must not, as they round to 10 bits."""
+        return dtype is not torch.float32 and not self.before_ampere
+
+
+def current(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target("interpreter", None, "cpu")
+    return _target(triton.runtime.driver.active, device)
+
+
+def guard(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device and its stream, wherever the tensors are."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return nullcontext()
+
+
+def why_unsupported(x: Tensor) -> str | None:
+    hint = "use a GPU tensor, or set TRITON_INTERPRET=1 before Triton is imported"
+    try:
+        target = current(x.device)
+    except RuntimeError as error:
+        return f"Triton finds no GPU ({error}); {hint}"
+    if x.device.type != target.device_type and not (INTERPRETED and x.is_cuda):
+        return f"x is on device {x.device}; {hint}"
+    if target.backend == "cuda" and target.arch < 75:
+        return f"the kernels need sm_75 or later, got sm_{target.arch}"
+    if target.before_ampere and x.dtype is torch.bfloat16:
+        return f"bfloat16 needs sm_80 or later, got sm_{target.arch}; use float16"
+    return None
+
+
+@functools.cache
+def _target(driver: Any, device: torch.device) -> Target:
+    with guard(device):
+        found = driver.get_current_target()
+        return Target(found.backend, found.arch, driver.get_active_torch_device().type)

@@ -1,0 +1,59 @@
+"""Which kernel takes a product, and in what tiles: a pure function of shape and target.
+
+There is no autotuning, which would stall a first call and rerun kernels that write in place.
+bench/tiles.py measures the alternatives.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from .target import Target
+
+FEW_TOKENS = 32
+FUSED_TOKENS = 256  # beyond, decoding once for the vendor's matrix product should win
+
+
+class Tiles(NamedTuple):
+    route: str  # "few", "many" or "ragged" (product.py), or "scratch" (scratch.py)
+    tokens: int  # that a program owns
+    rows: int  # of the weight, likewise
+    chunks: int = 1  # along K, in one step of the "few" kernel
+    warps: int = 4
+    stages: int = 3
+    registers: int | None = None  # a thread's; left alone, ptxas may spill to fit one more program
+
+
+SCRATCH = Tiles("scratch", 16, 128)
+
+
+def choose(M: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
+    """Tiles for M tokens of K features."""
+    tensor_cores = target.has_tensor_cores(dtype)
+    # float32 stays fused: torch's own product may be set to round it to 10 bits.
+    if dtype is not torch.float32 and M > (FUSED_TOKENS if tensor_cores else FEW_TOKENS):
+        return SCRATCH
+    if K % 32:
+        return Tiles("ragged", 16, 32, stages=1)
+    if not tensor_cores:  # operands pass through registers, which larger tiles outgrow
+        if M > 8:
+            return Tiles("many", 16 if M <= 16 else 32, 32, stages=2)
+        return _few(M, K, target)._replace(rows=16, chunks=4)
+    if M <= FEW_TOKENS:
+        return _few(M, K, target)
+    if target.backend == "hip":
+        return Tiles("many", 64, 64, stages=2)
+    return Tiles("many", 64, 64, stages=4, registers=255)
+
+
+def _few(M: int, K: int, target: Target) -> Tiles:
+    # Never one column: Triton 3.6 and 3.9 then pair weights with the wrong inputs, in compiled
+    # code only.
+    tokens = max(2, 1 << (M - 1).bit_length())
+    if target.backend == "hip":  # its matrix cores take no fewer than 16
+        return Tiles("few", max(16, tokens), 16, 4, stages=2)
+    # Every program reads all of x, so more tokens want more rows.
+    rows, chunks = (16, 16) if tokens <= 4 else (32, 8) if tokens <= 16 else (32, 4)
+    while chunks > 4 and -K % (64 * chunks) > K // 8:  # too much of the last step would be empty
+        chunks //= 2
+    return Tiles("few", tokens, rows, chunks, registers=255 if tokens >= 16 else None)

@@ -1,0 +1,59 @@
+"""The accuracy contract, and an oracle that shares no code with the package."""
+
+import torch
+
+from nf4fuse.nf4 import CODES
+
+RMS_LIMIT = 3e-4  # of the output's RMS
+WORST_LIMIT = 1e-3  # of the largest value in the row
+
+
+def decode(weight):
+    """The float32 matrix that the format defines."""
+    N, K = weight.shape
+    index = torch.arange(N * K)
+    byte = weight.packed.cpu()[index // 2].long()
+    scales = weight.absmax.cpu()
+    if weight._nested:
+        groups, table, offset = (part.cpu() for part in weight._nested)
+        scales = table[scales.long()] * groups[torch.arange(len(scales)) // 256] + offset
+    codes = torch.tensor(CODES)[torch.where(index % 2 == 0, byte // 16, byte % 16)]
+    return (codes * scales[index // weight.blocksize]).view(N, K)
+
+
+def linear(x, weight, bias, dtype):
+    """Unfused PyTorch in `dtype`. In float64 it is the oracle."""
+    bias = None if bias is None else bias.cpu().to(dtype)
+    return torch.nn.functional.linear(x.cpu().to(dtype), decode(weight).to(dtype), bias)
+
+
+def rotate(y, cos, sin, interleaved):
+    """y: [B, heads, T, D]. cos, sin: [B or 1, T, pairs]."""
+    cos, sin = cos.cpu().to(y.dtype)[:, None], sin.cpu().to(y.dtype)[:, None]
+    pairs = torch.arange(cos.shape[-1])
+    first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    out = y.clone()
+    out[..., first] = y[..., first] * cos - y[..., second] * sin
+    out[..., second] = y[..., second] * cos + y[..., first] * sin
+    return out
+
+
+def errors(actual, exact):
+    """The two measures of the contract. The last axis is a row."""
+    error = actual.cpu().double() - exact
+    tiny = torch.finfo(torch.float64).tiny
+    rms = error.norm() / exact.norm().clamp(min=tiny)
+    worst = (error.abs().amax(-1) / exact.abs().amax(-1).clamp(min=tiny)).max()
+    return rms.item(), worst.item()
+
+
+def assert_accurate(actual, unfused):
+    """`unfused(dtype)` computes the same thing in plain PyTorch."""
+    exact = unfused(torch.float64)
+    assert actual.shape == exact.shape
+    own_rms = own_worst = 0
+    if actual.dtype is not torch.float32:
+        own_rms, own_worst = errors(unfused(actual.dtype), exact)
+    rms, worst = errors(actual, exact)
+    assert rms <= 2 * own_rms + RMS_LIMIT, f"RMS error {rms:.2e}"
+    assert worst <= 2 * own_worst + WORST_LIMIT, f"worst error {worst:.2e}"

@@ -1,0 +1,18 @@
+"""Executes the sm_80 PTX that Triton compiles, on CPU tensors.
+
+The interpreter runs a kernel's Python. This runs what a GPU would get: inline PTX, tensor-core
+fragments, asynchronous copies and barriers. Programs run one at a time, their threads in lockstep
+as NumPy vectors. It refuses
+
+- an access that is misaligned, or outside the launch's tensors or the program's shared memory;
+- two warps at one byte with no barrier between them, unless both only read;
+- two programs that store to one byte;
+- any instruction that it does not know, which includes `wgmma`, atomics and divergent branches.
+
+It knows no timing, its `mma` rounds once at the end, and it was never compared with hardware.
+"""
+
+from .driver import install
+from .memory import Fault
+
+__all__ = ["Fault", "install"]

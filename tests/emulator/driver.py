@@ -1,0 +1,73 @@
+"""Stands in for a GPU: Triton compiles each launch for a target, and the PTX runs here."""
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from .memory import Memory, tensor_regions
+from .parse import parse
+from .program import Program
+
+_triton_run = JITFunction.run
+
+
+class _Driver:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_target(self):
+        if isinstance(self.arch, int):
+            return GPUTarget("cuda", self.arch, 32)
+        return GPUTarget("hip", self.arch, 64)
+
+    def get_current_device(self):
+        return self.arch  # Triton keeps its compiled kernels by device
+
+    def get_current_stream(self, device=None):
+        return 0
+
+    def get_active_torch_device(self):
+        return torch.device("cpu")
+
+
+def install(arch=80, execute=True, edit=lambda ptx: ptx):
+    """Takes over every later launch of this process, which must not have TRITON_INTERPRET set.
+
+    Returns a list that collects the compiled kernels. `edit` can plant a fault in their PTX.
+    """
+    triton.runtime.driver.set_active(_Driver(arch))
+    launched = []
+
+    def run(kernel, *arguments, grid, warmup, **options):
+        compiled = _triton_run(kernel, *arguments, grid=grid, warmup=True, **options)
+        launched.append(compiled)
+        if execute:
+            values = list(_flatten(tuple(compiled.src.signature.values()), arguments))
+            _execute(edit(compiled.asm["ptx"]), compiled.metadata, grid, values)
+        return compiled
+
+    JITFunction.run = run
+    return launched
+
+
+def _flatten(kind, value):
+    """The arguments that the compiled kernel still takes, in order."""
+    if isinstance(kind, tuple):
+        for pair in zip(kind, value, strict=True):
+            yield from _flatten(*pair)
+    elif kind != "constexpr":
+        yield value
+
+
+def _execute(ptx, metadata, grid, values):
+    code, labels = parse(ptx)
+    regions = tensor_regions([value for value in values if torch.is_tensor(value)])
+    raw = [value.data_ptr() if torch.is_tensor(value) else value % 2**64 for value in values]
+    parameters = np.array([*raw, 0, 0], np.uint64)  # Triton appends two scratch pointers
+    (programs,) = grid
+    with np.errstate(all="ignore"):
+        for index in range(programs):
+            memory = Memory(regions, metadata.shared, index + 1)
+            Program(index, 32 * metadata.num_warps, parameters, memory).run(code, labels)
