@@ -101,7 +101,9 @@ def _decode_ptx(dtype: torch.dtype) -> str:
 
 
 @triton.jit
-def decode(packed, weights, dtype: tl.constexpr, FORMAT: tl.constexpr):
+def decode(
+    packed: tl.tensor, weights: tl.tuple, dtype: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
     """[..., n] bytes to [..., n, 2] values, times FORMAT.gain and not yet scaled."""
     if FORMAT.ptx is None:
         first = tl.load(weights.levels + (packed >> 4).to(tl.int32))
@@ -115,7 +117,9 @@ def decode(packed, weights, dtype: tl.constexpr, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_absmax(weights, segment, chunks, mask, FORMAT: tl.constexpr):
+def load_absmax(
+    weights: tl.tuple, segment: tl.tensor, chunks: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
     """What is stored for some chunks of the flat weight: scales or, if nested, their codes."""
     # Shifting by nothing would hide from the compiler that neighbours lie side by side.
     blocks = chunks >> FORMAT.block_shift if FORMAT.block_shift else chunks
@@ -123,7 +127,10 @@ def load_absmax(weights, segment, chunks, mask, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def to_scales(absmax, weights, segment, chunks, mask, FORMAT: tl.constexpr):
+def to_scales(
+    absmax: tl.tensor, weights: tl.tuple, segment: tl.tensor, chunks: tl.tensor, mask: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The float32 scales, from what `load_absmax` gave. Where the mask is false they are finite."""
     if weights.scale_table is not None:
         groups = chunks >> (FORMAT.block_shift + 8)
@@ -135,13 +142,18 @@ def to_scales(absmax, weights, segment, chunks, mask, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def load_scales(weights, segment, chunks, mask, FORMAT: tl.constexpr):
+def load_scales(
+    weights: tl.tuple, segment: tl.tensor, chunks: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
     absmax = load_absmax(weights, segment, chunks, mask, FORMAT)
     return to_scales(absmax, weights, segment, chunks, mask, FORMAT)
 
 
 @triton.jit
-def step_scales(ahead, weights, segment, chunks, mask, later, later_mask, FORMAT: tl.constexpr):
+def step_scales(
+    ahead: tl.tensor, weights: tl.tuple, segment: tl.tensor, chunks: tl.tensor, mask: tl.tensor,
+    later: tl.tensor, later_mask: tl.tensor, FORMAT: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """In a loop: the scales of `chunks`, and the `ahead` of the next step, which takes `later`.
 
     Triton cannot copy single bytes asynchronously. So nested codes are loaded a step ahead by

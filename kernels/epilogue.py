@@ -57,7 +57,7 @@ def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int, int]:
 
 
 @triton.jit
-def round_to(y, dtype: tl.constexpr):
+def round_to(y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
         bits = y.to(tl.uint32, bitcast=True)
         bits = tl.where(y == y, bits + 0x7FFF + (bits >> 16 & 1), 0x7FFF0000)
@@ -67,7 +67,10 @@ def round_to(y, dtype: tl.constexpr):
 
 
 @triton.jit
-def rotate(y, epilogue, slots, b, t, mask, LAYOUT: tl.constexpr):
+def rotate(
+    y: tl.tensor, epilogue: tl.tuple, slots: tl.tensor, b: tl.tensor, t: tl.tensor, mask: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Turns the pairs of y, [TOKENS, ROWS], of the tokens in `mask`."""
     TOKENS: tl.constexpr = y.shape[0]
     PAIRS: tl.constexpr = y.shape[1] // 2
@@ -86,7 +89,10 @@ def rotate(y, epilogue, slots, b, t, mask, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def finish(y, epilogue, segment, tokens, slots, M, T, LAYOUT: tl.constexpr):
+def finish(
+    y: tl.tensor, epilogue: tl.tuple, segment: tl.tensor, tokens: tl.tensor, slots: tl.tensor,
+    M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr,
+) -> None:  # fmt: skip
     """Finishes and stores y, the [TOKENS, ROWS] product."""
     dtype: tl.constexpr = epilogue.outs[0].dtype.element_ty
     b, t = (tokens // T).to(tl.int64), (tokens % T).to(tl.int64)

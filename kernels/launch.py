@@ -19,16 +19,12 @@ _DEQUANTIZE_VALUES = 2048
 
 
 def project(
-    x: Tensor,
-    segments: Sequence[Segment],
-    rotary: Rotary | None,
-    outs: Sequence[Tensor],
-    tiles: Tiles | None = None,  # for benchmarks, which try others than the chosen ones
+    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
 ) -> None:
     B, T, K = x.shape
     device = x.device
     gpu = target.current(device)
-    tiles = tiles or choose(B * T, K, x.dtype, gpu)
+    tiles = choose(B * T, K, x.dtype, gpu)
     # Asynchronous copies need aligned rows, and x is small beside the weights.
     if not x.is_contiguous() or x.data_ptr() % 16 or x.is_neg():
         x = x.clone(memory_format=torch.contiguous_format)

@@ -16,7 +16,7 @@ from .segments import locate, pick, weight_rows
 
 
 @triton.jit
-def dot(w, x):
+def dot(w: tl.tensor, x: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # which would multiply bfloat16 as integers
         w = w.to(tl.float32)
     return tl.dot(w, x.to(w.dtype), input_precision="ieee")
@@ -24,9 +24,9 @@ def dot(w, x):
 
 @triton.jit(do_not_specialize=["M", "T"])
 def few_kernel(
-    x_ptr, weights, epilogue, M, T,
+    x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, M: tl.tensor, T: tl.tensor,
     FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """1 to 32 tokens. The dot is batched over chunks, which splits K among the program's warps."""
     K: tl.constexpr = FORMAT.K
     CHUNK: tl.constexpr = FORMAT.chunk
@@ -66,9 +66,9 @@ def few_kernel(
 
 @triton.jit(do_not_specialize=["M", "T"])
 def many_kernel(
-    x_ptr, weights, epilogue, M, T,
+    x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, M: tl.tensor, T: tl.tensor,
     FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Any number of tokens. Warps split the rows, so each weight is decoded by one thread."""
     K: tl.constexpr = FORMAT.K
     CHUNK: tl.constexpr = FORMAT.chunk
@@ -106,9 +106,9 @@ def many_kernel(
 
 @triton.jit(do_not_specialize=["M", "T"])
 def ragged_kernel(
-    x_ptr, weights, epilogue, M, T,
+    x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, M: tl.tensor, T: tl.tensor,
     FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """K is no multiple of 32, so a row or a block may start anywhere. All in float32; not tuned."""
     K: tl.constexpr = FORMAT.K
     ROWS: tl.constexpr = TILES.rows

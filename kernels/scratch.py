@@ -9,7 +9,10 @@ from .segments import locate, pick, weight_rows
 
 
 @triton.jit
-def dequantize_kernel(out_ptr, weights, count, FORMAT: tl.constexpr, VALUES: tl.constexpr):
+def dequantize_kernel(
+    out_ptr: tl.tensor, weights: tl.tuple, count: tl.tensor,
+    FORMAT: tl.constexpr, VALUES: tl.constexpr,
+) -> None:  # fmt: skip
     """The exact values of a flat weight. A program owns VALUES of them."""
     CHUNK: tl.constexpr = FORMAT.chunk
     chunks = tl.program_id(0) * (VALUES // CHUNK) + tl.arange(0, VALUES // CHUNK)[:, None]
@@ -26,7 +29,10 @@ def dequantize_kernel(out_ptr, weights, count, FORMAT: tl.constexpr, VALUES: tl.
 
 
 @triton.jit(do_not_specialize=["M", "T"])
-def finish_kernel(products, epilogue, M, T, stride, LAYOUT: tl.constexpr, TILES: tl.constexpr):
+def finish_kernel(
+    products: tl.tuple, epilogue: tl.tuple, M: tl.tensor, T: tl.tensor, stride: tl.tensor,
+    LAYOUT: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """The epilogue alone. products[segment] is [M, the rows of its weight], `stride` apart."""
     segment, tokens, slots = locate(M, LAYOUT, TILES.tokens, TILES.rows)
     at = tokens[:, None].to(tl.int64) * stride + weight_rows(segment, slots, LAYOUT)[None, :]

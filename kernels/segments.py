@@ -44,13 +44,13 @@ def _bits(flags: Sequence[bool]) -> int:
 
 
 @triton.jit
-def only_if(BITS: tl.constexpr, segment, mask):
+def only_if(BITS: tl.constexpr, segment: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The mask, or all false if the segment's bit is clear."""
     return tl.where((1 << segment) & BITS != 0, mask, False)
 
 
 @triton.jit
-def pick(values, segment):
+def pick(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
     """values[segment], for an index that is known only at run time."""
     chosen = values[0]
     for i in tl.static_range(1, len(values)):
@@ -59,7 +59,9 @@ def pick(values, segment):
 
 
 @triton.jit
-def locate(M, LAYOUT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr):
+def locate(
+    M: tl.tensor, LAYOUT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
     """This program's segment, its [TOKENS] tokens, and its [ROWS] slots."""
     SLOTS: tl.constexpr = LAYOUT.head_dim + LAYOUT.head_dim % 2
     # Neighbours in the grid share their weights, which the second then finds in L2.
@@ -76,7 +78,7 @@ def locate(M, LAYOUT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def channels(segment, slots, LAYOUT: tl.constexpr):
+def channels(segment: tl.tensor, slots: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
     """Each slot's head, its place in the head, and whether it exists."""
     SLOTS: tl.constexpr = LAYOUT.head_dim + LAYOUT.head_dim % 2
     head, dim = slots // SLOTS, slots % SLOTS
@@ -90,7 +92,7 @@ def channels(segment, slots, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def weight_rows(segment, slots, LAYOUT: tl.constexpr):
+def weight_rows(segment: tl.tensor, slots: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """Each slot's row. Slots past the end get row 0, so that the loops need no mask for them."""
     head, dim, live = channels(segment, slots, LAYOUT)
     rows = tl.zeros_like(slots)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, fields
 
-import contract
 import torch
 
+import contract
 from nf4fuse import NF4Weight, fused_qkv, linear
 from nf4fuse.nf4 import NestedScales
 

@@ -55,7 +55,8 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs_x, *needs_bias = ctx.needs_input_grad[3:]
-        products, bias_grads = [], []
+        products = []
+        bias_grads: list[Tensor | None] = []
         for segment, grad, wanted in zip(ctx.segments, grads, needs_bias, strict=True):
             if segment.rotates:
                 cos, sin = ctx.saved_tensors

@@ -9,9 +9,14 @@ from torch import Tensor
 _REPACK_ROWS = 32
 
 
+def is_adapter(layer: Any) -> bool:
+    """Whether it is one of PEFT's wrappers."""
+    return hasattr(type(layer), "get_base_layer")
+
+
 def why_unreadable(layer: Any) -> str | None:
     """None if the layer holds an NF4 weight; else the cause, and what to do."""
-    if hasattr(type(layer), "get_base_layer"):
+    if is_adapter(layer):
         return "it is an adapter's wrapper, whose weight leaves the adapter out"
     state = getattr(getattr(layer, "weight", None), "quant_state", None)
     if state is None:
@@ -58,8 +63,8 @@ def _undo_repack(weight: Any, state: Any) -> None:
     state.absmax = state.absmax.T.reshape(-1).float()
     state.state2 = state.offset = None
     warnings.warn(
-        "bitsandbytes had repacked an NF4 layer for its own CPU kernel. The layout is restored, but "
-        "its scales stay rounded to bfloat16 (an error of about 2e-3). Patch before the first "
-        "forward pass to avoid that.",
+        "bitsandbytes had repacked an NF4 layer for its own CPU kernel. The layout is restored, "
+        "but its scales stay rounded to bfloat16 (an error of about 2e-3). Patch before the "
+        "first forward pass to avoid that.",
         stacklevel=1,
     )

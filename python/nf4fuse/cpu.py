@@ -6,7 +6,7 @@ from typing import Any
 
 import torch  # before _C, which must find torch's OpenMP runtime already loaded
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from . import _C
 from .nf4 import NF4Weight

@@ -1,5 +1,6 @@
 """How nf4fuse refuses input, and how it says that it left the fast path."""
 
+import importlib.util
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -35,3 +36,8 @@ def positive_int(name: str, value: Any) -> int:
     if value <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
     return int(value)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ImportError(f"{', '.join(missing)} not found: pip install 'nf4fuse[{extra}]'")

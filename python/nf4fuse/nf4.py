@@ -1,7 +1,7 @@
 """bitsandbytes' NF4 format.
 
 The [N, K] weight is flattened and cut into blocks, each with a scale; blocks may cross rows and
-the last may be short. Element 2i is the high nibble of byte i, and stands for CODES[nibble] * scale.
+the last may be short. Element 2i is the high nibble of byte i. Its value is CODES[nibble] * scale.
 """
 
 from dataclasses import dataclass, field

@@ -184,7 +184,7 @@ def _rotary(
         if table.shape not in ((B, T, R // 2), (1, T, R // 2)):
             hint = f"; for a full-width table, pass {name}[..., :{R // 2}]"
             raise ValueError(
-                f"{name} must have shape [{B} or 1, {T}, {R // 2}] (batch, tokens, rotary_dim / 2), "
-                f"got {tuple(table.shape)}{hint if table.shape[-1:] == (R,) else ''}"
+                f"{name} must have shape [{B} or 1, {T}, {R // 2}] (batch, tokens, rotary_dim / 2)"
+                f", got {tuple(table.shape)}{hint if table.shape[-1:] == (R,) else ''}"
             )
     return Rotary(cos, sin, bool(interleaved))

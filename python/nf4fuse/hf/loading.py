@@ -1,0 +1,108 @@
+"""From a checkpoint to a patched NF4 model."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..errors import FallbackWarning, require_extra
+from .patching import patch
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+_REPOSITORY_OPTIONS = ("revision", "subfolder")
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    **from_pretrained_kwargs: Any,
+) -> Any:
+    """A causal language model in NF4, patched and in eval mode.
+
+    A float checkpoint is quantized on the way in, with plain scales. The model keeps the
+    checkpoint's dtype and computes in it, unless `dtype` or `quantization_config` says otherwise.
+
+    Args:
+        name_or_path: a hub name or a folder, of a model or of a LoRA adapter.
+        adapter: a PEFT adapter to put on the model.
+    """
+    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    import transformers
+
+    name, options = os.fspath(name_or_path), from_pretrained_kwargs
+    adapter_options = _some(options, _HUB_OPTIONS)
+    if base := adapter_base(name, **_some(options, _HUB_OPTIONS + _REPOSITORY_OPTIONS)):
+        if adapter is not None:
+            raise ValueError(f"{name} is an adapter itself, so adapter must be None, got {adapter}")
+        name, adapter = base, name
+        adapter_options |= {key: options.pop(key) for key in _some(options, _REPOSITORY_OPTIONS)}
+
+    asked_for_format = options.get("quantization_config") is not None
+    if not asked_for_format:
+        options.pop("quantization_config", None)
+        if not _is_quantized(name, options):
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4"
+            )
+    if "torch_dtype" not in options and options.get("dtype") is None:
+        options["dtype"] = "auto"
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    if not asked_for_format:
+        _compute_in_own_dtype(model)
+    if adapter is not None:
+        require_extra("hf", "peft")
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, os.fspath(adapter), **adapter_options)
+
+    report = patch(model.eval())
+    if report.skipped and report.linears:
+        warnings.warn(f"part of the model runs stock code: {report}", FallbackWarning, stacklevel=2)
+    return model
+
+
+def adapter_base(name: str, **hub_options: Any) -> str | None:
+    """The name of the base model, if `name` holds nothing but an adapter."""
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    is_local = Path(name).is_absolute() or name.startswith(".") or Path(name).exists()
+    if is_local and not Path(name).is_dir():  # transformers would blame a malformed hub name
+        raise FileNotFoundError(f"a model must be a hub name or a folder, got {name!r}")
+    if Path(name, hub_options.get("subfolder", ""), "config.json").exists():
+        return None
+    path = find_adapter_config_file(name, **hub_options)
+    if path is None:
+        return None
+    try:
+        base = json.loads(Path(path).read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is no adapter configuration: {error!r}") from error
+    if not isinstance(base, str) or not base:
+        raise ValueError(f"{path} names no base model; load that one, with adapter={name!r}")
+    return base
+
+
+def _some(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: options[key] for key in keys if key in options}
+
+
+def _is_quantized(name: str, options: dict[str, Any]) -> bool:
+    from transformers import AutoConfig
+
+    config = options.get("config") or name
+    if isinstance(config, (str, os.PathLike)):
+        keys = (*_HUB_OPTIONS, *_REPOSITORY_OPTIONS, "trust_remote_code")
+        config = AutoConfig.from_pretrained(config, **_some(options, keys))
+    return getattr(config, "quantization_config", None) is not None
+
+
+def _compute_in_own_dtype(model: Any) -> None:
+    """The dtype of a checkpoint is certain only once it is loaded."""
+    from bitsandbytes.nn import Linear4bit
+
+    dtype = model.get_input_embeddings().weight.dtype
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit):
+            layer.compute_dtype = model.config.quantization_config.bnb_4bit_compute_dtype = dtype

@@ -1,0 +1,123 @@
+"""Swaps the classes of a model's modules. Weights, state-dict keys and hooks stay as they are."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from .. import bnb
+from ..errors import FallbackWarning, require_extra
+from .plain import class_forward_runs, why_not_nf4
+
+_CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
+
+
+@dataclass
+class Report:
+    """What `patch` did, by module name."""
+
+    fused: list[str] = field(default_factory=list)  # attention modules
+    linears: list[str] = field(default_factory=list)  # NF4 layers that our kernels compute
+    skipped: dict[str, str] = field(default_factory=dict)  # what runs stock code, and why
+
+    def __str__(self) -> str:
+        text = f"{len(self.fused)} attention modules fused, {len(self.linears)} NF4 layers patched"
+        if not self.skipped:
+            return text
+        name, reason = next(iter(self.skipped.items()))
+        return f"{text}; {len(self.skipped)} modules skipped, such as {name}: {reason}"
+
+
+def patch(model: nn.Module, strict: bool = False) -> Report:
+    """Makes the model's NF4 layers and Llama attention run on our kernels, in place.
+
+    Args:
+        strict: if anything would be skipped, raise ValueError and change nothing.
+    """
+    _check_model(model)
+    from .modules import FUSED
+
+    report = _survey(model)
+    if strict and (report.skipped or not report.linears):
+        raise ValueError(f"strict=True, but the model cannot be fully patched: {report}")
+    if not report.linears:
+        warnings.warn(f"the model has no NF4 layer: {report}", FallbackWarning, stacklevel=2)
+        return report
+
+    for name, module in model.named_modules():
+        state = vars(module)
+        if _CPU_KERNEL in state and why_not_nf4(module) is None:
+            bnb.read(module)  # undoes a repack
+            state.setdefault("_nf4fuse_cpu_kernel", state[_CPU_KERNEL])
+            state[_CPU_KERNEL] = False
+        if type(module) in FUSED:
+            _set_class(module, FUSED[type(module)])
+            state["_nf4fuse_skipped"] = report.skipped.get(name)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`. A model that is not patched stays as it is."""
+    _check_model(model)
+    from .modules import STOCK
+
+    for module in model.modules():
+        state = vars(module)
+        if "_nf4fuse_cpu_kernel" in state:
+            state[_CPU_KERNEL] = state.pop("_nf4fuse_cpu_kernel")
+        if type(module) in STOCK:
+            _set_class(module, STOCK[type(module)])
+            state.pop("_nf4fuse_skipped", None)
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    require_extra("hf", "transformers", "bitsandbytes")
+
+
+def _survey(model: nn.Module) -> Report:
+    from .modules import ATTENTIONS, FUSED, LINEARS, STOCK
+
+    report = Report()
+    normally_dense = _normally_dense(model)
+    for name, module in model.named_modules():
+        kind = STOCK.get(type(module), type(module))
+        if kind in FUSED and not class_forward_runs(module):
+            reason = "it has a forward of its own"
+        elif kind in FUSED:
+            reason = FUSED[kind].why_stock(module)
+        elif bnb.is_adapter(module):
+            reason = "stock code computes its adapter"
+        elif isinstance(module, tuple(LINEARS)) or kind.__name__.endswith("Attention"):
+            reason = f"{kind.__name__} is not supported"
+        elif isinstance(module, nn.Linear) and module not in normally_dense:
+            reason = f"it {why_not_nf4(module)}"
+        else:
+            continue
+        if reason:
+            report.skipped[name] = reason
+        else:
+            (report.fused if kind in ATTENTIONS else report.linears).append(name)
+    return report
+
+
+def _normally_dense(model: nn.Module) -> set[nn.Module]:
+    """Adapters' own matrices, and a transformers model's heads, which lie outside its base."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        if bnb.is_adapter(module):
+            base = module.get_base_layer()  # type: ignore[operator]
+            found |= set(module.modules()) - {base}
+        elif hasattr(type(module), "base_model_prefix"):
+            found |= set(module.modules()) - set(module.base_model.modules())  # type: ignore[union-attr]
+    return found
+
+
+def _set_class(module: nn.Module, kind: Any) -> None:
+    state = vars(module)
+    for name in ("forward", "_old_forward"):  # accelerate's, still bound to the old class
+        if getattr(state.get(name), "__func__", None) is type(module).forward:
+            state[name] = kind.forward.__get__(module)
+    module.__class__ = kind

@@ -1,0 +1,47 @@
+"""Whether a kernel may read a child's weight in place of calling the child."""
+
+import torch
+from torch import nn
+
+from .. import bnb
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def why_not_nf4(module: nn.Module) -> str | None:
+    if bnb.is_adapter(module):
+        return "has an adapter"
+    if type(module) is nn.Linear:
+        return "is dense"
+    reason = bnb.why_unreadable(module)
+    return reason and f"is not NF4: {reason}"
+
+
+def why_watched(module: nn.Module) -> str | None:
+    """None if calling the module would run its class's forward, and nothing else that matters."""
+    state = vars(module)
+    if any(state[hooks] for hooks in _HOOKS):
+        return "has a hook"
+    if torch.nn.modules.module._has_any_global_hook():
+        return "is watched by a global hook"
+    if "forward" in state and not (class_forward_runs(module) and _only_moves_inputs(module)):
+        return "has a forward of its own"
+    return None
+
+
+def class_forward_runs(module: nn.Module) -> bool:
+    """A forward on the instance hides the class's, unless it is bound to it.
+
+    accelerate installs one that calls `_old_forward`, and leaves that behind with its hook gone.
+    """
+    state = vars(module)
+    if "forward" not in state:
+        return True
+    forward = state["_old_forward" if "_hf_hook" in state else "forward"]
+    return getattr(forward, "__func__", None) is type(module).forward
+
+
+def _only_moves_inputs(module: nn.Module) -> bool:
+    """With several GPUs, accelerate hooks every layer to move inputs that are already there."""
+    hook = vars(module).get("_hf_hook")
+    return hook is None or (type(hook).__name__ == "AlignDevicesHook" and not hook.offload)
