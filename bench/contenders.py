@@ -1,0 +1,196 @@
+"""Ways to compute Q, K and V with rotary, all from the same NF4 weights."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from timing import cold_copies
+from torch import Tensor
+
+from nf4fuse import NF4Weight, fused_qkv, linear
+
+NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class Shape(NamedTuple):
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def rows(self) -> list[int]:
+        return [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]
+
+
+SHAPES = {
+    "SmolLM2-135M": Shape(576, 9, 3, 64),
+    "Llama-3-8B": Shape(4096, 32, 8, 128),
+    "Llama-2-70B": Shape(8192, 64, 8, 128),
+}
+
+
+class Inputs(NamedTuple):
+    x: Tensor  # [1, T, hidden]
+    cos: Tensor  # [1, T, head_dim], every angle twice, as in transformers
+    sin: Tensor
+
+    def to(self, dtype: torch.dtype) -> "Inputs":
+        return Inputs(*(tensor.to(dtype) for tensor in self))
+
+
+Function = Callable[[Inputs], Sequence[Tensor] | None]
+
+
+class Contender(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    weight_bytes: int
+    copies: list[Function]  # each with weights of its own
+
+
+class Workload:
+    """Random weights of one shape, and the contenders on them."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self.dtype = torch.bfloat16 if _has_gpu_bf16(device) else torch.float16
+        if device.type == "cpu":
+            self.dtype = torch.float32
+        # NF4 is built so that its 16 codes are about equally frequent.
+        N, K = sum(shape.rows), shape.hidden
+        packed = torch.randint(256, (N * K // 2,), dtype=torch.uint8, device=device)
+        absmax = (0.5 + torch.rand(N * K // 64, device=device)) / K**0.5
+        self.merged = NF4Weight(packed, absmax, (N, K))
+        self.nf4_bytes = packed.nbytes + absmax.nbytes
+        self.values = self.merged.dequantize()
+
+    def inputs(self, tokens: int) -> Inputs:
+        x = torch.randn(1, tokens, self.shape.hidden, device=self.device)
+        angles = 7 * torch.rand(1, tokens, self.shape.head_dim // 2, device=self.device)
+        angles = angles.repeat(1, 1, 2)
+        return Inputs(x, angles.cos(), angles.sin())
+
+    def error(self, outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+        """RMS error over the output's RMS."""
+        actual, wanted = torch.cat(list(outputs), 1), torch.cat(list(exact), 1)
+        return float((actual - wanted).norm() / wanted.norm())
+
+    def exact(self, inputs: Inputs) -> Sequence[Tensor]:
+        inputs = inputs.to(torch.float64)
+        y = torch.cat([inputs.x @ rows.double().T for rows in self.values.split(512)], -1)
+        return self._rotate(y.split(self.shape.rows, -1), inputs)
+
+    def ours(self) -> Contender:
+        def build() -> Function:
+            weights, (_, heads, kv_heads, D) = self._three_weights(), self.shape
+            call = functools.partial(fused_qkv, num_heads=heads, num_kv_heads=kv_heads)
+            return lambda i: call(i.x, weights, cos=i.cos[..., : D // 2], sin=i.sin[..., : D // 2])
+
+        return self._contender("nf4fuse", self.dtype, self.nf4_bytes, build)
+
+    def peers(self) -> list[Contender]:
+        on_cpu = self.device.type == "cpu"
+        dense = [torch.float32, torch.bfloat16] + ([] if on_cpu else [torch.float16])
+        found = [self._unfused(), *map(self._dense, dense)]
+        if importlib.util.find_spec("bitsandbytes"):
+            # On a CPU, which dtype suits bitsandbytes depends on the instruction set and the size.
+            dtypes = [torch.float32, torch.bfloat16] if on_cpu else [self.dtype]
+            found += [self._bitsandbytes(dtype, m) for dtype in dtypes for m in (False, True)]
+        return [*found, self._read()]
+
+    def _unfused(self) -> Contender:
+        def build() -> Function:
+            weights = self._three_weights()
+            return lambda i: self._rotate([linear(i.x, weight) for weight in weights], i)
+
+        return self._contender("nf4fuse unfused", self.dtype, self.nf4_bytes, build)
+
+    def _dense(self, dtype: torch.dtype) -> Contender:
+        def build() -> Function:
+            weight, rows = self.values.to(dtype, copy=True), self.shape.rows
+            return lambda i: self._rotate(torch.nn.functional.linear(i.x, weight).split(rows, -1), i)
+
+        size = self.values.numel() * dtype.itemsize
+        return self._contender(f"dense {NAMES[dtype]}", dtype, size, build)
+
+    def _bitsandbytes(self, dtype: torch.dtype, merged: bool) -> Contender:
+        def build() -> Function:
+            if merged:
+                layer = _linear4bit(_copy(self.merged), dtype)
+                return lambda i: self._rotate(layer(i.x).split(self.shape.rows, -1), i)
+            layers = [_linear4bit(weight, dtype) for weight in self._three_weights()]
+            return lambda i: self._rotate([layer(i.x) for layer in layers], i)
+
+        name = f"bitsandbytes {NAMES[dtype]}{' merged' if merged else ''}"
+        return self._contender(name, dtype, self.nf4_bytes, build)
+
+    def _read(self) -> Contender:
+        def build() -> Function:
+            words = torch.ones(self.nf4_bytes // 4, device=self.device)
+
+            def read(_: Inputs) -> None:
+                words.sum()
+
+            return read
+
+        return self._contender("reading the bytes", self.dtype, self.nf4_bytes, build)
+
+    def _contender(
+        self, name: str, dtype: torch.dtype, size: int, build: Callable[[], Function]
+    ) -> Contender:
+        return Contender(name, dtype, size, [build() for _ in range(cold_copies(size, self.device))])
+
+    def _three_weights(self) -> list[NF4Weight]:
+        rows, K = self.shape.rows, self.shape.hidden
+        packed = self.merged.packed.view(-1, K // 2).split(rows)
+        absmax = self.merged.absmax.view(-1, K // 64).split(rows)
+        return [_copy(NF4Weight(p, a, (len(p), K))) for p, a in zip(packed, absmax, strict=True)]
+
+    def _rotate(self, projections: Sequence[Tensor], inputs: Inputs) -> Sequence[Tensor]:
+        """What a stock model does after its projections."""
+        D = self.shape.head_dim
+        q, k, v = (y.unflatten(-1, (-1, D)).transpose(1, 2) for y in projections)
+        q, k = (
+            y * inputs.cos + torch.cat([-y[..., D // 2 :], y[..., : D // 2]], -1) * inputs.sin
+            for y in (q, k)
+        )
+        return q, k, v
+
+
+def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:
+    """Ours on a GPU, made to use these tiles in place of its own choice."""
+    from nf4fuse.kernels import launch
+
+    def run(function: Function, inputs: Inputs) -> Sequence[Tensor] | None:
+        choose, launch.choose = launch.choose, lambda *_: tiles
+        try:
+            return function(inputs)
+        finally:
+            launch.choose = choose
+
+    return contender._replace(name=name, copies=[functools.partial(run, f) for f in contender.copies])
+
+
+def _has_gpu_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _copy(weight: NF4Weight) -> NF4Weight:
+    return NF4Weight(weight.packed.clone(), weight.absmax.clone(), weight.shape)
+
+
+def _linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
+    """In eval mode, where bitsandbytes uses its fused CPU kernel if the CPU has AVX512-BF16."""
+    import bitsandbytes as bnb
+
+    N, K = weight.shape
+    code = bnb.functional.get_4bit_type("nf4", device=weight.device)
+    state = bnb.functional.QuantState(weight.absmax, torch.Size((N, K)), code, 64, "nf4", dtype)
+    layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")
+    layer.weight = bnb.nn.Params4bit(
+        weight.packed[:, None], False, state, quant_type="nf4", bnb_quantized=True
+    )
+    return layer.eval()

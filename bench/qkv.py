@@ -1,0 +1,79 @@
+"""Times the fused Q, K, V projection with rotary against its peers.
+
+"our lead" is how many times faster nf4fuse is than that row; under 1 is a loss. "error" is the RMS
+error against float64, over the output's RMS. GB/s counts the contender's own weights.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import results
+import torch
+from contenders import SHAPES, Contender, Workload, with_tiles
+from timing import describe_machine
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--tokens", nargs="+", type=int, help="default: 1 8 64 256; GPUs add 1024")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each row; default: 0.5")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart, such as qkv.png")
+    args = parser.parse_args()
+    if args.tokens and min(args.tokens) < 1:
+        parser.error(f"--tokens must be positive, got {min(args.tokens)}")
+    if not 0 < args.seconds < float("inf"):
+        parser.error(f"--seconds must be positive, got {args.seconds}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install 'nf4fuse[bench]'")
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            parser.error(f"cannot write {path}: it must be a file in a folder that exists")
+    return args
+
+
+def both_routes(ours: Contender, workload: Workload) -> list[Contender]:
+    """On a GPU, the two ways to take many tokens, whichever the launcher would choose."""
+    from nf4fuse.kernels import target, tiles
+
+    gpu = target.current(workload.merged.device)
+    fused = tiles.choose(64, workload.shape.hidden, workload.dtype, gpu)
+    routes = {"nf4fuse, one kernel": fused, "nf4fuse, through scratch": tiles.SCRATCH}
+    return [with_tiles(ours, name, route) for name, route in routes.items()]
+
+
+@torch.no_grad()
+def main() -> None:
+    args = parse_arguments()
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    on_gpu = device.type == "cuda"
+    machine = describe_machine(device)
+    print("\n".join(f"{key}: {value}" for key, value in machine.items()))
+    print("\n" + __doc__.split("\n\n")[1].strip())
+
+    torch.manual_seed(0)
+    counts = [1, 8, 64, 256, 1024] if on_gpu else [1, 8, 64, 256]
+    modes = ["eager", "graph"] if on_gpu else ["eager"]
+    rows = []
+    for name in args.shapes:
+        workload = Workload(SHAPES[name], device)
+        ours, peers = workload.ours(), workload.peers()
+        title = f"{name} ({workload.shape.hidden} to {sum(workload.shape.rows)})"
+        for tokens in args.tokens or ([1] if name == "Llama-2-70B" else counts):
+            routes = both_routes(ours, workload) if on_gpu and tokens >= 64 else []
+            found = results.compare(workload, [ours, *routes, *peers], tokens, args.seconds, modes)
+            results.show(title, found)
+            rows += [{"shape": name, **row} for row in found]
+            if args.json:  # as we go, so that a run that is cut short keeps what it has
+                results.save(args.json, machine, rows)
+    if args.plot:
+        results.plot(args.plot, machine, rows)
+
+
+if __name__ == "__main__":
+    main()

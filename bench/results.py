@@ -1,0 +1,92 @@
+"""Checks contenders, times them, and presents the rows."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from contenders import Contender, Workload
+from timing import measure
+
+Row = dict[str, Any]
+# Ours must be within these, or its speed means nothing. They include rounding the input.
+ERROR_LIMITS = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+HEADER = (
+    f"  {'':26}{'tokens/s':>11}{'GB/s':>9}{'us':>11}{'p20-p80':>20}{'runs':>5}"
+    f"{'our lead':>10}{'error':>10}"
+)
+
+
+def compare(
+    workload: Workload,
+    contenders: Sequence[Contender],
+    tokens: int,
+    seconds: float,
+    modes: Sequence[str],
+) -> list[Row]:
+    """A row for each mode ("eager", "graph") and contender. The first contender is the base."""
+    inputs = workload.inputs(tokens)
+    exact = workload.exact(inputs)
+    calls, errors = [], []
+    for contender in contenders:
+        cast = inputs.to(contender.dtype)
+        calls.append([functools.partial(function, cast) for function in contender.copies])
+        outputs = calls[-1][0]()
+        errors.append(None if outputs is None else workload.error(outputs, exact))
+        if contender.name.startswith("nf4fuse") and not errors[-1] <= ERROR_LIMITS[contender.dtype]:
+            raise SystemExit(f"{contender.name} is wrong at {tokens} tokens: error {errors[-1]}")
+
+    rows = []
+    for mode in modes:
+        timings = measure(calls, workload.device, seconds, graphs=mode == "graph")
+        for contender, timing, error in zip(contenders, timings, errors, strict=True):
+            median = timing.quantile(0.5)
+            rows.append({
+                "tokens": tokens, "mode": mode, "contender": contender.name,
+                "seconds": median, "p20": timing.quantile(0.2), "p80": timing.quantile(0.8),
+                "runs": len(timing.samples), "tokens_per_second": tokens / median,
+                "gigabytes_per_second": contender.weight_bytes / median / 1e9,
+                "our_lead": timing.times_slower_than(timings[0]), "error": error,
+            })  # fmt: skip
+    return rows
+
+
+def show(title: str, rows: Sequence[Row]) -> None:
+    modes = dict.fromkeys(row["mode"] for row in rows)
+    for mode in modes:
+        print(f"\n{title}, {rows[0]['tokens']} token(s){f', {mode}' if 'graph' in modes else ''}")
+        print(HEADER)
+        for row in (row for row in rows if row["mode"] == mode):
+            spread = f"{1e6 * row['p20']:.1f}-{1e6 * row['p80']:.1f}"
+            error = "" if row["error"] is None else f"{row['error']:.1e}"
+            print(
+                f"  {row['contender']:26}{row['tokens_per_second']:11,.0f}"
+                f"{row['gigabytes_per_second']:9.2f}{1e6 * row['seconds']:11.1f}{spread:>20}"
+                f"{row['runs']:5}{row['our_lead']:9.2f}x{error:>10}",
+                flush=True,
+            )
+
+
+def save(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
+    path.write_text(json.dumps({"machine": machine, "results": rows}, indent=1) + "\n")
+
+
+def plot(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row["mode"] == rows[-1]["mode"]]
+    shapes = list(dict.fromkeys(row["shape"] for row in rows))
+    names = list(dict.fromkeys(row["contender"] for row in rows))
+    figure = Figure(figsize=(3 + 4 * len(shapes), 4.5), layout="constrained")
+    lines = {}
+    for axes, shape in zip(figure.subplots(1, len(shapes), squeeze=False)[0], shapes, strict=True):
+        for i, name in enumerate(names):
+            own = [row for row in rows if (row["shape"], row["contender"]) == (shape, name)]
+            points = [row["tokens"] for row in own], [row["tokens_per_second"] for row in own]
+            (lines[name],) = axes.loglog(*points, "o-", color=f"C{i}", linewidth=1 if i else 3)
+        axes.set(title=shape, xlabel="tokens in the call", ylabel="tokens/s")
+    figure.legend(lines.values(), lines.keys(), loc="outside right center")
+    figure.suptitle(f"Q, K, V with rotary on {machine.get('gpu', machine['cpu'])}")
+    figure.savefig(path)

@@ -1,0 +1,128 @@
+"""The one way in which the benchmarks time things: interleaved, and on cold weights."""
+
+import itertools
+import math
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nf4fuse import backends
+
+Call = Callable[[], object]
+_SAMPLE_SECONDS = 0.005  # long enough that waking the threads does not count
+
+
+class Timing(NamedTuple):
+    samples: dict[int, float]  # seconds a call, by round
+
+    def quantile(self, share: float) -> float:
+        return float(torch.tensor(list(self.samples.values())).quantile(share))
+
+    def times_slower_than(self, other: "Timing") -> float:
+        """The median of the ratios within a round, in which both met the same neighbours."""
+        rounds = self.samples.keys() & other.samples.keys()
+        return statistics.median(self.samples[i] / other.samples[i] for i in rounds)
+
+
+def cold_copies(weight_bytes: int, device: torch.device) -> int:
+    """How many copies of a weight to take in turn, so that none is in a cache when it is read."""
+    if device.type == "cuda":
+        cache = torch.cuda.get_device_properties(device).L2_cache_size
+    else:
+        files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        cache = 1024 * max((int(file.read_text().strip("K\n")) for file in files), default=0)
+    return math.ceil(max(2 * cache, 2**26) / weight_bytes)
+
+
+def measure(
+    contenders: Sequence[Sequence[Call]], device: torch.device, seconds: float, graphs: bool = False
+) -> list[Timing]:
+    """Each contender is one call for each copy of its weights, and gets about `seconds`.
+
+    Every round samples them all, in a turning order. One too slow for that skips rounds evenly.
+    """
+    samplers = [(_graph_sampler if graphs else _sampler)(calls, device) for calls in contenders]
+    counts = [max(1, round(seconds / cost)) for _, cost in samplers]
+    rounds = min(max(counts), 40)
+    timings = [Timing({}) for _ in contenders]
+    for round_ in range(rounds):
+        for turn in range(len(contenders)):
+            i = (round_ + turn) % len(contenders)
+            # The first is what the others are compared with, so it is in every round.
+            if i == 0 or round_ % math.ceil(rounds / counts[i]) == 0:
+                timings[i].samples[round_] = samplers[i][0]()
+    return timings
+
+
+def _sampler(calls: Sequence[Call], device: torch.device) -> tuple[Callable[[], float], float]:
+    """A function that gives the seconds of a call, and what that function itself costs."""
+    turns = itertools.cycle(calls)
+
+    def run(count: int) -> float:
+        return _elapsed(lambda: _run_all(itertools.islice(turns, count)), device) / count
+
+    once = run(1)
+    if once < 0.2:  # a first call may set things up, for each copy; a slow one is not worth it
+        once = run(len(calls))
+    count = math.ceil(_SAMPLE_SECONDS / once)
+    return lambda: run(count), once * count
+
+
+def _graph_sampler(
+    calls: Sequence[Call], device: torch.device
+) -> tuple[Callable[[], float], float]:
+    calls = list(calls) * math.ceil(32 / len(calls))
+    _run_all(calls)  # compiles, which a capture may not
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _run_all(calls)
+    cost = _elapsed(graph.replay, device)
+    return lambda: _elapsed(graph.replay, device) / len(calls), cost
+
+
+def _run_all(calls: Iterable[Call]) -> None:
+    for call in calls:
+        call()
+
+
+def _elapsed(call: Call, device: torch.device) -> float:
+    if device.type != "cuda":
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    before.record()
+    call()
+    after.record()
+    after.synchronize()
+    return float(before.elapsed_time(after)) / 1000
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    facts = {"cpu": _cpu_name(), "threads": f"{torch.get_num_threads()} of {os.cpu_count()}"}
+    if device.type == "cuda":
+        facts["gpu"] = torch.cuda.get_device_name(device)
+    facts["kernels"] = backends.describe(torch.zeros(1, device=device))
+    for package in ("nf4fuse", "torch", "triton", "bitsandbytes"):
+        try:
+            facts[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            facts[package] = "not installed"
+    return facts
+
+
+def _cpu_name() -> str:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
+    info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    if "model name" not in info:
+        return platform.processor() or platform.machine()
+    return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
