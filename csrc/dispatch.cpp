@@ -21,7 +21,7 @@ const std::vector<const Kernels*>& supported_kernels() {
 
 bool has_spare_adders() {
 #ifdef NF4FUSE_X86
-  // Zen has four vector pipes, of which two multiply. Intel's two 512-bit ports do both jobs.
+  // Zen has four vector pipes, of which one or two multiply. On Intel most ports do both jobs.
   return __builtin_cpu_is("amd");
 #else
   return false;

@@ -1,6 +1,8 @@
 // AVX2 with FMA. isa/scalar.cpp documents the traits.
 #include <immintrin.h>
 
+// Left as a loop, the tile has GCC copy its sums from register to register at each trip.
+#define NF4FUSE_UNROLL_TILE NF4FUSE_UNROLL
 #include "stages/kernels.h"
 
 namespace nf4fuse {
@@ -12,7 +14,7 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kTileTokens = 2;
   static constexpr int kPrefetchBytes = 2048;
-  static constexpr bool kHasWinograd = false;  // the dot already takes an addition of its own
+  static constexpr bool kHasWinograd = true;
 
   static Int load_bytes(const uint8_t* from, int count) {
     const auto* words = reinterpret_cast<const int32_t*>(from);
@@ -76,6 +78,15 @@ struct Avx2 {
     sum = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
     asm("" : "+x"(sum));  // or GCC regroups the additions, and spills the products
   }
+
+  // No registers are left for the weights, so each addition reads its own from memory.
+  static const Int* keep(const Int& a) { return &a; }
+  static Int add_pairs(const Int* a, Int b) {
+    Int sum;
+    asm("vpaddw %2, %1, %0" : "=x"(sum) : "x"(b), "m"(*a));
+    return sum;
+  }
+  static Int negate(Int a) { return _mm256_sub_epi32(Int{}, a); }
 
   static Int add(Int a, Int b) { return _mm256_add_epi32(a, b); }
   static Float to_float(Int a) { return _mm256_cvtepi32_ps(a); }

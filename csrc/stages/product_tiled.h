@@ -11,6 +11,10 @@
 
 #include "stages/prologue.h"
 
+#ifndef NF4FUSE_UNROLL_TILE  // a macro, since GCC's pragma takes no template argument
+#define NF4FUSE_UNROLL_TILE _Pragma("GCC unroll 2")
+#endif
+
 namespace nf4fuse {
 namespace {
 
@@ -94,9 +98,9 @@ NF4FUSE_INLINE void sum_chunk(const DecodedChunk<Isa, Chunk, Vectors>& w, const 
       }
     }
   }
-  _Pragma("GCC unroll 2") for (int p = 0; p < Chunk / 2; p += 2) {
+  NF4FUSE_UNROLL_TILE for (int p = 0; p < Chunk / 2; p += 2) {
     if constexpr (Winograd) {
-      Int w0[Vectors], w1[Vectors];
+      decltype(Isa::keep(w.cross[0])) w0[Vectors], w1[Vectors];
       NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
         w0[v] = Isa::keep(w.pairs[p][v]);
         w1[v] = Isa::keep(w.pairs[p + 1][v]);
