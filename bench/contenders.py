@@ -54,8 +54,8 @@ class Contender(NamedTuple):
 class Workload:
     """Random weights of one shape, and the contenders on them."""
 
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.shape, self.device = shape, device
+    def __init__(self, shape: Shape, device: torch.device, cold: bool = True) -> None:
+        self.shape, self.device, self.cold = shape, device, cold
         self.dtype = torch.bfloat16 if _has_gpu_bf16(device) else torch.float16
         if device.type == "cpu":
             self.dtype = torch.float32
@@ -83,10 +83,10 @@ class Workload:
         y = torch.cat([inputs.x @ rows.double().T for rows in self.values.split(512)], -1)
         return self._rotate(y.split(self.shape.rows, -1), inputs)
 
-    def ours(self) -> Contender:
+    def ours(self, backend: str | None = None) -> Contender:
         def build() -> Function:
             weights, (_, heads, kv_heads, D) = self._three_weights(), self.shape
-            call = functools.partial(fused_qkv, num_heads=heads, num_kv_heads=kv_heads)
+            call = functools.partial(fused_qkv, num_heads=heads, num_kv_heads=kv_heads, backend=backend)
             return lambda i: call(i.x, weights, cos=i.cos[..., : D // 2], sin=i.sin[..., : D // 2])
 
         return self._contender("nf4fuse", self.dtype, self.nf4_bytes, build)
@@ -141,7 +141,11 @@ class Workload:
     def _contender(
         self, name: str, dtype: torch.dtype, size: int, build: Callable[[], Function]
     ) -> Contender:
-        return Contender(name, dtype, size, [build() for _ in range(cold_copies(size, self.device))])
+        copies = [build() for _ in range(cold_copies(size, self.device) if self.cold else 1)]
+        inputs = self.inputs(1).to(dtype)
+        for function in copies:  # bitsandbytes may repack a weight on its first call
+            function(inputs)
+        return Contender(name, dtype, size, copies)
 
     def _three_weights(self) -> list[NF4Weight]:
         rows, K = self.shape.rows, self.shape.hidden

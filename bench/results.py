@@ -7,16 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders import Contender, Workload
+from contenders import Contender, Inputs, Workload
 from timing import measure
 
 Row = dict[str, Any]
 # Ours must be within these, or its speed means nothing. They include rounding the input.
 ERROR_LIMITS = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 HEADER = (
-    f"  {'':26}{'tokens/s':>11}{'GB/s':>9}{'us':>11}{'p20-p80':>20}{'runs':>5}"
+    f"  {'':32}{'tokens/s':>11}{'GB/s':>9}{'us':>11}{'p20-p80':>20}{'runs':>5}"
     f"{'our lead':>10}{'error':>10}"
 )
+
+
+def check(workload: Workload, contenders: Sequence[Contender], inputs: Inputs) -> list[float | None]:
+    """Each contender's error. Raises ArithmeticError if one of ours is wrong."""
+    exact, errors = workload.exact(inputs), []
+    for name, dtype, _, copies in contenders:
+        outputs = copies[0](inputs.to(dtype))
+        error = None if outputs is None else workload.error(outputs, exact)
+        if name.startswith("nf4fuse") and not error <= ERROR_LIMITS[dtype]:
+            raise ArithmeticError(f"{name} is wrong on x of {tuple(inputs.x.shape)}: error {error}")
+        errors.append(error)
+    return errors
 
 
 def compare(
@@ -28,16 +40,9 @@ def compare(
 ) -> list[Row]:
     """A row for each mode ("eager", "graph") and contender. The first contender is the base."""
     inputs = workload.inputs(tokens)
-    exact = workload.exact(inputs)
-    calls, errors = [], []
-    for contender in contenders:
-        cast = inputs.to(contender.dtype)
-        calls.append([functools.partial(function, cast) for function in contender.copies])
-        outputs = calls[-1][0]()
-        errors.append(None if outputs is None else workload.error(outputs, exact))
-        if contender.name.startswith("nf4fuse") and not errors[-1] <= ERROR_LIMITS[contender.dtype]:
-            raise SystemExit(f"{contender.name} is wrong at {tokens} tokens: error {errors[-1]}")
-
+    errors = check(workload, contenders, inputs)
+    cast = {dtype: inputs.to(dtype) for dtype in ERROR_LIMITS}
+    calls = [[functools.partial(f, cast[c.dtype]) for f in c.copies] for c in contenders]
     rows = []
     for mode in modes:
         timings = measure(calls, workload.device, seconds, graphs=mode == "graph")
@@ -62,7 +67,7 @@ def show(title: str, rows: Sequence[Row]) -> None:
             spread = f"{1e6 * row['p20']:.1f}-{1e6 * row['p80']:.1f}"
             error = "" if row["error"] is None else f"{row['error']:.1e}"
             print(
-                f"  {row['contender']:26}{row['tokens_per_second']:11,.0f}"
+                f"  {row['contender']:32}{row['tokens_per_second']:11,.0f}"
                 f"{row['gigabytes_per_second']:9.2f}{1e6 * row['seconds']:11.1f}{spread:>20}"
                 f"{row['runs']:5}{row['our_lead']:9.2f}x{error:>10}",
                 flush=True,

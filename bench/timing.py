@@ -46,17 +46,18 @@ def measure(
 ) -> list[Timing]:
     """Each contender is one call for each copy of its weights, and gets about `seconds`.
 
-    Every round samples them all, in a turning order. One too slow for that skips rounds evenly.
+    A round samples them in a turning order. The first is in every round, and slow ones skip some.
     """
     samplers = [(_graph_sampler if graphs else _sampler)(calls, device) for calls in contenders]
-    counts = [max(1, round(seconds / cost)) for _, cost in samplers]
-    rounds = min(max(counts), 40)
+    costs = [cost for _, cost in samplers]
+    # A close race gets at least five samples, whatever they cost.
+    counts = [max(5 if cost < 2.5 * costs[0] else 1, round(seconds / cost)) for cost in costs]
+    rounds = min(counts[0], 40)
     timings = [Timing({}) for _ in contenders]
     for round_ in range(rounds):
         for turn in range(len(contenders)):
             i = (round_ + turn) % len(contenders)
-            # The first is what the others are compared with, so it is in every round.
-            if i == 0 or round_ % math.ceil(rounds / counts[i]) == 0:
+            if round_ % math.ceil(rounds / counts[i]) == 0:
                 timings[i].samples[round_] = samplers[i][0]()
     return timings
 
@@ -69,7 +70,7 @@ def _sampler(calls: Sequence[Call], device: torch.device) -> tuple[Callable[[], 
         return _elapsed(lambda: _run_all(itertools.islice(turns, count)), device) / count
 
     once = run(1)
-    if once < 0.2:  # a first call may set things up, for each copy; a slow one is not worth it
+    if once < _SAMPLE_SECONDS:
         once = run(len(calls))
     count = math.ceil(_SAMPLE_SECONDS / once)
     return lambda: run(count), once * count

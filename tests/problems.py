@@ -136,3 +136,25 @@ def unfused_qkv(x, weight, options, dtype):
         tables = options["cos"], options["sin"], options.get("interleaved", False)
         q, k = contract.rotate(q, *tables), contract.rotate(k, *tables)
     return q, k, v
+
+
+_FP32, _BF16, _FP16 = DTYPES
+_FEW, _MANY, _RAGGED = {"few_kernel"}, {"many_kernel"}, {"ragged_kernel"}
+_SCRATCH = {"dequantize_kernel", "finish_kernel"}
+# Each Triton kernel in each of its tile sizes, with the kernels that the problem launches.
+EVERY_KERNEL = {
+    QKV(1, 2048, _BF16): _FEW,
+    QKV(1, 3072, _FP16, nested=True, batch=3, rotary="interleaved", layout="grouped"): _FEW,
+    QKV(5, 576, _FP16, nested=True, bias=True, layout="concat"): _FEW,
+    QKV(8, 1536, _BF16, nested=True, batch=2, heads=2, kv_heads=1, head_dim=32): _FEW,
+    QKV(20, 288, _BF16, bias=True, head_dim=10, rotary_dim=4): _FEW,
+    Linear(2, 1088, _BF16, blocksize=256, bias=True, N=17): _FEW,
+    Linear(4, 1024, _FP16, blocksize=32): _FEW,
+    QKV(3, 320, _FP32, nested=True, bias=True): _FEW,
+    QKV(35, 384, _BF16, nested=True, bias=True, batch=2, heads=2, kv_heads=1): _MANY,
+    Linear(33, 160, _FP16, N=70): _MANY,
+    QKV(17, 128, _FP32, rotary="interleaved", heads=2, kv_heads=1): _MANY,
+    QKV(3, 35, _BF16, nested=True, bias=True, head_dim=7, rotary_dim=6): _RAGGED,
+    QKV(257, 64, _FP16, nested=True, bias=True, heads=2, kv_heads=1, head_dim=8): _SCRATCH,
+    Linear(257, 35, _BF16, N=7): {"dequantize_kernel"},
+}

@@ -64,6 +64,7 @@ class _Projection(torch.autograd.Function):
             grad = grad.transpose(1, 2).flatten(2)  # [B, T, heads * head_dim]
             rows = segment.rows()
             if needs_x:
+                segment.weight._check_intact()
                 weight = ctx.backend.dequantize(segment.weight, grad.dtype)
                 with reference.without_autocast(grad.device):
                     products.append(grad @ (weight if len(rows) == len(weight) else weight[rows]))

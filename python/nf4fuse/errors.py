@@ -26,6 +26,19 @@ def check_tensor(
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on device {device}, got {value.device}")
+    check_storage(name, value)
+
+
+def check_storage(name: str, tensor: torch.Tensor) -> None:
+    """FSDP and offloading libraries shrink a storage, and leave the tensor's shape as it was."""
+    if tensor.is_contiguous():  # as every empty tensor is
+        extent = tensor.numel()
+    else:
+        extent = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + extent) * tensor.itemsize
+    held = tensor.untyped_storage().nbytes()
+    if extent and held < needed:
+        raise ValueError(f"{name} needs {needed} bytes of storage, and has {held}; was it freed?")
 
 
 def positive_int(name: str, value: Any) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import bnb
-from .errors import FLOAT_DTYPES, check_tensor, positive_int
+from .errors import FLOAT_DTYPES, check_storage, check_tensor, positive_int
 
 CODES = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -21,6 +21,7 @@ CODES = (
 )  # fmt: skip
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 MAX_ELEMENTS = 2**35  # so that kernels can count blocks in int32
+_PARTS = ("packed", "absmax", "nested absmax", "nested table", "nested offset")
 _QUANTIZE_STEP = 2**22  # elements at a time, which bounds the temporary memory
 
 
@@ -78,6 +79,20 @@ class NF4Weight:
             packed=packed, absmax=absmax, shape=shape, blocksize=blocksize, _nested=_nested
         )
 
+    def _check_intact(self) -> None:
+        """The tensors are shared, so their owner may have changed them since they were checked."""
+        count = self.shape[0] * self.shape[1]
+        blocks = -(-count // self.blocksize)
+        sizes = (count + 1) // 2, blocks * (1 if self._nested else 4), 4 * -(-blocks // 256), 1024, 4
+        tensors = self.packed, self.absmax, *(self._nested or ())
+        for name, tensor, size in zip(_PARTS, tensors, sizes, strict=False):
+            if tensor.nbytes != size or not tensor.is_contiguous():
+                raise ValueError(
+                    f"{name} of {self} was changed in place, to shape {tuple(tensor.shape)} "
+                    f"and strides {tensor.stride()}"
+                )
+            check_storage(name, tensor)
+
     @classmethod
     def quantize(cls, weight: Tensor, blocksize: int = 64) -> Self:
         """Quantizes a float [out, in] matrix to the bytes and scales that bitsandbytes gives."""
@@ -112,6 +127,7 @@ class NF4Weight:
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same weight on another device."""
+        self._check_intact()
         device = torch.device(device)
         nested = self._nested and NestedScales(*(part.to(device) for part in self._nested))
         packed, absmax = self.packed.to(device), self.absmax.to(device)
@@ -121,6 +137,7 @@ class NF4Weight:
         """The [out, in] values: code times scale in float32, then rounded to `dtype`."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+        self._check_intact()
         scales = self.absmax
         if self._nested is not None:
             groups, table, offset = self._nested

@@ -100,6 +100,7 @@ def _check_projection(x: Tensor, weight: object, bias: object, index: str) -> No
             f"x must end in {K} features to match weight{index} of shape {weight.shape}, "
             f"got shape {tuple(x.shape)}"
         )
+    weight._check_intact()
     device = x.device
     if weight.packed.device != device:
         raise ValueError(f"weight{index} must be on x's device {device}, got {weight.device}")

@@ -1,0 +1,110 @@
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from nf4fuse import cpu
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_GPU = torch.cuda.is_available()
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--ptx", action="store_true", help="run every Triton test in the PTX emulator (slow)"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--ptx"):
+        import emulator
+
+        emulator.install()
+    elif not HAS_GPU:
+        os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+
+def pytest_report_header(config):
+    where = "the GPU" if HAS_GPU else "the interpreter"
+    where = "the PTX emulator" if config.getoption("--ptx") else where
+    return f"nf4fuse: CPU kernels for {', '.join(cpu.INSTRUCTION_SETS)}; Triton on {where}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+
+# The CPU picks one form of the tiled kernel by its maker, so the tests force each in turn.
+CPU_KERNELS = ["scalar", "avx2", "avx2+winograd", "avx512", "avx512+winograd"]
+
+
+def use_cpu_kernels(monkeypatch, kernels):
+    instruction_set, _, winograd = kernels.partition("+")
+    if instruction_set not in cpu.INSTRUCTION_SETS:
+        pytest.skip(f"this CPU has no {instruction_set}")
+    monkeypatch.setenv("NF4FUSE_ISA", instruction_set)
+    monkeypatch.setattr(cpu, "WINOGRAD", bool(winograd))
+
+
+@pytest.fixture(params=CPU_KERNELS)
+def cpu_kernels(request, monkeypatch):
+    use_cpu_kernels(monkeypatch, request.param)
+
+
+@pytest.fixture
+def triton_device(request):
+    return "cuda" if HAS_GPU and not request.config.getoption("--ptx") else "cpu"
+
+
+@pytest.fixture(params=["reference", *CPU_KERNELS, pytest.param("triton", marks=pytest.mark.triton)])
+def backend(request, monkeypatch, triton_device):
+    if request.param in CPU_KERNELS:
+        use_cpu_kernels(monkeypatch, request.param)
+        return Backend("cpu", "cpu")
+    return Backend(request.param, triton_device if request.param == "triton" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def compiling():
+    """Calls a function in a second process, where Triton compiles and does not interpret."""
+    if not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as environment:
+            environment.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(int).result()  # starts the process
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture(scope="session")
+def bnb():
+    return pytest.importorskip("bitsandbytes", reason="needs bitsandbytes: install nf4fuse[hf]")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a small trained model, downloaded once."""
+    for module in ("transformers", "accelerate", "bitsandbytes"):
+        pytest.importorskip(module, reason=f"needs {module}: install nf4fuse[hf]")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download {MODEL}: {type(error).__name__}")

@@ -1,0 +1,135 @@
+"""What only the CPU back end promises."""
+
+import ctypes
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+
+import contract
+import pytest
+import torch
+from problems import DTYPES, QKV, Linear, random_weight, run_qkv
+
+from nf4fuse import NF4Weight, cpu, linear
+from nf4fuse.nf4 import NestedScales
+from nf4fuse.projection import Segment
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def fenced(tensor, at_end):
+    """A copy beside an unreadable page, so that a read past that end kills the process."""
+    page = mmap.PAGESIZE
+    size = -(-tensor.nbytes // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * page), dtype=torch.uint8)
+    for offset in (0, page + size):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + offset), page, 0)
+    start = page + (size - tensor.nbytes if at_end else 0)
+    return memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(("K", "blocksize"), [(2112, 64), (576, 32), (96, 128), (50, 64)])
+def test_a_row_has_the_same_bits_in_any_batch(cpu_kernels, monkeypatch, K, blocksize):
+    x, weight, bias = Linear(300, K, blocksize=blocksize, nested=True, bias=True, N=70).inputs()
+    batches = [linear(x[-tokens:], weight, bias) for tokens in (1, 2, 3, 4, 5, 12, 33, 300)]
+    monkeypatch.setenv("NF4FUSE_ISA", "scalar")
+    alone = torch.stack([linear(row, weight, bias) for row in x])
+    for batch in batches:
+        assert torch.equal(batch, alone[-len(batch) :])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_threads_change_no_bit(cpu_kernels, monkeypatch, threads, tokens, dtype):
+    inputs = QKV(tokens, 1024, dtype, bias=True, head_dim=64).inputs()
+    results = []
+    for count in (2, 5):
+        threads(count)
+        results.append(torch.cat(run_qkv(*inputs, "cpu"), 1))
+    threads(1)
+    monkeypatch.setenv("NF4FUSE_ISA", "scalar")
+    alone = torch.cat(run_qkv(*inputs, "cpu"), 1)
+    assert all(torch.equal(result, alone) for result in results)
+
+
+def test_calls_from_several_threads():
+    weight, inputs = random_weight(256, 512), [torch.randn(n, 512) for n in range(1, 33)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: linear(x, weight), inputs))
+    assert all(torch.equal(y, linear(x, weight)) for x, y in zip(inputs, results, strict=True))
+
+
+def test_an_input_is_rounded_within_its_own_block(cpu_kernels):
+    """Each value moves by at most 1 / 8,000 of the largest of its 64, whatever the other blocks."""
+    x = torch.randn(20, 256) * torch.tensor([1e-6, 1, 1e3, 1]).repeat_interleave(64)
+    x[:, 192:] = 1 + torch.rand(20, 64) / 100  # all large: the coarsest step
+    x[:, 70] = 1000
+    seen = linear(x, NF4Weight.quantize(torch.eye(256)))
+    largest = x.view(20, 4, 64).abs().amax(-1).repeat_interleave(64, 1)
+    assert ((seen - x).abs() <= largest / 8000 + x.abs() * 4e-5).all()
+
+
+def test_an_outlier_that_meets_zero_weights(cpu_kernels):
+    values, x = torch.randn(64, 4096), torch.randn(8, 4096)
+    values[:, 7], x[:, 7] = 0, 1000
+    weight = NF4Weight.quantize(values)
+    rms, _ = contract.errors(linear(x, weight), contract.linear(x, weight, None, torch.float64))
+    assert rms < 2e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("code", [0x00, 0xFF])
+def test_the_largest_integer_sums_do_not_overflow(cpu_kernels, code, tokens):
+    weight = NF4Weight(torch.full((256,), code, dtype=torch.uint8), torch.ones(8), (4, 128))
+    y = linear(torch.ones(tokens, 128), weight)
+    assert y.flatten().tolist() == pytest.approx([128 if code else -128] * 4 * tokens, rel=2e-4)
+
+
+def test_subnormal_input(cpu_kernels):
+    weight, x = random_weight(16, 128, size=1e30), torch.randn(2, 128) * 1e-40
+    contract.assert_accurate(linear(x, weight), lambda d: contract.linear(x, weight, None, d))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_every_16_bit_value_is_read_and_written_exactly(cpu_kernels, dtype):
+    bias = torch.arange(2**16).to(torch.int16).view(dtype)
+    y = linear(torch.zeros(32, dtype=dtype), random_weight(2**16, 32), bias)
+    torch.testing.assert_close(y, bias, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_outputs_round_as_torch_does(cpu_kernels, dtype):
+    bias = (torch.randint(2**20, (2**15,)) << 12).to(torch.int32).view(torch.float32)  # many ties
+    y = linear(torch.zeros(32, dtype=dtype), random_weight(2**15, 32), bias)
+    torch.testing.assert_close(y, bias.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_nothing_is_read_out_of_bounds(cpu_kernels, nested, at_end):
+    for tokens in (1, 4, 5, 13):
+        for N, K in [(1, 64), (17, 96), (33, 576), (65, 1088), (3, 5)]:
+            x, w, bias = Linear(tokens, K, torch.bfloat16, 64, nested, True, N).inputs()
+            scales = w._nested and NestedScales(*(fenced(part, at_end) for part in w._nested))
+            parts = fenced(w.packed, at_end), fenced(w.absmax, at_end)
+            weight = NF4Weight(*parts, w.shape, _nested=scales)
+            y = linear(fenced(x, at_end), weight, fenced(bias, at_end))
+            assert torch.equal(y, linear(x, w, bias))
+            assert torch.equal(cpu.dequantize(weight, torch.float32), w.dequantize())
+
+
+def test_output_rows_far_apart():
+    x, weight, _ = Linear(dtype=torch.float16).inputs()
+    out = torch.empty_strided((1, 1, 3, 40), (0, 0, 2**30, 1), dtype=torch.float16)
+    cpu.project(x[None], [Segment(weight, None, 1, 40, 0, 1, 0, False)], None, [out])
+    assert torch.equal(out[0, 0], linear(x, weight))
+
+
+def test_the_binding_refuses_a_segment_past_its_weight():
+    segment = Segment(random_weight(8, 64), None, 1, 8, 1, 1, 0, False)
+    with pytest.raises(ValueError, match="past its weight"):
+        cpu.project(torch.ones(1, 1, 64), [segment], None, [torch.empty(1, 1, 1, 8)])

@@ -1,0 +1,69 @@
+"""Gradients for the input and the biases, against autograd on the float64 oracle."""
+
+import contract
+import pytest
+import torch
+from problems import QKV, Linear, run_qkv, to, unfused_qkv
+
+from nf4fuse import FallbackWarning, linear
+
+
+def gradients(outputs, leaves):
+    """Of a fixed random combination of the outputs."""
+    generator = torch.Generator().manual_seed(1)
+    mixes = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
+    return torch.autograd.grad(outputs, leaves, mixes)
+
+
+def assert_gradients(outputs, unfused, leaves):
+    for i, gradient in enumerate(gradients(outputs, leaves)):
+        assert gradient.dtype is leaves[i].dtype
+        contract.assert_accurate(
+            gradient, lambda dtype, i=i: gradients(unfused(dtype), leaves)[i].to(dtype)
+        )
+
+
+@pytest.mark.parametrize("problem", [Linear(bias=True, nested=True), Linear(K=50, bias=True)], ids=str)
+def test_linear(backend, problem):
+    x, weight, bias = problem.inputs()
+    leaves = [x.requires_grad_(), bias.requires_grad_()]
+    y = linear(*to(backend.device, (x, weight, bias)), backend=backend.name)
+    assert_gradients([y], lambda dtype: [contract.linear(x, weight, bias, dtype)], leaves)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        QKV(bias=True, batch=2, rotary_dim=8),
+        QKV(bias=True, layout="grouped", rotary="interleaved"),
+        QKV(bias=True, layout="concat", rotary=None),
+        QKV(bias=True, dtype=torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_fused_qkv(backend, problem):
+    x, weight, options = problem.inputs()
+    biases = options["bias"] if problem.layout == "triple" else [options["bias"]]
+    leaves = [leaf.requires_grad_() for leaf in (x, *biases)]
+    outputs = run_qkv(x, weight, options, *backend)
+    assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
+
+
+def test_only_one_output_is_used():
+    x, weight, options = QKV().inputs()
+    k = run_qkv(x.requires_grad_(), weight, options, None)[1]
+    assert_gradients([k], lambda dtype: [unfused_qkv(x, weight, options, dtype)[1]], [x])
+
+
+def test_the_output_may_be_changed_in_place():
+    x, weight, _ = Linear().inputs()
+    y = linear(x.requires_grad_(), weight).mul_(2)
+    assert_gradients([y], lambda dtype: [2 * contract.linear(x, weight, None, dtype)], [x])
+
+
+def test_learned_tables_fall_back_and_say_so():
+    x, weight, options = QKV().inputs()
+    leaves = [options["cos"].requires_grad_(), options["sin"].requires_grad_()]
+    with pytest.warns(FallbackWarning, match="gradient for cos and sin"):
+        outputs = run_qkv(x, weight, options, None)[:2]
+    assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype)[:2], leaves)

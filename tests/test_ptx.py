@@ -1,0 +1,86 @@
+"""Runs each kernel's compiled sm_80 code in the emulator, and shows that the emulator can fail."""
+
+import re
+
+import pytest
+import torch
+from problems import DTYPES, EVERY_KERNEL, QKV, Linear
+
+pytest.importorskip("triton", reason="Triton is not installed")
+
+import emulator
+import triton
+import triton.language as tl
+
+FP32, BF16, FP16 = DTYPES
+
+
+def emulate(problem, pattern=None, replacement=None, count=0):
+    """Checks a problem, with a regular expression applied to its PTX. Returns the kernels' names."""
+
+    def edit(ptx):
+        edited, changes = re.subn(pattern, replacement, ptx, count=count)
+        if not changes:
+            raise LookupError(f"the PTX has no {pattern}")
+        return edited
+
+    launched = emulator.install(edit=edit) if pattern else emulator.install()
+    problem.check("triton")
+    return {kernel.name for kernel in launched}
+
+
+@pytest.mark.parametrize(("problem", "kernels"), EVERY_KERNEL.items(), ids=map(str, EVERY_KERNEL))
+def test_compiled_code_matches_float64(compiling, problem, kernels):
+    assert compiling(emulate, problem) == kernels
+
+
+def test_no_kernel_is_left_out():
+    from nf4fuse.kernels import product, scratch
+
+    defined = {name for module in (product, scratch) for name in vars(module) if "_kernel" in name}
+    assert defined == set().union(*EVERY_KERNEL.values())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "symptom"),
+    [
+        ("0x4051", "0x5140", "error"),
+        ("0xFBEA", "0xD9C8", "error"),
+        (r"sub(\.rn)?\.f32", "add.f32", "error"),
+        (r"cp\.async\.wait_group\s+\d+", "cp.async.wait_group 99", "error nan"),
+        (r"bar(rier)?\.sync[^;]*;", "", "no barrier"),
+        (r"%ctaid\.x", "0", "two programs"),
+        (r"(cp\.async\.cg[^,]*, \[ %rd\d+ \+) 0", r"\1 8", "misaligned"),
+        (r"(cp\.async\.cg[^,]*, \[ %rd\d+ \+) 0", r"\1 16", "out of bounds"),
+    ],
+    ids=["nibble-order", "table-half", "rotary-sign", "no-wait", "no-barrier", "one-tile-for-all",
+         "misaligned", "past-the-end"],
+)  # fmt: skip
+def test_a_planted_fault_is_found(compiling, pattern, replacement, symptom):
+    with pytest.raises(AssertionError, match=symptom):
+        compiling(emulate, QKV(1, 2048, BF16), pattern, replacement)
+
+
+def test_an_unknown_instruction_is_refused(compiling):
+    with pytest.raises(NotImplementedError, match="wgmma"):
+        compiling(emulate, Linear(dtype=FP16), r"\bmma\.", "wgmma.")
+
+
+def multiply(dtype):
+    @triton.jit
+    def kernel(a_ptr, b_ptr, out_ptr):
+        at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        tl.store(out_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at)))
+
+    emulator.install()
+    a, b = torch.randint(-8, 8, (2, 32, 32)).to(dtype)
+    out = torch.empty(32, 32)
+    kernel[(1,)](a, b, out)
+    return out.tolist(), (a.float() @ b.float()).tolist()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_the_emulator_agrees_with_triton_on_fragment_layouts(compiling, dtype):
+    """A kernel that owes nothing to ours, so that two mistakes cannot cancel."""
+    emulated, exact = compiling(multiply, dtype)
+    assert emulated == exact
