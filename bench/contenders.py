@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from timing import cold_copies
 from torch import Tensor
 
 from nf4fuse import NF4Weight, fused_qkv, linear
+from timing import cold_copies
 
 NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -86,7 +86,9 @@ class Workload:
     def ours(self, backend: str | None = None) -> Contender:
         def build() -> Function:
             weights, (_, heads, kv_heads, D) = self._three_weights(), self.shape
-            call = functools.partial(fused_qkv, num_heads=heads, num_kv_heads=kv_heads, backend=backend)
+            call = functools.partial(
+                fused_qkv, num_heads=heads, num_kv_heads=kv_heads, backend=backend
+            )
             return lambda i: call(i.x, weights, cos=i.cos[..., : D // 2], sin=i.sin[..., : D // 2])
 
         return self._contender("nf4fuse", self.dtype, self.nf4_bytes, build)
@@ -111,7 +113,9 @@ class Workload:
     def _dense(self, dtype: torch.dtype) -> Contender:
         def build() -> Function:
             weight, rows = self.values.to(dtype, copy=True), self.shape.rows
-            return lambda i: self._rotate(torch.nn.functional.linear(i.x, weight).split(rows, -1), i)
+            return lambda i: self._rotate(
+                torch.nn.functional.linear(i.x, weight).split(rows, -1), i
+            )
 
         size = self.values.numel() * dtype.itemsize
         return self._contender(f"dense {NAMES[dtype]}", dtype, size, build)
@@ -175,7 +179,9 @@ def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:
         finally:
             launch.choose = choose
 
-    return contender._replace(name=name, copies=[functools.partial(run, f) for f in contender.copies])
+    return contender._replace(
+        name=name, copies=[functools.partial(run, f) for f in contender.copies]
+    )
 
 
 def _has_gpu_bf16(device: torch.device) -> bool:

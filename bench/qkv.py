@@ -8,8 +8,9 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-import results
 import torch
+
+import results
 from contenders import SHAPES, Contender, Workload, with_tiles
 from timing import describe_machine
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from contenders import Contender, Inputs, Workload
 from timing import measure
 
@@ -19,7 +20,9 @@ HEADER = (
 )
 
 
-def check(workload: Workload, contenders: Sequence[Contender], inputs: Inputs) -> list[float | None]:
+def check(
+    workload: Workload, contenders: Sequence[Contender], inputs: Inputs
+) -> list[float | None]:
     """Each contender's error. Raises ArithmeticError if one of ours is wrong."""
     exact, errors = workload.exact(inputs), []
     for name, dtype, _, copies in contenders:

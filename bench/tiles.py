@@ -9,14 +9,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import results
 import torch
-from contenders import SHAPES, Shape, Workload, with_tiles
-from timing import describe_machine
 from triton.errors import TritonError
 
+import results
+from contenders import SHAPES, Shape, Workload, with_tiles
 from nf4fuse.kernels import target
 from nf4fuse.kernels.tiles import Tiles, choose
+from timing import describe_machine
 
 
 def neighbours(tiles: Tiles) -> Iterator[Tiles]:

@@ -20,8 +20,9 @@ from .target import Target
 
 # Rounded to 16 bits as they are, the values err to one side, and inputs of one sign (as after a
 # ReLU) add that up to 8 times PyTorch's error. So the table holds the values times a gain, which
-# was searched for errors that are small and cancel.
-GAINS = {torch.float32: 1.0, torch.bfloat16: 1.7173, torch.float16: 1.3886}
+# was searched for errors that are small and cancel: over normal, heavy-tailed and uniform weights,
+# in blocks of every size.
+GAINS = {torch.float32: 1.0, torch.bfloat16: 1.287, torch.float16: 1.4587}
 
 
 class Format(NamedTuple):

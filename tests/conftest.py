@@ -67,7 +67,9 @@ def triton_device(request):
     return "cuda" if HAS_GPU and not request.config.getoption("--ptx") else "cpu"
 
 
-@pytest.fixture(params=["reference", *CPU_KERNELS, pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.fixture(
+    params=["reference", *CPU_KERNELS, pytest.param("triton", marks=pytest.mark.triton)]
+)
 def backend(request, monkeypatch, triton_device):
     if request.param in CPU_KERNELS:
         use_cpu_kernels(monkeypatch, request.param)

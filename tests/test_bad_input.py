@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
-from problems import QKV, random_weight
 
 from nf4fuse import FallbackWarning, NF4Weight, fused_qkv, linear
+from problems import QKV, random_weight
 
 X, WEIGHT = torch.ones(2, 64), random_weight(8, 64)
 BYTES, SCALES = WEIGHT.packed, WEIGHT.absmax

@@ -8,15 +8,16 @@ from unittest import mock
 
 import pytest
 import torch
-from problems import DTYPES, Linear
 
 from nf4fuse import NF4Weight, fused_qkv
 from nf4fuse.nf4 import NestedScales
+from problems import DTYPES, Linear
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-import emulator
 import triton
+
+import emulator
 
 FP32, BF16, FP16 = DTYPES
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}

@@ -4,14 +4,14 @@ import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
-import contract
 import pytest
 import torch
-from problems import DTYPES, QKV, Linear, random_weight, run_qkv
 
+import contract
 from nf4fuse import NF4Weight, cpu, linear
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.projection import Segment
+from problems import DTYPES, QKV, Linear, random_weight, run_qkv
 
 
 @pytest.fixture

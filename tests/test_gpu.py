@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+
 from problems import EVERY_KERNEL, QKV, Linear, run_qkv, to
 
 pytestmark = [
     pytest.mark.triton,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
-    pytest.mark.skipif("config.getoption('--ptx')", reason="the emulator has taken the GPU's place"),
+    pytest.mark.skipif(
+        "config.getoption('--ptx')", reason="the emulator has taken the GPU's place"
+    ),
 ]
 
 

@@ -1,11 +1,11 @@
 """Gradients for the input and the biases, against autograd on the float64 oracle."""
 
-import contract
 import pytest
 import torch
-from problems import QKV, Linear, run_qkv, to, unfused_qkv
 
+import contract
 from nf4fuse import FallbackWarning, linear
+from problems import QKV, Linear, run_qkv, to, unfused_qkv
 
 
 def gradients(outputs, leaves):
@@ -23,7 +23,9 @@ def assert_gradients(outputs, unfused, leaves):
         )
 
 
-@pytest.mark.parametrize("problem", [Linear(bias=True, nested=True), Linear(K=50, bias=True)], ids=str)
+@pytest.mark.parametrize(
+    "problem", [Linear(bias=True, nested=True), Linear(K=50, bias=True)], ids=str
+)
 def test_linear(backend, problem):
     x, weight, bias = problem.inputs()
     leaves = [x.requires_grad_(), bias.requires_grad_()]

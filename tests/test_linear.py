@@ -2,14 +2,14 @@
 
 import random
 
-import contract
 import pytest
 import torch
-from problems import DTYPES, Linear, random_weight, to
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import contract
 from nf4fuse import NF4Weight, linear
 from nf4fuse.nf4 import BLOCK_SIZES
+from problems import DTYPES, Linear, random_weight, to
 
 FP32, BF16, FP16 = DTYPES
 
@@ -144,6 +144,13 @@ def test_rows_far_apart(backend):
 @pytest.mark.parametrize("shape", [(0, 64), (0, 3, 64), (2, 0, 64), (64,), (1, 2, 1, 64)])
 def test_leading_dimensions_are_kept(backend, shape):
     assert run(backend, torch.ones(shape), random_weight(8, 64)).shape == (*shape[:-1], 8)
+
+
+def test_torch_compile_breaks_its_graph_around_the_op():
+    compiled = torch.compile(lambda x, weight: linear(x + 1, weight) * 2, backend="eager")
+    for tokens in range(1, 12):  # past the limit on recompiling
+        x, weight, _ = Linear(tokens, 32 * tokens).inputs()
+        assert torch.equal(compiled(x, weight), linear(x + 1, weight) * 2)
 
 
 def test_autocast_changes_nothing(backend):

@@ -4,19 +4,21 @@ import re
 
 import pytest
 import torch
+
 from problems import DTYPES, EVERY_KERNEL, QKV, Linear
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-import emulator
 import triton
 import triton.language as tl
+
+import emulator
 
 FP32, BF16, FP16 = DTYPES
 
 
 def emulate(problem, pattern=None, replacement=None, count=0):
-    """Checks a problem, with a regular expression applied to its PTX. Returns the kernels' names."""
+    """Checks a problem, with a substitution made in its PTX. Returns the kernels' names."""
 
     def edit(ptx):
         edited, changes = re.subn(pattern, replacement, ptx, count=count)

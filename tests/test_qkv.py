@@ -2,13 +2,13 @@
 
 import random
 
-import contract
 import pytest
 import torch
-from problems import DTYPES, QKV, by_token, check_qkv, random_weight, run_qkv, to
 
+import contract
 from nf4fuse import NF4Weight, backends, linear, reference
 from nf4fuse.projection import Rotary, Segment
+from problems import DTYPES, QKV, by_token, check_qkv, random_weight, run_qkv, to
 
 FP32, BF16, FP16 = DTYPES
 LAYOUTS = ("triple", "concat", "grouped")

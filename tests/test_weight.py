@@ -3,13 +3,13 @@
 import copy
 import pickle
 
-import contract
 import pytest
 import torch
-from problems import DTYPES, random_weight
 
+import contract
 from nf4fuse import NF4Weight, backends
 from nf4fuse.nf4 import BLOCK_SIZES, CODES
+from problems import DTYPES, random_weight
 
 
 def linear4bit(bnb, N=64, K=128, **options):

@@ -55,11 +55,12 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs_x, *needs_bias = ctx.needs_input_grad[3:]
+        tables = ctx.saved_tensors  # checkpointing allows one look
         products = []
         bias_grads: list[Tensor | None] = []
         for segment, grad, wanted in zip(ctx.segments, grads, needs_bias, strict=True):
             if segment.rotates:
-                cos, sin = ctx.saved_tensors
+                cos, sin = tables
                 grad = reference.rotate(grad, Rotary(cos, -sin, ctx.interleaved))
             grad = grad.transpose(1, 2).flatten(2)  # [B, T, heads * head_dim]
             rows = segment.rows()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import bnb
+from .eager import never_traced
 from .errors import FLOAT_DTYPES, check_storage, check_tensor, positive_int
 
 CODES = (
@@ -83,7 +84,13 @@ class NF4Weight:
         """The tensors are shared, so their owner may have changed them since they were checked."""
         count = self.shape[0] * self.shape[1]
         blocks = -(-count // self.blocksize)
-        sizes = (count + 1) // 2, blocks * (1 if self._nested else 4), 4 * -(-blocks // 256), 1024, 4
+        sizes = (
+            (count + 1) // 2,
+            blocks * (1 if self._nested else 4),
+            4 * -(-blocks // 256),
+            1024,
+            4,
+        )
         tensors = self.packed, self.absmax, *(self._nested or ())
         for name, tensor, size in zip(_PARTS, tensors, sizes, strict=False):
             if tensor.nbytes != size or not tensor.is_contiguous():
@@ -109,6 +116,7 @@ class NF4Weight:
         return cls(packed, absmax, shape, blocksize)
 
     @classmethod
+    @never_traced
     def from_bitsandbytes(cls, linear4bit: Any) -> Self:
         """The weight of a quantized `bitsandbytes.nn.Linear4bit`, sharing its bytes.
 
@@ -133,6 +141,7 @@ class NF4Weight:
         packed, absmax = self.packed.to(device), self.absmax.to(device)
         return type(self)(packed, absmax, self.shape, self.blocksize, _nested=nested)
 
+    @never_traced
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [out, in] values: code times scale in float32, then rounded to `dtype`."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

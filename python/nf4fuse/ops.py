@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from .autograd import project
+from .eager import never_traced
 from .errors import FLOAT_DTYPES, check_tensor, positive_int
 from .nf4 import NF4Weight
 from .projection import Rotary, Segment
 
 
+@never_traced
 def linear(
     x: Tensor, weight: NF4Weight, bias: Tensor | None = None, *, backend: str | None = None
 ) -> Tensor:
@@ -35,6 +37,7 @@ def linear(
     return out.view(*x.shape[:-1], N)
 
 
+@never_traced
 def fused_qkv(
     x: Tensor,
     weight: NF4Weight | Sequence[NF4Weight],

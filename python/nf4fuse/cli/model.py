@@ -1,6 +1,8 @@
 """The arguments that name a model, for every command that loads one."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,12 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> Any:
     options = {"device_map": {"": args.device}} if args.device else {}
-    try:
+    with _naming(args.model):
         return load(args.model, adapter=args.adapter, dtype=args.dtype, **options)
-    except Exception as error:  # each library has its own kinds for a damaged checkpoint
-        if isinstance(error, (ImportError, OSError, ValueError)):
-            raise
-        raise ValueError(f"cannot load {args.model}: {type(error).__name__}: {error}") from error
 
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
@@ -34,12 +32,21 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     from transformers import AutoTokenizer
     from transformers.utils.hub import cached_file
 
-    base = adapter_base(args.model)
-    adapter = args.model if base else args.adapter
-    own = adapter and cached_file(
-        adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
-    )
-    return AutoTokenizer.from_pretrained(adapter if own else base or args.model)
+    with _naming(args.model):
+        base = adapter_base(args.model)
+        adapter = args.model if base else args.adapter
+        own = adapter and cached_file(
+            adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
+        )
+        return AutoTokenizer.from_pretrained(adapter if own else base or args.model)
+
+
+@contextlib.contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library has its own kinds for a damaged checkpoint
+        raise ValueError(f"cannot load {model}: {' '.join(str(error).split())}") from error
 
 
 def _device(text: str) -> torch.device:

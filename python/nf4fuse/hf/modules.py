@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from bitsandbytes.nn import Linear4bit, LinearNF4
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.llama import modeling_llama
 
+from ..eager import never_traced
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops import fused_qkv, linear
@@ -22,8 +23,10 @@ from .plain import why_not_nf4, why_watched
 _NEW_CACHE_API = "cache" in inspect.signature(modeling_llama.LlamaAttention.forward).parameters
 
 
-def _stays_stock(module: nn.Module, reason: str | None) -> bool:
+@never_traced
+def _stays_stock(module: Any) -> bool:
     """Warns of a reason that neither the report of `patch` nor an earlier call has given."""
+    reason = module.why_stock()
     if reason != vars(module).get("_nf4fuse_skipped"):
         vars(module)["_nf4fuse_skipped"] = reason
         if reason:
@@ -54,7 +57,7 @@ class FusedLinear4bit(Linear4bit):  # type: ignore[misc]
         return reason and f"it {reason}"
 
     def forward(self, x: Tensor) -> Tensor:
-        if _stays_stock(self, self.why_stock()):
+        if _stays_stock(self):
             stock: Tensor = super().forward(x)
             return stock
         inputs = _for_compute(x, self)
@@ -88,7 +91,7 @@ class FusedLlamaAttention(modeling_llama.LlamaAttention):
         **kwargs: Any,
     ) -> tuple[Tensor, Any]:
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
-        if _stays_stock(self, self.why_stock()):
+        if _stays_stock(self):
             arguments = hidden_states, position_embeddings, attention_mask, cache
             stock: tuple[Tensor, Any] = super().forward(*arguments, **kwargs)
             return stock

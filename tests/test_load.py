@@ -1,0 +1,93 @@
+"""`load`, on miniature checkpoints and on a trained model."""
+
+import pytest
+import torch
+
+import contract
+from nf4fuse import FallbackWarning, NF4Weight, linear, load, patch
+from tiny import add_lora, distance, logits, nf4, save_llama, stock, transformers
+
+TEXT = "The Eiffel Tower is in the city of Paris, where it was built for the fair of 1889. It is"
+
+
+def first_layer(model):
+    return model.model.layers[0].self_attn.q_proj
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_checkpoint_keeps_its_dtype(tmp_path, dtype):
+    model = load(save_llama(tmp_path, dtype))
+    state = first_layer(model).weight.quant_state
+    assert (model.dtype, first_layer(model).compute_dtype, model.training) == (dtype, dtype, False)
+    assert (state.quant_type, state.nested) == ("nf4", False)
+    assert type(first_layer(model)).__module__.startswith("nf4fuse")
+
+
+def test_a_dtype_and_a_format_can_be_asked_for(tmp_path):
+    save_llama(tmp_path, torch.bfloat16)
+    assert distance(logits(load(tmp_path, dtype="float32")), logits(stock(tmp_path))) < 1e-3
+    nested = load(tmp_path, quantization_config=nf4(bnb_4bit_use_double_quant=True))
+    assert first_layer(nested).weight.quant_state.nested
+
+
+def test_a_quantized_checkpoint_is_taken_as_it_is(tmp_path):
+    saved = stock(save_llama(tmp_path / "float"), nf4(bnb_4bit_use_double_quant=True))
+    saved.save_pretrained(tmp_path / "nf4")
+    model = load(tmp_path / "nf4")
+    assert first_layer(model).weight.quant_state.nested
+    assert distance(logits(model), logits(saved)) < 1e-3
+
+
+@pytest.mark.parametrize("as_model", [False, True])
+def test_an_adapter(tmp_path, as_model):
+    base, adapter = save_llama(tmp_path / "base"), tmp_path / "adapter"
+    tuned = add_lora(stock(base))
+    tuned.save_pretrained(adapter)
+    with pytest.warns(FallbackWarning, match="adapter"):
+        model = load(adapter) if as_model else load(base, adapter=adapter)
+    assert distance(logits(model), logits(tuned)) < 1e-3
+    with pytest.raises(ValueError, match="an adapter itself"):
+        load(adapter, adapter=adapter)
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]", '{"base_model_name_or_path": null}'])
+def test_a_damaged_adapter_is_named(tmp_path, text):
+    (tmp_path / "adapter_config.json").write_text(text)
+    with pytest.raises(ValueError, match=r"adapter_config\.json"):
+        load(tmp_path)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load(tmp_path / "absent")
+
+
+@pytest.fixture(scope="module")
+def trained(real_model):
+    """The stock model in float32, its logits on TEXT, and the input of each NF4 layer."""
+    model, inputs = stock(real_model), {}
+    tokens = transformers.AutoTokenizer.from_pretrained(real_model)(TEXT, return_tensors="pt")
+    hooks = [
+        layer.register_forward_pre_hook(lambda layer, x: inputs.update({layer: x[0]}))
+        for layer in model.modules()
+        if hasattr(layer, "quant_state")
+    ]
+    expected = logits(model, tokens.input_ids)
+    for hook in hooks:
+        hook.remove()
+    return model, tokens.input_ids, expected, inputs
+
+
+def test_a_trained_model_has_the_logits_of_stock(trained):
+    model, tokens, expected, _ = trained
+    assert len(patch(model, strict=True).fused) == 30
+    assert distance(logits(model, tokens), expected) < 1e-3
+
+
+def test_the_contract_holds_on_a_trained_models_activations(trained):
+    inputs = trained[-1]
+    assert len(inputs) == 210
+    for layer, x in inputs.items():
+        weight = NF4Weight.from_bitsandbytes(layer)
+        exact = x.double() @ weight.dequantize(torch.float64).T
+        contract.assert_accurate(linear(x, weight), lambda _, exact=exact: exact)
