@@ -49,22 +49,27 @@ def measure(
     A round samples them in a turning order. The first is in every round, and slow ones skip some.
     """
     samplers = [(_graph_sampler if graphs else _sampler)(calls, device) for calls in contenders]
-    costs = [cost for _, cost in samplers]
+    timings = [Timing({0: sampler.first}) for sampler in samplers]
     # A close race gets at least five samples, whatever they cost.
-    counts = [max(5 if cost < 2.5 * costs[0] else 1, round(seconds / cost)) for cost in costs]
+    least = [5 if sampler.first < 2.5 * samplers[0].first else 1 for sampler in samplers]
+    counts = [max(n, round(seconds / s.cost)) for n, s in zip(least, samplers, strict=True)]
     rounds = min(counts[0], 40)
-    timings = [Timing({}) for _ in contenders]
-    for round_ in range(rounds):
+    for round_ in range(1, rounds):
         for turn in range(len(contenders)):
             i = (round_ + turn) % len(contenders)
             if round_ % math.ceil(rounds / counts[i]) == 0:
-                timings[i].samples[round_] = samplers[i][0]()
+                timings[i].samples[round_] = samplers[i].sample()
     return timings
 
 
-def _sampler(calls: Sequence[Call], device: torch.device) -> tuple[Callable[[], float], float]:
-    """A function that gives the seconds of a call, and what that function itself costs."""
-    turns = itertools.cycle(calls)
+class _Sampler(NamedTuple):
+    sample: Callable[[], float]  # gives the seconds of one call
+    first: float
+    cost: float  # of a sample, which may be many calls
+
+
+def _sampler(calls: Sequence[Call], device: torch.device) -> _Sampler:
+    turns = itertools.cycle(reversed(calls))  # the check has just warmed the first
 
     def run(count: int) -> float:
         return _elapsed(lambda: _run_all(itertools.islice(turns, count)), device) / count
@@ -73,19 +78,18 @@ def _sampler(calls: Sequence[Call], device: torch.device) -> tuple[Callable[[], 
     if once < _SAMPLE_SECONDS:
         once = run(len(calls))
     count = math.ceil(_SAMPLE_SECONDS / once)
-    return lambda: run(count), once * count
+    return _Sampler(lambda: run(count), once, once * count)
 
 
-def _graph_sampler(
-    calls: Sequence[Call], device: torch.device
-) -> tuple[Callable[[], float], float]:
+def _graph_sampler(calls: Sequence[Call], device: torch.device) -> _Sampler:
     calls = list(calls) * math.ceil(32 / len(calls))
     _run_all(calls)  # compiles, which a capture may not
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         _run_all(calls)
+    graph.replay()  # the first replay also uploads the graph
     cost = _elapsed(graph.replay, device)
-    return lambda: _elapsed(graph.replay, device) / len(calls), cost
+    return _Sampler(lambda: _elapsed(graph.replay, device) / len(calls), cost / len(calls), cost)
 
 
 def _run_all(calls: Iterable[Call]) -> None:
