@@ -4,6 +4,7 @@ There is no autotuning, which would stall a first call and rerun kernels that wr
 bench/tiles.py measures the alternatives.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Tiles(NamedTuple):
 SCRATCH = Tiles("scratch", 16, 128)
 
 
+@functools.lru_cache(maxsize=1024)
 def choose(M: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
     """Tiles for M tokens of K features."""
     tensor_cores = target.has_tensor_cores(dtype)

@@ -1,5 +1,6 @@
 """The `nf4fuse` command."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -20,6 +21,15 @@ def tiny_model(real_model, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("tiny"), transformers.AutoTokenizer
     tokenizer.from_pretrained(real_model).save_pretrained(folder)
     return str(save_llama(folder, vocab_size=49152, max_position_embeddings=64))
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "changed")
+
+
+def generate(folder):
+    return main(["generate", str(folder), "--prompt", "Hello", "--max-new-tokens", "8"])
 
 
 def test_a_trained_model_answers_paris(real_model):
@@ -66,11 +76,34 @@ def test_bad_input_gives_one_line(tiny_model, capsys, arguments, message):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
-def test_a_truncated_file_gives_an_error_that_names_the_model(tiny_model, tmp_path, capsys, name):
-    folder = shutil.copytree(tiny_model, tmp_path / "damaged")
+def test_a_truncated_file_gives_an_error_that_names_the_model(folder, capsys, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:100])
-    assert main(["generate", str(folder), "--prompt", "a", "--max-new-tokens", "1"]) == 1
-    assert re.search("nf4fuse: error: .*damaged", capsys.readouterr().err)
+    assert generate(folder) == 1
+    assert re.search("nf4fuse: error: .*changed", capsys.readouterr().err)
+
+
+def test_a_checkpoints_own_settings_do_not_change_the_text(folder, capsys):
+    generate(folder)
+    expected = capsys.readouterr().out
+    settings = {"do_sample": True, "num_return_sequences": 2, "repetition_penalty": 0.1}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"stop_strings": ["e"]}))
+    assert (generate(folder), capsys.readouterr().out) == (0, expected)
+
+
+def test_a_tokenizer_that_outgrows_the_model_is_named(folder, capsys):
+    from tiny import save_llama
+
+    assert generate(save_llama(folder)) == 1
+    assert "the model has only 96" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("default::nf4fuse.FallbackWarning")
+def test_our_kernels_get_no_credit_for_an_fp4_model(tiny_model, folder, capsys):
+    from tiny import nf4, stock
+
+    stock(tiny_model, nf4(bnb_4bit_quant_type="fp4")).save_pretrained(folder)
+    assert generate(folder) == 0
+    assert re.search("warning: .*FP4.*kernels: stock", capsys.readouterr().err, re.DOTALL)
 
 
 def test_an_unusable_device_is_named(capsys):

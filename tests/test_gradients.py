@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import contract
 from nf4fuse import FallbackWarning, linear
@@ -69,3 +71,35 @@ def test_learned_tables_fall_back_and_say_so():
     with pytest.warns(FallbackWarning, match="gradient for cos and sin"):
         outputs = run_qkv(x, weight, options, None)[:2]
     assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype)[:2], leaves)
+
+
+def tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x + 1, x))).tangent
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        tangent,
+        lambda function, x: torch.func.jvp(function, (x + 1,), (x,))[1],
+        lambda function, x: torch.func.vmap(function)(x),
+        lambda function, x: torch.jit.trace(function, x + 1, check_trace=False)(x),
+        lambda function, x: make_fx(function)(x + 1)(x),
+    ],
+    ids=["dual", "jvp", "vmap", "jit.trace", "make_fx"],
+)
+def test_a_transform_falls_back_and_says_so(transformed, recwarn):
+    x, weight, _ = Linear().inputs()
+    y = transformed(lambda x: linear(x, weight), x)
+    contract.assert_accurate(y, lambda dtype: contract.linear(x, weight, None, dtype))
+    assert recwarn.pop(FallbackWarning)
+
+
+def test_float16_under_bfloat16_autocast(backend):
+    x, weight, options = QKV(dtype=torch.float16, bias=True).inputs()
+    leaves = [x.requires_grad_(), options["bias"][0].requires_grad_()]
+    expected = gradients(run_qkv(x, weight, options, *backend), leaves)
+    with torch.autocast(backend.device, torch.bfloat16):
+        actual = gradients(run_qkv(x, weight, options, *backend), leaves)
+    assert all(map(torch.equal, actual, expected))

@@ -1,13 +1,14 @@
 """A patched model against the same quantized model, unpatched."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
 import pytest
 import torch
 
-from nf4fuse import FallbackWarning, cpu, patch, unpatch
+from nf4fuse import FallbackWarning, backends, cpu, patch, unpatch
 from tiny import (
     ATTENTIONS,
     TOKENS,
@@ -48,6 +49,28 @@ def test_every_nf4_layer_runs_on_our_kernels(model, folder):
     assert distance(logits(model), expected) < CLOSE
     assert patch(model) == report
     assert launches(other) == []
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_model_on_the_triton_kernels(folder, triton_device, monkeypatch, nested):
+    model = stock(folder, nf4(bnb_4bit_use_double_quant=nested), device=triton_device)
+    expected = logits(model, TOKENS[:1]), model.generate(TOKENS.to(triton_device), max_new_tokens=2)
+    choose = backends.choose
+    monkeypatch.setattr(backends, "choose", lambda _, x: choose("triton", x))
+    patch(model, strict=True)
+    assert distance(logits(model, TOKENS[:1]), expected[0]) < CLOSE
+    if triton_device == "cuda":  # too slow to interpret
+        assert torch.equal(model.generate(TOKENS.cuda(), max_new_tokens=2), expected[1])
+
+
+def test_unpatch_leaves_a_module_that_was_wrapped_since(model):
+    patch(model)
+    expected, attention = logits(model), model.model.layers[0].self_attn
+    attention.forward = functools.partial(attention.forward)
+    with pytest.warns(UserWarning, match=f"{ATTENTIONS[0]} stays patched"):
+        unpatch(model)
+    assert distance(logits(model), expected) < CLOSE
 
 
 def test_unpatch_restores_everything(model):

@@ -30,10 +30,10 @@ def nf4(**changes):
     return transformers.BitsAndBytesConfig(**options)
 
 
-def stock(folder, quantization=None, dtype=torch.float32, **options):
+def stock(folder, quantization=None, dtype=torch.float32, device="cpu", **options):
     """Quantized and unpatched. bitsandbytes' bfloat16 CPU kernel is off, as it is no oracle."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=quantization or nf4(), dtype=dtype, device_map="cpu", **options
+        folder, quantization_config=quantization or nf4(), dtype=dtype, device_map=device, **options
     )
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import backends, reference
+from .eager import active_transform
 from .projection import Backend, Rotary, Segment, new_outputs
 
 
@@ -14,12 +15,17 @@ def project(
     x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, backend_name: str | None
 ) -> Sequence[Tensor]:
     backend = backends.choose(backend_name, x)
-    if torch.is_grad_enabled():
+    learns = torch.is_grad_enabled()
+    if learns and rotary and (rotary.cos.requires_grad or rotary.sin.requires_grad):
+        unsupported: str | None = "a gradient for cos and sin"
+    else:
+        unsupported = active_transform()
+    if unsupported:
+        if backend is not reference:
+            backend = backends.fall_back(f"the kernels do not support {unsupported}")
+    elif learns:
         biases = [segment.bias for segment in segments]
-        if rotary and (rotary.cos.requires_grad or rotary.sin.requires_grad):
-            if backend is not reference:
-                backend = backends.fall_back("the kernels have no gradient for cos and sin")
-        elif x.requires_grad or any(bias is not None and bias.requires_grad for bias in biases):
+        if x.requires_grad or any(bias is not None and bias.requires_grad for bias in biases):
             outs: Sequence[Tensor] = _Projection.apply(backend, segments, rotary, x, *biases)
             return outs
     return _forward(backend, x, segments, rotary)
@@ -71,7 +77,7 @@ class _Projection(torch.autograd.Function):
                     products.append(grad @ (weight if len(rows) == len(weight) else weight[rows]))
             if wanted:
                 sums = grad.sum((0, 1), dtype=torch.float32).to(segment.bias.dtype)
-                bias_grads.append(torch.zeros_like(segment.bias).index_copy(0, rows, sums))
+                bias_grads.append(torch.zeros_like(segment.bias).index_copy_(0, rows, sums))
             else:
                 bias_grads.append(None)
         x_grad = sum(products[1:], products[0]) if needs_x else None

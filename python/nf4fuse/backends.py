@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -47,17 +48,19 @@ def describe(x: Tensor) -> str:
 
 def _triton(x: Tensor) -> Backend | str:
     """The Triton back end, or why it cannot take x."""
-    if problem := _import_problem():
-        return problem
-    from .kernels import launch, target
-
-    return target.why_unsupported(x) or launch
+    found = _import_triton()
+    if isinstance(found, str):
+        return found
+    launch, why_unsupported = found
+    return why_unsupported(x) or launch
 
 
 @functools.cache
-def _import_problem() -> str | None:
+def _import_triton() -> tuple[Backend, Callable[[Tensor], str | None]] | str:
     try:
         import triton  # noqa: F401
     except ImportError as error:
         return f"Triton is missing ({error}); pip install triton"
-    return None
+    from .kernels import launch, target
+
+    return launch, target.why_unsupported

@@ -1,13 +1,15 @@
-"""Keeps torch.compile out of code that reads real pointers and storage sizes."""
+"""The kernels read and write through pointers, which none of torch's tracers can follow."""
 
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 
 def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -21,3 +23,14 @@ def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
         return function(*args, **kwargs)
 
     return call
+
+
+def active_transform() -> str | None:
+    """The name of one that needs to see every operation, if any is running."""
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_MAKE_FX) is not None:
+        return "tracing"
+    return None

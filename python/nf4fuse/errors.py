@@ -31,12 +31,15 @@ def check_tensor(
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
     """FSDP and offloading libraries shrink a storage, and leave the tensor's shape as it was."""
+    try:
+        held = tensor.untyped_storage().nbytes()
+    except NotImplementedError:  # a wrapper of torch.func, which no kernel gets to see
+        return
     if tensor.is_contiguous():  # as every empty tensor is
         extent = tensor.numel()
     else:
         extent = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + extent) * tensor.itemsize
-    held = tensor.untyped_storage().nbytes()
     if extent and held < needed:
         raise ValueError(f"{name} needs {needed} bytes of storage, and has {held}; was it freed?")
 

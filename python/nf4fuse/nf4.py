@@ -135,6 +135,8 @@ class NF4Weight:
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same weight on another device."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device must be a device, got {device!r}; for floats, see dequantize")
         self._check_intact()
         device = torch.device(device)
         nested = self._nested and NestedScales(*(part.to(device) for part in self._nested))
@@ -188,14 +190,17 @@ def _vector(
     device: torch.device | None,
     shape: tuple[int, int],
 ) -> Tensor:
+    # Patched models come here on every call, with tensors that need nothing done.
+    usual = type(tensor) is Tensor and tensor.dtype is dtype and tensor.layout is torch.strided
+    flat = usual and tensor.shape == (size,) and tensor.is_contiguous()
+    if flat and not tensor.requires_grad and (device is None or tensor.device == device):
+        return tensor
     check_tensor(name, tensor, (dtype,), device)
     if tensor.numel() != size:
         raise ValueError(
             f"{name} must have {size} elements for a weight of shape {shape} and this blocksize, "
             f"got {tensor.numel()}"
         )
-    if tensor.ndim == 1 and tensor.is_contiguous() and not tensor.requires_grad:
-        return tensor
     return tensor.detach().contiguous().view(-1)
 
 

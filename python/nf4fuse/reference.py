@@ -30,8 +30,9 @@ def rotate(y: Tensor, rotary: Rotary) -> Tensor:
     turning, rest = y[..., : 2 * pairs].float(), y[..., 2 * pairs :]
     axis, shape = (-1, (pairs, 2)) if rotary.interleaved else (-2, (2, pairs))
     a, b = turning.unflatten(-1, shape).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([turned.to(y.dtype), rest], -1)
+    with without_autocast(y.device):
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+        return torch.cat([turned.to(y.dtype), rest], -1)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..hf.patching import is_patched
 from . import model as model_arguments
 
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len")
 _DEFAULT_CONTEXT = 2048
 
 
@@ -29,15 +31,32 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = model_arguments.load_tokenizer(args)
     prompts = [_encode(tokenizer, text, args.chat) for text in args.prompt]
     model = model_arguments.load_model(args)
-    context = getattr(model.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
-    longest = max(map(len, prompts))
-    if longest + args.max_new_tokens > context:
-        raise ValueError(
-            f"a prompt of {longest} tokens and --max-new-tokens {args.max_new_tokens} "
-            f"exceed the model's context length of {context}"
-        )
+    _check_fit(model, prompts, args.max_new_tokens)
+    _keep_only_the_end_tokens(model)
     for tokens in prompts:
         _continue(model, tokenizer, tokens, args.max_new_tokens)
+
+
+def _check_fit(model: Any, prompts: list[list[int]], max_new_tokens: int) -> None:
+    known, largest = model.get_input_embeddings().weight.shape[0], max(map(max, prompts))
+    if largest >= known:
+        raise ValueError(f"the tokenizer gives token {largest}, and the model has only {known}")
+    limits = (getattr(model.config, name, None) for name in _CONTEXT_NAMES)
+    context = next(filter(None, limits), _DEFAULT_CONTEXT)
+    longest = max(map(len, prompts))
+    if longest + max_new_tokens > context:
+        raise ValueError(
+            f"a prompt of {longest} tokens and --max-new-tokens {max_new_tokens} "
+            f"exceed the model's context length of {context}"
+        )
+
+
+def _keep_only_the_end_tokens(model: Any) -> None:
+    """A checkpoint's own settings may ask for sampling, penalties or several sequences."""
+    from transformers import GenerationConfig
+
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base.generation_config = GenerationConfig(eos_token_id=base.generation_config.eos_token_id)
 
 
 def _encode(tokenizer: Any, text: str, chat: bool) -> list[int]:
@@ -72,8 +91,6 @@ def _continue(model: Any, tokenizer: Any, prompt: list[int], max_new_tokens: int
             input_ids=input_ids,
             attention_mask=torch.ones_like(input_ids),
             max_new_tokens=max_new_tokens,
-            do_sample=False,
-            num_beams=1,
             pad_token_id=tokenizer.eos_token_id,
             streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         )
@@ -81,7 +98,7 @@ def _continue(model: Any, tokenizer: Any, prompt: list[int], max_new_tokens: int
     # The first token's time is the prompt's, so it counts only where it is alone.
     steps = times[1:] if count > 1 else times
     rate = (len(steps) - 1) / (steps[-1] - steps[0])
-    kernels = backends.describe(input_ids.to(model.dtype))
+    kernels = backends.describe(input_ids.to(model.dtype)) if is_patched(model) else "stock"
     print(
         f"{count} tokens, {rate:.1f} tokens/s; prompt of {len(prompt)} in "
         f"{times[1] - times[0]:.2f} s; kernels: {kernels}",

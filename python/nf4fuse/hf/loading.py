@@ -32,6 +32,8 @@ def load(
     import transformers
 
     name, options = os.fspath(name_or_path), from_pretrained_kwargs
+    if options.get("output_loading_info"):
+        raise ValueError("load returns a model alone, got output_loading_info=True")
     adapter_options = _some(options, _HUB_OPTIONS)
     if base := adapter_base(name, **_some(options, _HUB_OPTIONS + _REPOSITORY_OPTIONS)):
         if adapter is not None:

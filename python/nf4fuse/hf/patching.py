@@ -51,7 +51,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
             bnb.read(module)  # undoes a repack
             state.setdefault("_nf4fuse_cpu_kernel", state[_CPU_KERNEL])
             state[_CPU_KERNEL] = False
-        if type(module) in FUSED:
+        if type(module) in FUSED and class_forward_runs(module):
             _set_class(module, FUSED[type(module)])
             state["_nf4fuse_skipped"] = report.skipped.get(name)
     return report
@@ -62,13 +62,23 @@ def unpatch(model: nn.Module) -> None:
     _check_model(model)
     from .modules import STOCK
 
-    for module in model.modules():
+    for name, module in model.named_modules():
         state = vars(module)
+        if type(module) in STOCK and not class_forward_runs(module):
+            message = f"{name} stays patched: it was given a forward that may call the patched one"
+            warnings.warn(message, stacklevel=2)
+            continue
         if "_nf4fuse_cpu_kernel" in state:
             state[_CPU_KERNEL] = state.pop("_nf4fuse_cpu_kernel")
         if type(module) in STOCK:
             _set_class(module, STOCK[type(module)])
             state.pop("_nf4fuse_skipped", None)
+
+
+def is_patched(model: nn.Module) -> bool:
+    from .modules import STOCK
+
+    return any(type(module) in STOCK for module in model.modules())
 
 
 def _check_model(model: object) -> None:
