@@ -1,12 +1,11 @@
 import importlib.util
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import pytest
 import torch
 
+import background
 from nf4fuse import cpu
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -21,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(background)
     if config.getoption("--ptx"):
         import emulator
 
@@ -80,18 +80,6 @@ def backend(request, monkeypatch, triton_device):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(scope="session")
-def compiling():
-    """Calls a function in a second process, where Triton compiles and does not interpret."""
-    if not HAS_TRITON:
-        pytest.skip("Triton is not installed")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as environment:
-            environment.delenv("TRITON_INTERPRET", raising=False)
-            pool.submit(int).result()  # starts the process
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,8 @@ def empty_weight(N, K, nested):
     return NF4Weight(packed, torch.empty(blocks, dtype=torch.uint8), (N, K), _nested=scales)
 
 
-def compile_qkv(arch, tokens, dtype, nested, K=4096):
+def compile_qkv(tokens, nested, arch=90, dtype=BF16, K=4096):
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
     launched = emulator.install(arch, execute=False)
     weights = [empty_weight(N, K, nested) for N in (4096, 1024, 1024)]
     x, table = torch.empty(1, tokens, K, dtype=dtype), torch.empty(1, tokens, 64, dtype=dtype)
@@ -94,9 +95,9 @@ def main_loop(sass):
     ],
 )
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_the_kernels_fit_and_use_tensor_cores(compiling, arch, tokens, dtype, nested, K):
-    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
-    kernels = compiling(compile_qkv, arch, tokens, dtype, nested, K)
+@pytest.mark.compiles(function=compile_qkv)
+def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nested, K):
+    kernels = outcome.result()
     assert kernels
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
@@ -112,10 +113,11 @@ def test_the_kernels_fit_and_use_tensor_cores(compiling, arch, tokens, dtype, ne
 
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("tokens", [1, 16])
-def test_the_loop_has_few_enough_instructions_for_an_h100s_memory(compiling, tokens, nested):
+@pytest.mark.compiles(function=compile_qkv)
+def test_the_loop_has_few_enough_instructions_for_an_h100s_memory(outcome, tokens, nested):
     from nf4fuse.kernels import target, tiles
 
-    (kernel,) = compiling(compile_qkv, 90, tokens, BF16, nested)
+    (kernel,) = outcome.result()
     tile = tiles.choose(tokens, 4096, BF16, target.Target("cuda", 90, "cuda"))
     weights_a_thread = tile.rows * tile.chunks * 64 / (32 * tile.warps)
     loop = main_loop(kernel.code)
@@ -130,6 +132,7 @@ def launch_on(arch, dtype):
 
 
 @pytest.mark.parametrize(("arch", "dtype", "cause"), [(75, BF16, "bfloat16"), (70, FP16, "sm_70")])
-def test_an_unsupported_gpu_is_named(compiling, arch, dtype, cause):
+@pytest.mark.compiles(function=launch_on)
+def test_an_unsupported_gpu_is_named(outcome, arch, dtype, cause):
     with pytest.raises(RuntimeError, match=cause):
-        compiling(launch_on, arch, dtype)
+        outcome.result()

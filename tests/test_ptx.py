@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from problems import DTYPES, EVERY_KERNEL, QKV, Linear
+from problems import DTYPES, EVERY_KERNEL, QKV
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -15,13 +15,14 @@ import triton.language as tl
 import emulator
 
 FP32, BF16, FP16 = DTYPES
+ONE_TOKEN = QKV(1, 2048, BF16)
 
 
-def emulate(problem, pattern=None, replacement=None, count=0):
+def emulate(problem=ONE_TOKEN, pattern=None, replacement=None):
     """Checks a problem, with a substitution made in its PTX. Returns the kernels' names."""
 
     def edit(ptx):
-        edited, changes = re.subn(pattern, replacement, ptx, count=count)
+        edited, changes = re.subn(pattern, replacement, ptx)
         if not changes:
             raise LookupError(f"the PTX has no {pattern}")
         return edited
@@ -32,8 +33,9 @@ def emulate(problem, pattern=None, replacement=None, count=0):
 
 
 @pytest.mark.parametrize(("problem", "kernels"), EVERY_KERNEL.items(), ids=map(str, EVERY_KERNEL))
-def test_compiled_code_matches_float64(compiling, problem, kernels):
-    assert compiling(emulate, problem) == kernels
+@pytest.mark.compiles(function=emulate)
+def test_compiled_code_matches_float64(outcome, problem, kernels):
+    assert outcome.result() == kernels
 
 
 def test_no_kernel_is_left_out():
@@ -58,14 +60,17 @@ def test_no_kernel_is_left_out():
     ids=["nibble-order", "table-half", "rotary-sign", "no-wait", "no-barrier", "one-tile-for-all",
          "misaligned", "past-the-end"],
 )  # fmt: skip
-def test_a_planted_fault_is_found(compiling, pattern, replacement, symptom):
+@pytest.mark.compiles(function=emulate)
+def test_a_planted_fault_is_found(outcome, pattern, replacement, symptom):
     with pytest.raises(AssertionError, match=symptom):
-        compiling(emulate, QKV(1, 2048, BF16), pattern, replacement)
+        outcome.result()
 
 
-def test_an_unknown_instruction_is_refused(compiling):
+@pytest.mark.parametrize(("pattern", "replacement"), [(r"\bmma\.", "wgmma.")], ids=["wgmma"])
+@pytest.mark.compiles(function=emulate)
+def test_an_unknown_instruction_is_refused(outcome, pattern, replacement):
     with pytest.raises(NotImplementedError, match="wgmma"):
-        compiling(emulate, Linear(dtype=FP16), r"\bmma\.", "wgmma.")
+        outcome.result()
 
 
 def multiply(dtype):
@@ -82,7 +87,8 @@ def multiply(dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_the_emulator_agrees_with_triton_on_fragment_layouts(compiling, dtype):
+@pytest.mark.compiles(function=multiply)
+def test_the_emulator_agrees_with_triton_on_fragment_layouts(outcome, dtype):
     """A kernel that owes nothing to ours, so that two mistakes cannot cancel."""
-    emulated, exact = compiling(multiply, dtype)
+    emulated, exact = outcome.result()
     assert emulated == exact

@@ -55,4 +55,4 @@ def logits(model, tokens=TOKENS, **options):
 
 def distance(actual, expected):
     """Relative RMS."""
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
