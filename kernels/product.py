@@ -52,10 +52,9 @@ def few_kernel(
         in_row = offs_byte[None, :] < left * (CHUNK // 2)
         packed = tl.load(w_ptrs + start * (CHUNK // 2), mask=in_row, other=0)
         packed = tl.permute(tl.reshape(packed, (ROWS, CHUNKS, CHUNK // 2)), (1, 0, 2))
-        later = start + CHUNKS < K // CHUNK if EVEN else (offs_c + CHUNKS < left)[:, None]
-        scales, ahead = step_scales(
-            ahead, weights, segment, chunks + start, live, chunks + start + CHUNKS, later, FORMAT
-        )
+        at = chunks + start
+        more = start + CHUNKS < K // CHUNK if EVEN else (offs_c + CHUNKS < left)[:, None]
+        scales, ahead = step_scales(ahead, weights, segment, at, live, at + CHUNKS, more, FORMAT)
         x = tl.load(x_ptrs + start * CHUNK, mask=live[:, :, None] & (tokens < M), other=0)
         w = tl.reshape(decode(packed, weights, x.dtype, FORMAT), (CHUNKS, ROWS, CHUNK))
         acc = tl.fma(dot(w, x), scales[:, :, None], acc)
@@ -87,16 +86,8 @@ def many_kernel(
     acc = tl.zeros((ROWS, TOKENS), tl.float32)
     for chunk in tl.range(0, K // CHUNK, num_stages=TILES.stages):
         packed = tl.load(w_ptrs + chunk * (CHUNK // 2))
-        scales, ahead = step_scales(
-            ahead,
-            weights,
-            segment,
-            chunks + chunk,
-            True,
-            chunks + chunk + 1,
-            chunk + 1 < K // CHUNK,
-            FORMAT,
-        )
+        at, more = chunks + chunk, chunk + 1 < K // CHUNK
+        scales, ahead = step_scales(ahead, weights, segment, at, True, at + 1, more, FORMAT)
         x = tl.load(x_ptrs + chunk * CHUNK)
         w = tl.reshape(decode(packed, weights, x.dtype, FORMAT), (ROWS, CHUNK))
         acc = tl.fma(dot(w, x), scales[:, None], acc)

@@ -33,7 +33,8 @@ def choose(M: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
     """Tiles for M tokens of K features."""
     tensor_cores = target.has_tensor_cores(dtype)
     # float32 stays fused: torch's own product may be set to round it to 10 bits.
-    if dtype is not torch.float32 and (FUSED_TOKENS if tensor_cores else FEW_TOKENS) < M:
+    most_fused = FUSED_TOKENS if tensor_cores else FEW_TOKENS
+    if dtype is not torch.float32 and most_fused < M:
         return SCRATCH
     if K % 32:
         return Tiles("ragged", 16, 32, stages=1)
