@@ -53,7 +53,7 @@ def main() -> None:
     args = parser.parse_args()
     if target.INTERPRETED:
         workload, mode = Workload(Shape(64, 2, 1, 16), torch.device("cpu"), cold=False), "eager"
-        workload.dtype = torch.bfloat16
+        workload.dtype, args.tokens = torch.bfloat16, [1, 33]
     elif torch.cuda.is_available():
         workload, mode = Workload(SHAPES[args.shape], torch.device("cuda")), "graph"
     else:
