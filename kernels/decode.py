@@ -122,8 +122,7 @@ def load_absmax(
     weights: tl.tuple, segment: tl.tensor, chunks: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """What is stored for some chunks of the flat weight: scales or, if nested, their codes."""
-    # Shifting by nothing would hide from the compiler that neighbours lie side by side.
-    blocks = chunks >> FORMAT.block_shift if FORMAT.block_shift else chunks
+    blocks = chunks >> FORMAT.block_shift
     return tl.load(pick(weights.absmax, segment) + blocks, mask=mask, other=0)
 
 

@@ -61,18 +61,15 @@ class NF4Weight:
         _nested: NestedScales | None = None,
     ) -> None:
         shape, blocksize = _check_shape(shape), _check_blocksize(blocksize)
-        count = shape[0] * shape[1]
-        blocks = -(-count // blocksize)
-        packed = _vector("packed", packed, torch.uint8, (count + 1) // 2, None, shape)
+        packed_bytes, blocks, groups = _counts(shape, blocksize)
+        packed = _vector("packed", packed, torch.uint8, packed_bytes, None, shape)
         device = packed.device
         scale_dtype = torch.float32 if _nested is None else torch.uint8
         absmax = _vector("absmax", absmax, scale_dtype, blocks, device, shape)
         if _nested is not None:
             check_tensor("nested offset", _nested.offset, (torch.float32,), device)
             _nested = NestedScales(
-                _vector(
-                    "nested absmax", _nested[0], torch.float32, -(-blocks // 256), device, shape
-                ),
+                _vector("nested absmax", _nested.absmax, torch.float32, groups, device, shape),
                 _vector("nested table", _nested.table, torch.float32, 256, device, shape),
                 _nested.offset.reshape(()) if _nested.offset.ndim else _nested.offset,
             )
@@ -82,15 +79,8 @@ class NF4Weight:
 
     def _check_intact(self) -> None:
         """The tensors are shared, so their owner may have changed them since they were checked."""
-        count = self.shape[0] * self.shape[1]
-        blocks = -(-count // self.blocksize)
-        sizes = (
-            (count + 1) // 2,
-            blocks * (1 if self._nested else 4),
-            4 * -(-blocks // 256),
-            1024,
-            4,
-        )
+        packed_bytes, blocks, groups = _counts(self.shape, self.blocksize)
+        sizes = packed_bytes, blocks * (1 if self._nested else 4), 4 * groups, 4 * 256, 4
         tensors = self.packed, self.absmax, *(self._nested or ())
         for name, tensor, size in zip(_PARTS, tensors, sizes, strict=False):
             if tensor.nbytes != size or not tensor.is_contiguous():
@@ -180,6 +170,13 @@ def _check_blocksize(blocksize: int) -> int:
     if blocksize not in BLOCK_SIZES:
         raise ValueError(f"blocksize must be a power of two from 32 to 4096, got {blocksize!r}")
     return int(blocksize)
+
+
+def _counts(shape: tuple[int, int], blocksize: int) -> tuple[int, int, int]:
+    """How many packed bytes, blocks, and groups of nested scales a weight has."""
+    count = shape[0] * shape[1]
+    blocks = -(-count // blocksize)
+    return (count + 1) // 2, blocks, -(-blocks // 256)
 
 
 def _vector(
