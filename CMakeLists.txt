@@ -10,18 +10,18 @@ find_package(OpenMP)
 
 # NO_EXTRAS turns link-time optimisation off: it would mix code of different instruction sets.
 pybind11_add_module(_C NO_EXTRAS
-  csrc/bindings.cpp csrc/dispatch.cpp csrc/projection.cpp csrc/isa/scalar.cpp)
+  csrc/attention.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/projection.cpp csrc/isa/scalar.cpp)
 target_include_directories(_C PRIVATE csrc)
 
 # Every fused multiply-add is written out, so that all instruction sets give the same bits.
 # Without traps, the compiler may vectorise loops that choose between two float results.
 target_compile_options(_C PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math
-  -flax-vector-conversions)
+  -fno-math-errno -flax-vector-conversions)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_C PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
   target_compile_definitions(_C PRIVATE NF4FUSE_X86)
-  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mprefer-vector-width=512")
 endif()

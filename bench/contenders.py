@@ -170,7 +170,7 @@ class Workload:
 
 def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:
     """Ours on a GPU, made to use these tiles in place of its own choice."""
-    from nf4fuse.kernels import launch
+    from nf4fuse.kernels import launch_projection as launch
 
     def run(function: Function, inputs: Inputs) -> Sequence[Tensor] | None:
         choose, launch.choose = launch.choose, lambda *_: tiles

@@ -2,8 +2,10 @@
 // that memory safety needs. Tensors are DLPack capsules, which keep their memory alive.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <string>
 
+#include "attention.h"
 #include "dispatch.h"
 #include "dlpack.h"
 #include "projection.h"
@@ -43,9 +45,11 @@ Opened open(py::handle capsule, const char* name, int ndim) {
   return opened;
 }
 
-Tensor float_tensor(py::handle capsule, const char* name, int ndim) {
+Tensor float_tensor(py::handle capsule, const char* name, int ndim, bool or_bool = false) {
   Opened t = open(capsule, name, ndim);
-  if (t.code == dlpack::kFloat && t.bits == 32) {
+  if (or_bool && t.code == dlpack::kBool && t.bits == 8) {
+    t.view.dtype = DType::kBool;
+  } else if (t.code == dlpack::kFloat && t.bits == 32) {
     t.view.dtype = DType::kFloat32;
   } else {
     require((t.code == dlpack::kFloat || t.code == dlpack::kBFloat) && t.bits == 16, name,
@@ -53,6 +57,14 @@ Tensor float_tensor(py::handle capsule, const char* name, int ndim) {
     t.view.dtype = t.code == dlpack::kFloat ? DType::kFloat16 : DType::kBFloat16;
   }
   return t.view;
+}
+
+// None, or a tensor of exactly this shape.
+Tensor optional_tensor(py::handle capsule, const char* name, std::initializer_list<int64_t> shape) {
+  if (capsule.is_none()) return {};
+  const Tensor t = float_tensor(capsule, name, shape.size());
+  require(std::equal(shape.begin(), shape.end(), t.shape), name, "has the wrong shape");
+  return t;
 }
 
 // A contiguous vector (or with ndim 0, a scalar) of exactly `count` bytes or floats.
@@ -92,15 +104,20 @@ Weight to_weight(const py::tuple& fields) {
   return w;
 }
 
-// (weight, bias or None, out, first_row, run, run_stride, rotates)
+// (weight, bias or None, eps, offset, centers)
+Norm to_norm(const py::tuple& fields, int64_t D) {
+  return {optional_tensor(fields[0], "norm weight", {D}),
+          optional_tensor(fields[1], "norm bias", {D}), fields[2].cast<float>(),
+          fields[3].cast<float>(), fields[4].cast<bool>()};
+}
+
+// (weight, bias, out, first_row, run, run_stride, rotates, addend, clip, norm), with None for what
+// is absent
 Segment to_segment(const py::tuple& fields, const Projection& p) {
   Segment s{};
   s.weight = to_weight(fields[0].cast<py::tuple>());
   require(s.weight.columns == p.x.shape[2], "weight", "does not match x");
-  if (!fields[1].is_none()) {
-    s.bias = float_tensor(fields[1], "bias", 1);
-    require(s.bias.shape[0] == s.weight.rows, "bias", "does not match its weight");
-  }
+  s.bias = optional_tensor(fields[1], "bias", {s.weight.rows});
   s.out = float_tensor(fields[2], "out", 4);
   require(s.out.shape[0] == p.x.shape[0] && s.out.shape[2] == p.x.shape[1], "out",
           "does not match x");
@@ -108,6 +125,9 @@ Segment to_segment(const py::tuple& fields, const Projection& p) {
   s.run = fields[4].cast<int64_t>();
   s.run_stride = fields[5].cast<int64_t>();
   s.rotates = fields[6].cast<bool>();
+  s.addend = optional_tensor(fields[7], "addend", {p.x.shape[0], p.x.shape[1], s.weight.rows});
+  if (!fields[8].is_none()) s.clip = fields[8].cast<float>();
+  if (!fields[9].is_none()) s.norm = to_norm(fields[9].cast<py::tuple>(), s.out.shape[3]);
 
   const int64_t heads = s.out.shape[1], D = s.out.shape[3];
   require(heads > 0 && s.run > 0 && heads % s.run == 0 && s.first_row >= 0 && s.run_stride >= 0,
@@ -164,6 +184,48 @@ void py_dequantize(const py::tuple& fields, py::handle out, const std::string& i
   dequantize(weight, view, machine);
 }
 
+// None, or a mask or a bias that broadcasts to [B, heads, T, S].
+Tensor to_offsets(py::handle capsule, const char* name, const Attention& a, bool or_bool) {
+  if (capsule.is_none()) return {};
+  Tensor t = float_tensor(capsule, name, 4, or_bool);
+  for (int d = 0; d < 4; d++) {
+    const int64_t size = d < 3 ? a.q.shape[d] : a.k.shape[2];
+    require(t.shape[d] == 1 || t.shape[d] == size, name, "does not broadcast to the scores");
+    if (t.shape[d] == 1) t.stride[d] = 0;
+    if (t.stride[d] == 0) t.shape[d] = 1;  // so that an expanded mask is scanned once
+  }
+  return t;
+}
+
+void py_attend(py::handle q, py::handle k, py::handle v, py::handle out, py::handle mask,
+               py::handle bias, py::handle slopes, bool causal, int64_t window, float softcap,
+               float scale, int64_t length, const std::string& isa, int threads) {
+  Attention a{};
+  a.q = float_tensor(q, "q", 4);
+  a.k = float_tensor(k, "k", 4);
+  a.v = float_tensor(v, "v", 4);
+  a.out = float_tensor(out, "out", 4);
+  const int64_t *queries = a.q.shape, *keys = a.k.shape;
+  require(
+      keys[0] == queries[0] && keys[1] > 0 && queries[1] % keys[1] == 0 && keys[3] == queries[3],
+      "k", "does not match q");
+  require(std::equal(keys, keys + 4, a.v.shape), "v", "does not match k");
+  require(std::equal(queries, queries + 4, a.out.shape), "out", "does not match q");
+  require(length >= 0 && length <= keys[2], "length", "does not fit k");
+  require(window >= 0 && window <= int64_t{1} << 62, "window", "is impossible");
+  a.mask = to_offsets(mask, "mask", a, true);
+  a.bias = to_offsets(bias, "bias", a, false);
+  if (!slopes.is_none()) a.slopes = array<float>(slopes, "slopes", queries[1]);
+  a.length = length;
+  a.causal = causal;
+  a.window = window;
+  a.softcap = softcap;
+  a.scale = scale;
+  const Machine machine = to_machine(isa, threads, false);
+  py::gil_scoped_release release;
+  attend(a, machine);
+}
+
 py::list instruction_sets() {
   py::list names;
   for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);
@@ -176,6 +238,7 @@ py::list instruction_sets() {
 PYBIND11_MODULE(_C, module) {
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
+  module.def("attend", &nf4fuse::py_attend);
   module.def("instruction_sets", &nf4fuse::instruction_sets);
   module.def("has_spare_adders", &nf4fuse::has_spare_adders);
 }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "job.h"
+#include "machine.h"
 
 namespace nf4fuse {
 

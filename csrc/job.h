@@ -39,7 +39,8 @@ struct Job {
   float* floats;     // kRagged only: [tokens, K]
 };
 
-// One thread's unit of work: some tokens by some rows of one head. A head that rotates is whole.
+// One thread's unit of work: some tokens by some rows of one head. A head that rotates or
+// has a norm is whole.
 struct Item {
   const Segment* segment;
   int64_t head, first_dim;
@@ -54,15 +55,7 @@ struct Scratch {
   float* partials;  // [item.tokens, kItemRows]
   float* scales;    // [kClasses, chunks]: some rows' scales, where they need decoding
   float* columns;   // [chunks, kItemRows]: a strip's scales, transposed
-  float* row;       // [max(K, 2 * tile_stride)]
-};
-
-// One instruction set's entry points.
-struct Kernels {
-  const char* name;
-  void (*convert)(const Job& job, int64_t token, float* row);
-  void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
-  void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
+  float* row;       // [max(K, 4 * tile_stride)]
 };
 
 }  // namespace nf4fuse

@@ -2,9 +2,9 @@
 #include "projection.h"
 
 #include <algorithm>
-#include <memory>
 #include <vector>
 
+#include "buffer.h"
 #include "job.h"
 #include "parallel.h"
 
@@ -16,22 +16,6 @@ constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' corr
 // Below these sizes, waking the other threads takes longer than the work.
 constexpr int64_t kParallelInputs = 1 << 14;
 constexpr int64_t kParallelProducts = 1 << 16;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// Uninitialised memory that starts on a cache line.
-template <class T>
-class Buffer {
- public:
-  explicit Buffer(int64_t count) : storage_(new T[count + 64 / sizeof(T)]) {}
-  T* data() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(storage_.get()) + 63) / 64 * 64);
-  }
-
- private:
-  std::unique_ptr<T[]> storage_;
-};
 
 int chunk_of(const Weight& weight) {
   return weight.columns % 64 == 0 && weight.block_shift >= 6 ? 64 : 32;
@@ -62,7 +46,7 @@ std::vector<Item> split_rows(const Projection& projection) {
   for (int s = 0; s < projection.num_segments; s++) {
     const Segment& segment = projection.segments[s];
     const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
-    const int64_t step = segment.rotates ? D : kItemRows;
+    const int64_t step = segment.rotates || segment.norm.weight.data ? D : kItemRows;
     for (int64_t head = 0; head < heads; head++) {
       const int64_t row =
           segment.first_row + head / segment.run * segment.run_stride + head % segment.run * D;
@@ -83,7 +67,7 @@ class Scratches {
         scales_(partials_ + item_tokens * kItemRows),
         columns_(scales_ + kClasses * job.chunks),
         row_(columns_ + kItemRows * job.chunks),
-        size_(row_ + round_up(std::max(job.K, 2 * tile_stride_), 16)),
+        size_(row_ + round_up(std::max(job.K, 4 * tile_stride_), 16)),
         buffer_(size_ * threads) {}
 
   Scratch operator[](int thread) const {

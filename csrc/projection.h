@@ -1,23 +1,12 @@
-// out = rotary(x @ decode(W).T + bias), over one to three weight segments, in one launch.
+// out = rotary(norm(clip(x @ decode(W).T + bias + addend))), over one to three weight segments,
+// in one launch.
 //
-// This is the interface of the CPU back end: pointers and sizes, already checked by the caller.
+// Pointers and sizes, already checked by the caller.
 #pragma once
 
-#include <cstdint>
+#include "machine.h"
 
 namespace nf4fuse {
-
-struct Kernels;
-
-enum class DType { kFloat32, kBFloat16, kFloat16 };
-
-// A strided view. Strides count elements; data is null where an optional tensor is absent.
-struct Tensor {
-  void* data;
-  DType dtype;
-  int64_t shape[4];
-  int64_t stride[4];
-};
 
 // [rows, columns] codes in bitsandbytes' layout: flat, high nibble first, a scale per block.
 struct Weight {
@@ -31,12 +20,22 @@ struct Weight {
   float scale_offset;
 };
 
+// Over a head: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias.
+struct Norm {
+  Tensor weight, bias;  // [D]
+  float eps, offset;
+  bool centers;  // the mean is subtracted first
+};
+
 // Some heads of a weight. Head h starts at row first_row + h / run * run_stride + h % run * D.
 struct Segment {
   Weight weight;
-  Tensor bias;  // [weight.rows]
-  Tensor out;   // [B, heads, T, D]
+  Tensor bias;    // [weight.rows]
+  Tensor addend;  // [B, T, weight.rows]
+  Tensor out;     // [B, heads, T, D]
   int64_t first_row, run, run_stride;
+  float clip;  // 0 for none
+  Norm norm;
   bool rotates;
 };
 
@@ -48,13 +47,6 @@ struct Projection {
   int num_segments;
   Tensor cos, sin;  // [B, T, pairs]
   bool interleaved;
-};
-
-// How to run. No field changes a bit of the result.
-struct Machine {
-  const Kernels* kernels;
-  int threads;
-  bool winograd;  // trade half of the multiplies for additions (stages/product_tiled.h)
 };
 
 void project(const Projection& projection, const Machine& machine);

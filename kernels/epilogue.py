@@ -1,4 +1,7 @@
-"""What follows the product, on a program's float32 tile: bias, rotary, and the store."""
+"""What follows the product, on a float32 tile: bias, addend, clip, norm, rotary and store.
+
+Between steps it rounds as separate calls would, so that fusing changes no bit.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..projection import Rotary, Segment
-from . import target
-from .segments import channels, only_if, pick, weight_rows
-
-INTERPRETED = tl.constexpr(target.INTERPRETED)
+from .portable import round_to
+from .segments import channels, only_if, optional_tensors, pick, weight_rows
 
 
 class Epilogue(NamedTuple):
@@ -23,7 +24,11 @@ class Epilogue(NamedTuple):
     stride_h: tuple[int, ...]
     stride_t: tuple[int, ...]
     stride_d: tuple[int, ...]
+    addend_stride: tuple[int, ...] | None
     biases: tuple[Tensor, ...] | None
+    addends: tuple[Tensor, ...] | None  # [M, the rows of its weight]
+    norm_weights: tuple[Tensor, ...] | None
+    norm_biases: tuple[Tensor, ...] | None
     cos: Tensor | None = None  # [B or 1, T, pairs], contiguous along the pairs
     sin: Tensor | None = None
     table_stride_b: int | None = None
@@ -35,18 +40,20 @@ class Epilogue(NamedTuple):
     ) -> "Epilogue":
         b, h, t, d = zip(*[out.stride() for out in outs], strict=True)
         tables = _tables(rotary.cos, rotary.sin) if rotary else ()
-        return cls(tuple(outs), b, h, t, d, _biases(segments), *tables)
+        biases, addends, *norms = map(_pointers, optional_tensors(segments))
+        addend_stride = addends and tuple([addend.shape[2] for addend in addends])
+        return cls(tuple(outs), b, h, t, d, addend_stride, biases, addends, *norms, *tables)
 
 
-def _biases(segments: Sequence[Segment]) -> tuple[Tensor, ...] | None:
-    """Pointers of one type. A segment with no bias borrows another's, and never reads it."""
-    present = [segment.bias for segment in segments if segment.bias is not None]
+def _pointers(tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...] | None:
+    """Pointers of one type. A segment with no tensor borrows another's, and never reads it."""
+    present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return None
-    biases = [present[0] if segment.bias is None else segment.bias for segment in segments]
-    if any(bias.dtype is not biases[0].dtype for bias in biases):
-        biases = [bias.to(torch.float32) for bias in biases]
-    return tuple([bias.resolve_neg().contiguous() for bias in biases])
+    filled = [present[0] if tensor is None else tensor for tensor in tensors]
+    if any(tensor.dtype is not filled[0].dtype for tensor in filled):
+        filled = [tensor.to(torch.float32) for tensor in filled]
+    return tuple([tensor.resolve_neg().contiguous() for tensor in filled])
 
 
 def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int, int]:
@@ -54,16 +61,6 @@ def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int, int]:
     if cos.shape != sin.shape or cos.stride() != sin.stride() or cos.stride(2) != 1:
         cos, sin = (table.contiguous() for table in torch.broadcast_tensors(cos, sin))
     return cos, sin, cos.stride(0) if cos.shape[0] > 1 else 0, cos.stride(1)
-
-
-@triton.jit
-def round_to(y: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
-        bits = y.to(tl.uint32, bitcast=True)
-        bits = tl.where(y == y, bits + 0x7FFF + (bits >> 16 & 1), 0x7FFF0000)
-        return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
-    else:
-        return y.to(dtype)
 
 
 @triton.jit
@@ -75,7 +72,7 @@ def rotate(
     TOKENS: tl.constexpr = y.shape[0]
     PAIRS: tl.constexpr = y.shape[1] // 2
     even, _ = tl.split(tl.reshape(slots, (PAIRS, 2)))
-    pair = even // 2 % ((LAYOUT.head_dim + 1) // 2)
+    pair = even // 2 % (LAYOUT.slots // 2)
     turns = mask[:, None] & (pair < LAYOUT.pairs)[None, :]
     at = (b * epilogue.table_stride_b + t * epilogue.table_stride_t)[:, None] + pair[None, :]
     cos = tl.load(epilogue.cos + at, mask=turns, other=0).to(tl.float32)
@@ -86,6 +83,27 @@ def rotate(
         tl.where(turns, second * cos + first * sin, second),
     )
     return tl.reshape(turned, y.shape)
+
+
+@triton.jit
+def normalise(
+    y: tl.tensor, epilogue: tl.tuple, segment: tl.tensor, dim: tl.tensor, live: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """y is [TOKENS, the slots of one head]."""
+    tl.static_assert(y.shape[1] == LAYOUT.slots)
+    normed = only_if(LAYOUT.has_norm, segment, live)
+    z = tl.where(live[None, :], y, 0)
+    if LAYOUT.centers:
+        z = tl.where(live[None, :], z - tl.sum(z, 1)[:, None] / LAYOUT.head_dim, 0)
+    z *= tl.rsqrt(tl.sum(z * z, 1) / LAYOUT.head_dim + LAYOUT.eps)[:, None]
+    weight = tl.load(pick(epilogue.norm_weights, segment) + dim, mask=normed, other=0)
+    z *= LAYOUT.offset + weight.to(tl.float32)[None, :]
+    if epilogue.norm_biases is not None:
+        has_bias = only_if(LAYOUT.has_norm_bias, segment, live)
+        bias = tl.load(pick(epilogue.norm_biases, segment) + dim, mask=has_bias, other=0)
+        z += bias.to(tl.float32)[None, :]
+    return tl.where(normed[None, :], z, y)
 
 
 @triton.jit
@@ -101,8 +119,17 @@ def finish(
         bias_ptrs = pick(epilogue.biases, segment) + weight_rows(segment, slots, LAYOUT)
         bias = tl.load(bias_ptrs, mask=only_if(LAYOUT.has_bias, segment, live), other=0)
         y += bias.to(tl.float32)[None, :]
+    if epilogue.addends is not None:
+        at = tokens[:, None].to(tl.int64) * pick(epilogue.addend_stride, segment)
+        at += weight_rows(segment, slots, LAYOUT)[None, :]
+        adds = only_if(LAYOUT.has_addend, segment, tokens < M)[:, None]
+        addend = tl.load(pick(epilogue.addends, segment) + at, mask=adds, other=0)
+        y = round_to(y, dtype).to(tl.float32) + addend.to(tl.float32)
+    if LAYOUT.clip is not None:
+        y = tl.where(y > LAYOUT.clip, LAYOUT.clip, tl.where(y < -LAYOUT.clip, -LAYOUT.clip, y))
+    if epilogue.norm_weights is not None:
+        y = normalise(round_to(y, dtype).to(tl.float32), epilogue, segment, dim, live, LAYOUT)
     if epilogue.cos is not None:
-        # Rounded as a separate linear would be, so that fusing changes no bit.
         y = round_to(y, dtype).to(tl.float32)
         y = rotate(y, epilogue, slots, b, t, only_if(LAYOUT.rotates, segment, tokens < M), LAYOUT)
 

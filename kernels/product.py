@@ -1,4 +1,4 @@
-"""out = rotary(x @ decode(W).T + bias), for up to three segments, in one launch.
+"""out = epilogue(x @ decode(W).T), for up to three segments, in one launch.
 
 x is [M, K] and contiguous. A program owns TOKENS tokens and ROWS rows of one segment. It walks K
 in chunks, each with a single scale a row: weights go unscaled from the decoder to the tensor
@@ -11,15 +11,9 @@ import triton
 import triton.language as tl
 
 from .decode import decode, load_absmax, load_scales, step_scales
-from .epilogue import INTERPRETED, finish
+from .epilogue import finish
+from .portable import dot
 from .segments import locate, pick, weight_rows
-
-
-@triton.jit
-def dot(w: tl.tensor, x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which would multiply bfloat16 as integers
-        w = w.to(tl.float32)
-    return tl.dot(w, x.to(w.dtype), input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["M", "T"])

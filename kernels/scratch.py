@@ -1,10 +1,14 @@
-"""The two kernels around the vendor's matrix product, which takes over for many tokens."""
+"""The two kernels around the vendor's matrix product, which takes over for many tokens.
+
+`finish_kernel` also follows our own product where a norm needs a whole head in one program.
+"""
 
 import triton
 import triton.language as tl
 
 from .decode import decode, load_scales
-from .epilogue import finish, round_to
+from .epilogue import finish
+from .portable import round_to
 from .segments import locate, pick, weight_rows
 
 

@@ -5,11 +5,12 @@ head are its rotary pair j. A program owns consecutive slots, and so both halves
 Rows are contiguous along K, which makes any choice of rows as cheap to read as any other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..projection import Rotary, Segment
 
@@ -18,6 +19,7 @@ class Layout(NamedTuple):
     """A launch's segments, as compile-time constants. Tuples have one entry a segment."""
 
     head_dim: int
+    slots: int  # a head
     pairs: int  # that rotate
     interleaved: bool
     heads: tuple[int, ...]
@@ -26,17 +28,32 @@ class Layout(NamedTuple):
     run_stride: tuple[int, ...]
     rotates: int  # a bit for each segment
     has_bias: int
+    has_addend: int
+    has_norm: int
+    has_norm_bias: int
+    clip: float | None
+    eps: float | None = None  # of the norm
+    offset: float | None = None
+    centers: bool | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment], rotary: Rotary | None) -> "Layout":
-        _, biases, heads, head_dims, first_row, run, stride, rotates = zip(*segments, strict=True)
+        _, _, heads, dims, *rows, rotates, _, clips, norms = zip(*segments, strict=True)
         pairs, interleaved = (rotary.cos.shape[-1], rotary.interleaved) if rotary else (0, True)
-        flags = _bits(rotates), _bits([bias is not None for bias in biases])
-        return cls(head_dims[0], pairs, interleaved, heads, first_row, run, stride, *flags)
+        present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
+        norm = next(filter(None, norms), ())
+        D = dims[0]
+        slots = max(2, 1 << (D - 1).bit_length()) if norm else D + D % 2
+        steps = _bits(rotates), *present, clips[0], *norm[2:]
+        return cls(D, slots, pairs, interleaved, heads, *rows, *steps)
 
     def row_tiles(self, rows: int) -> int:
-        slots = self.head_dim + self.head_dim % 2
-        return sum([-(-heads * slots // rows) for heads in self.heads])
+        return sum([-(-heads * self.slots // rows) for heads in self.heads])
+
+
+def optional_tensors(segments: Sequence[Segment]) -> Iterable[tuple[Tensor | None, ...]]:
+    """The segments' biases, addends, norm weights and norm biases."""
+    return zip(*[(s.bias, s.addend, *(s.norm or (None, None))[:2]) for s in segments], strict=True)
 
 
 def _bits(flags: Sequence[bool]) -> int:
@@ -63,14 +80,13 @@ def locate(
     M: tl.tensor, LAYOUT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
     """This program's segment, its [TOKENS] tokens, and its [ROWS] slots."""
-    SLOTS: tl.constexpr = LAYOUT.head_dim + LAYOUT.head_dim % 2
     # Neighbours in the grid share their weights, which the second then finds in L2.
     token_tiles = tl.cdiv(M, TOKENS)
     tokens = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
     tile = tl.program_id(0) // token_tiles
     segment = 0
     for i in tl.static_range(len(LAYOUT.heads) - 1):
-        tiles = (LAYOUT.heads[i] * SLOTS + ROWS - 1) // ROWS
+        tiles = (LAYOUT.heads[i] * LAYOUT.slots + ROWS - 1) // ROWS
         later = (segment == i) & (tile >= tiles)
         tile = tl.where(later, tile - tiles, tile)
         segment = tl.where(later, i + 1, segment)
@@ -80,8 +96,7 @@ def locate(
 @triton.jit
 def channels(segment: tl.tensor, slots: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
     """Each slot's head, its place in the head, and whether it exists."""
-    SLOTS: tl.constexpr = LAYOUT.head_dim + LAYOUT.head_dim % 2
-    head, dim = slots // SLOTS, slots % SLOTS
+    head, dim = slots // LAYOUT.slots, slots % LAYOUT.slots
     heads = 0
     for i in tl.static_range(len(LAYOUT.heads)):  # Triton 3.6 cannot pass constants to `pick`
         heads = tl.where(segment == i, LAYOUT.heads[i], heads)

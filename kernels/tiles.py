@@ -1,11 +1,11 @@
-"""Which kernel takes a product, and in what tiles: a pure function of shape and target.
+"""Which kernel takes a call, and in what tiles: pure functions of shape and target.
 
 There is no autotuning, which would stall a first call and rerun kernels that write in place.
 bench/tiles.py measures the alternatives.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,10 @@ from .target import Target
 
 FEW_TOKENS = 32
 FUSED_TOKENS = 256  # beyond, decoding once for the vendor's matrix product should win
+WIDEST_HEAD = 256  # of attention
+MOST_SPLITS = 32
+_BUSY_PROGRAMS = 512  # several for each multiprocessor of a large GPU
+_FEWEST_KEYS = 256  # that repay a program of their own, and the second launch
 
 
 class Tiles(NamedTuple):
@@ -25,7 +29,21 @@ class Tiles(NamedTuple):
     registers: int | None = None  # a thread's; left alone, ptxas may spill to fit one more program
 
 
+class AttentionTiles(NamedTuple):
+    rows: int  # queries that a program owns
+    keys: int  # in one step
+    warps: int = 4
+    stages: int = 2
+    registers: int | None = None
+
+
 SCRATCH = Tiles("scratch", 16, 128)
+
+
+def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
+    """The keywords of a launch. `fuses` lets the compiler join a multiply and an add."""
+    limit = {"maxnreg": tiles.registers} if tiles.registers else {}
+    return {"num_warps": tiles.warps, "enable_fp_fusion": fuses, **limit}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,3 +78,27 @@ def _few(M: int, K: int, target: Target) -> Tiles:
     while chunks > 4 and -K % (64 * chunks) > K // 8:  # too much of the last step would be empty
         chunks //= 2
     return Tiles("few", tokens, rows, chunks, registers=255 if tokens >= 16 else None)
+
+
+def for_heads(slots: int) -> Tiles:
+    """The finishing kernel's tiles where it needs whole heads."""
+    return Tiles("scratch", max(1, min(16, 1024 // slots)), slots)
+
+
+@functools.lru_cache(maxsize=1024)
+def for_attention(rows: int, width: int, dtype: torch.dtype, target: Target) -> AttentionTiles:
+    """Tiles for a kv head with that many queries. Wide heads leave less shared memory for keys."""
+    registers = 255 if target.backend == "cuda" else None
+    if not target.has_tensor_cores(dtype):  # operands pass through registers
+        return AttentionTiles(4 if rows <= 4 else 16, 16, 8 if width > 64 else 4, 1, registers)
+    keys = 64 if width <= 128 else 32
+    if rows <= 16:
+        return AttentionTiles(16, keys, registers=registers)
+    return AttentionTiles(64, keys, 8 if width > 128 else 4, registers=registers)
+
+
+def key_splits(programs: int, tokens: int, keys: int) -> int:
+    """Among how many programs to share a tile's keys. Prefill has enough programs as it is."""
+    if tokens > 16:
+        return 1
+    return max(1, min(_BUSY_PROGRAMS // programs, keys // _FEWEST_KEYS, MOST_SPLITS))

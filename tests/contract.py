@@ -38,6 +38,37 @@ def rotate(y, cos, sin, interleaved):
     return out
 
 
+def normalise(y, norm):
+    if norm is None:
+        return y
+    weight = norm.offset + norm.weight.to(y.dtype)
+    if norm.centers:
+        return torch.layer_norm(y, weight.shape, weight, norm.bias.to(y.dtype), norm.eps)
+    return torch.rms_norm(y, weight.shape, weight, norm.eps)
+
+
+def attention(q, k, v, dtype, **options):
+    """With repeated keys and the whole score matrix, in `dtype`."""
+    options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in options.items()}
+    (_, H, T, D), S, get = q.shape, k.shape[2], options.get
+    length = int(get("kv_length", S))
+    q = q.cpu().to(dtype)
+    k, v = (x.cpu().to(dtype)[:, :, :length].repeat_interleave(H // x.shape[1], 1) for x in (k, v))
+    ahead = torch.arange(length) - torch.arange(length - T, length)[:, None]
+    scores = q @ k.mT * get("scale", D**-0.5)
+    if get("softcap"):
+        scores = (scores / options["softcap"]).tanh() * options["softcap"]
+    if get("alibi_slopes") is not None:
+        scores = scores + (options["alibi_slopes"].double()[:, None, None] * ahead).to(dtype)
+    if get("bias") is not None:
+        scores = scores + options["bias"].expand(*q.shape[:3], S)[..., :length].to(dtype)
+    visible = (ahead <= 0 if get("causal", True) else ahead < T) & (ahead > -get("window", 2**40))
+    if get("mask") is not None:
+        visible = visible & options["mask"].expand(*q.shape[:3], S)[..., :length]
+    sees = visible.any(-1, keepdim=True)
+    return (scores.masked_fill(~visible & sees, -torch.inf).softmax(-1) * sees) @ v
+
+
 def errors(actual, exact):
     """The two measures of the contract. The last axis is a row."""
     error = actual.cpu().double() - exact
@@ -57,3 +88,16 @@ def assert_accurate(actual, unfused):
     rms, worst = errors(actual, exact)
     assert rms <= 2 * own_rms + RMS_LIMIT, f"RMS error {rms:.2e}"
     assert worst <= 2 * own_worst + WORST_LIMIT, f"worst error {worst:.2e}"
+
+
+def gradients(outputs, leaves):
+    """Of a fixed random combination of the outputs."""
+    generator = torch.Generator().manual_seed(1)
+    mixes = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
+    return torch.autograd.grad(outputs, leaves, mixes)
+
+
+def assert_gradients(outputs, unfused, leaves):
+    for i, gradient in enumerate(gradients(outputs, leaves)):
+        assert gradient.dtype is leaves[i].dtype
+        assert_accurate(gradient, lambda dtype, i=i: gradients(unfused(dtype), leaves)[i].to(dtype))

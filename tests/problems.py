@@ -5,8 +5,11 @@ from dataclasses import dataclass, fields
 import torch
 
 import contract
-from nf4fuse import NF4Weight, fused_qkv, linear
+from nf4fuse import NF4Weight, alibi_slopes, attention, fused_qkv, linear
+from nf4fuse.autograd import project
 from nf4fuse.nf4 import NestedScales
+from nf4fuse.ops.projection import describe_rotary, describe_segments, extend_epilogue
+from nf4fuse.projection import Norm
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -30,18 +33,20 @@ def to(device, value):
     return value.to(device) if hasattr(value, "to") else value
 
 
+class Named:
+    def __str__(self):
+        changed = [f for f in fields(self) if getattr(self, f.name) != f.default]
+        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed).replace("torch.", "")
+
+
 @dataclass(frozen=True)
-class Problem:
+class Problem(Named):
     tokens: int = 3
     K: int = 128
     dtype: torch.dtype = torch.float32
     blocksize: int = 64
     nested: bool = False
     bias: bool = False
-
-    def __str__(self):
-        changed = [f for f in fields(self) if getattr(self, f.name) != f.default]
-        return ",".join(f"{f.name}={getattr(self, f.name)}" for f in changed).replace("torch.", "")
 
     def weight_and_bias(self, N):
         bias = torch.randn(N).to(self.dtype) if self.bias else None
@@ -102,9 +107,47 @@ class QKV(Problem):
         check_qkv(*self.inputs(), backend, device)
 
 
-def run_qkv(x, weight, options, backend, device="cpu"):
+@dataclass(frozen=True)
+class Epilogue(QKV):
+    """With the steps that only the layers ask for."""
+
+    addends: str = ""  # which of "qkv" have one; for a single weight, any letter
+    clip: float | None = None
+    norm: str | None = None  # "rms", "gemma", "layer", or "mixed": one kind for q, another for k
+
+    def inputs(self):
+        x, weight, options = super().inputs()
+        weights = weight if self.layout == "triple" else [weight] * 3
+        addends = [torch.randn(*x.shape[:2], w.shape[0]) for w in weights]
+        if self.layout == "triple":
+            addends = [
+                a if n in self.addends else None for a, n in zip(addends, "qkv", strict=True)
+            ]
+        else:
+            addends = [addends[0] if self.addends else None] * 3
+        norms = [self._norm(kind) for kind in ("rms", "layer", None)]
+        return x, weight, options | {"addends": addends, "clip": self.clip, "norms": norms}
+
+    def _norm(self, mixed):
+        kind = mixed if self.norm == "mixed" else mixed and self.norm
+        weight, bias = torch.randn(2, self.head_dim).to(self.dtype)
+        layer, offset = kind == "layer", float(kind == "gemma")
+        return kind and Norm(weight, bias if layer else None, 0.1, offset, layer)
+
+
+def run_qkv(x, weight, options, backend, device="cpu", outs=()):
     options = {name: to(device, value) for name, value in options.items()}
-    return fused_qkv(x.to(device), to(device, weight), backend=backend, **options)
+    x, weight, get = x.to(device), to(device, weight), options.get
+    if "addends" not in options:
+        return fused_qkv(x, weight, backend=backend, **options)
+    heads = options["num_heads"], options["num_kv_heads"], get("layout", "concat")
+    segments = describe_segments(x, weight, options["bias"], *heads, "cos" in options)
+    segments = [
+        extend_epilogue(x, segment, addend, options["clip"], norm and Norm(*norm))
+        for segment, addend, norm in zip(segments, get("addends"), get("norms"), strict=True)
+    ]
+    tables = get("cos"), get("sin"), get("rotary_dim"), get("interleaved")
+    return project(x, segments, describe_rotary(x, segments[0].head_dim, *tables), backend, outs)
 
 
 def check_qkv(x, weight, options, backend, device="cpu"):
@@ -121,26 +164,87 @@ def by_token(heads):
 
 def unfused_qkv(x, weight, options, dtype):
     H, G, bias = options["num_heads"], options["num_kv_heads"], options.get("bias")
-    if isinstance(weight, NF4Weight):
-        y = contract.linear(x, weight, bias, dtype)
-    else:
-        pairs = zip(weight, bias or [None] * 3, strict=True)
-        y = torch.cat([contract.linear(x, *pair, dtype) for pair in pairs], -1)
+    weights, biases = ([weight], [bias]) if isinstance(weight, NF4Weight) else (weight, bias)
+    parts = [
+        contract.linear(x, w, b, dtype) for w, b in zip(weights, biases or [None] * 3, strict=True)
+    ]
+    addends = zip(parts, options.get("addends", [None] * 3), strict=False)
+    y = torch.cat([part if a is None else part + a.to(dtype) for part, a in addends], -1)
+    if options.get("clip"):
+        y = y.clamp(-options["clip"], options["clip"])
     y = y.unflatten(-1, (H + 2 * G, -1)).transpose(1, 2)
     if options.get("layout") == "grouped":
         groups = y.unflatten(1, (G, H // G + 2))
         q, k, v = groups[:, :, :-2].flatten(1, 2), groups[:, :, -2], groups[:, :, -1]
     else:
         q, k, v = y.split([H, G, G], 1)
+    if "norms" in options:
+        q, k = map(contract.normalise, (q, k), options["norms"])
     if "cos" in options:
         tables = options["cos"], options["sin"], options.get("interleaved", False)
         q, k = contract.rotate(q, *tables), contract.rotate(k, *tables)
     return q, k, v
 
 
+@dataclass(frozen=True)
+class Attention(Named):
+    tokens: int = 5
+    keys: int | None = None  # by default, the tokens
+    dtype: torch.dtype = torch.float32
+    batch: int = 1
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    mask: str | None = None  # "padding" or "random"
+    bias: str | None = None  # "keys" or "full"
+    alibi: bool = False
+    causal: bool = True
+    window: int | None = None
+    softcap: float | None = None
+    spare: int = 0  # keys past kv_length, which hold NaN
+
+    def inputs(self):
+        """q, k, v and the keyword arguments of attention."""
+        torch.manual_seed(0)
+        B, H, T, length = self.batch, self.heads, self.tokens, self.keys or self.tokens
+        S = length + self.spare
+        q = (2 * torch.randn(B, T, H, self.head_dim)).to(self.dtype).transpose(1, 2)
+        k, v = torch.randn(2, B, self.kv_heads, S, self.head_dim).to(self.dtype)
+        k[:, :, length:] = v[:, :, length:] = torch.nan
+        options = {"causal": self.causal, "window": self.window, "softcap": self.softcap}
+        if self.mask == "padding":
+            options["mask"] = torch.arange(S) >= torch.randint(length, (B, 1, 1, 1))
+        elif self.mask:
+            options["mask"] = torch.rand(B, H, T, S) < 0.6
+        if self.bias:
+            options["bias"] = torch.randn((H, 1, S) if self.bias == "keys" else (B, H, T, S))
+        options["alibi_slopes"] = alibi_slopes(H) if self.alibi else None
+        options["kv_length"] = length if self.spare else None
+        return q, k, v, {name: value for name, value in options.items() if value is not None}
+
+    def run(self, backend, device="cpu"):
+        return run_attention(*self.inputs(), backend, device)
+
+    def check(self, backend, device="cpu"):
+        check_attention(*self.inputs(), backend, device)
+
+
+def run_attention(q, k, v, options, backend, device="cpu"):
+    options = {name: to(device, value) for name, value in options.items()}
+    return attention(*to(device, (q, k, v)), backend=backend, **options)
+
+
+def check_attention(q, k, v, options, backend, device="cpu"):
+    out = run_attention(q, k, v, options, backend, device)
+    assert out.dtype is q.dtype
+    contract.assert_accurate(out, lambda dtype: contract.attention(q, k, v, dtype, **options))
+
+
 _FP32, _BF16, _FP16 = DTYPES
 _FEW, _MANY, _RAGGED = {"few_kernel"}, {"many_kernel"}, {"ragged_kernel"}
 _SCRATCH = {"dequantize_kernel", "finish_kernel"}
+_NORM, _ATTEND = {"finish_kernel"}, {"attention_kernel"}
+_DECODE = {"attention_kernel", "merge_kernel"}
 # Each Triton kernel in each of its tile sizes, with the kernels that the problem launches.
 EVERY_KERNEL = {
     QKV(1, 2048, _BF16): _FEW,
@@ -157,4 +261,13 @@ EVERY_KERNEL = {
     QKV(3, 35, _BF16, nested=True, bias=True, head_dim=7, rotary_dim=6): _RAGGED,
     QKV(257, 64, _FP16, nested=True, bias=True, heads=2, kv_heads=1, head_dim=8): _SCRATCH,
     Linear(257, 35, _BF16, N=7): {"dequantize_kernel"},
+    Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _NORM,
+    Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _NORM,
+    Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
+    Attention(1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding"): _DECODE,
+    Attention(70, 140, _FP16, heads=2, kv_heads=1, head_dim=32, softcap=3.0): _ATTEND,
+    Attention(20, 70, _BF16, heads=1, kv_heads=1, head_dim=80, bias="full", window=30): _ATTEND,
+    Attention(17, 40, _BF16, heads=1, kv_heads=1, head_dim=256): _ATTEND,
+    Attention(1, 40, _FP32, alibi=True, softcap=50.0): _ATTEND,
+    Attention(9, 20, _FP32, batch=2, kv_heads=1, head_dim=10, mask="random"): _ATTEND,
 }

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from nf4fuse import NF4Weight, fused_qkv
+from nf4fuse import NF4Weight, attention, fused_qkv
 from nf4fuse.nf4 import NestedScales
-from problems import DTYPES, Linear
+from problems import DTYPES, Epilogue, Linear
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -56,6 +56,27 @@ def compile_qkv(tokens, nested, arch=90, dtype=BF16, K=4096):
     return [describe(kernel) for kernel in dict.fromkeys(launched)]
 
 
+def compile_attention(arch, tokens, dtype, head_dim, extras):
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    q, k = (torch.empty(1, *size, head_dim, dtype=dtype) for size in ((32, tokens), (8, 2048)))
+    options = {
+        "alibi_slopes": torch.empty(32),
+        "mask": torch.empty(tokens, 2048, dtype=torch.bool),
+        "bias": torch.empty(32, 1, 2048, dtype=dtype),
+        "softcap": 50.0,
+        "window": 1024,
+    }
+    attention(q, k, k, backend="triton", **{name: options[name] for name in extras.split()})
+    return [describe(kernel) for kernel in launched]
+
+
+def compile_epilogue(arch):
+    launched = emulator.install(arch, execute=False)
+    Epilogue(1, 1024, FP16, head_dim=256, addends="qv", clip=8.0, norm="layer").run("triton")
+    return [describe(kernel) for kernel in launched]
+
+
 def describe(kernel):
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
@@ -97,12 +118,38 @@ def main_loop(sass):
 @pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.compiles(function=compile_qkv)
 def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nested, K):
-    kernels = outcome.result()
+    assert_fit(outcome.result(), arch, dtype)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "head_dim", "extras"),
+    [
+        (1, BF16, 128, "alibi_slopes"),
+        (1, FP16, 256, "mask softcap"),
+        (512, BF16, 128, ""),
+        (512, FP16, 64, "mask bias"),
+        (512, BF16, 256, "softcap window"),
+        (512, FP32, 128, "mask"),
+    ],
+)
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.compiles(function=compile_attention)
+def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head_dim, extras):
+    assert_fit(outcome.result(), arch, dtype)
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.compiles(function=compile_epilogue)
+def test_the_whole_epilogue_fits(outcome, arch):
+    assert_fit(outcome.result(), arch, FP16)
+
+
+def assert_fit(kernels, arch, dtype):
     assert kernels
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
         assert kernel.stack_bytes == 0
-        tuned = kernel.name in ("few_kernel", "many_kernel")
+        tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel")
         if arch == "gfx942":  # its matrix cores also have a full float32 mode, and a rounding one
             assert "v_mfma" in kernel.code or not tuned
             assert "xf32" not in kernel.code

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import contract
-from nf4fuse import NF4Weight, cpu, linear
+from nf4fuse import NF4Weight, attention, cpu, linear
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.projection import Segment
-from problems import DTYPES, QKV, Linear, random_weight, run_qkv
+from problems import DTYPES, QKV, Attention, Linear, random_weight, run_qkv
 
 
 @pytest.fixture
@@ -133,3 +133,41 @@ def test_the_binding_refuses_a_segment_past_its_weight():
     segment = Segment(random_weight(8, 64), None, 1, 8, 1, 1, 0, False)
     with pytest.raises(ValueError, match="past its weight"):
         cpu.project(torch.ones(1, 1, 64), [segment], None, [torch.empty(1, 1, 1, 8)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("extras", [{}, {"alibi": True, "softcap": 4.0, "window": 200}], ids=str)
+def test_a_query_has_the_same_bits_however_it_is_asked(
+    cpu_kernels, monkeypatch, threads, dtype, extras
+):
+    q, k, v, options = Attention(
+        300, None, dtype, heads=3, kv_heads=1, head_dim=24, **extras
+    ).inputs()
+    threads(5)
+    results = [attention(q, k, v, **options)]
+    steps = [attention(q[:, :, t : t + 1], k, v, kv_length=t + 1, **options) for t in (0, 130, 299)]
+    for left, right in ((1, 0), (37, 5), (130, 0)):
+        pad = lambda x: torch.nn.functional.pad(x, (0, 0, left, right), value=torch.nan)  # noqa: B023, E731
+        mask = torch.ones(2, 1, 1, left + 300 + right, dtype=torch.bool)
+        mask[1, ..., :left] = mask[1, ..., left + 300 :] = False
+        batch = [torch.cat([torch.randn_like(pad(x)), pad(x)]) for x in (q, k, v)]
+        results.append(attention(*batch, mask=mask, **options)[1:, :, left : left + 300])
+    threads(1)
+    monkeypatch.setenv("NF4FUSE_ISA", "scalar")
+    alone = attention(q, k, v, **options)
+    assert all(torch.equal(result, alone) for result in results)
+    assert torch.equal(torch.cat(steps, 2), alone[:, :, [0, 130, 299]])
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_reads_nothing_out_of_bounds(cpu_kernels, dtype, at_end):
+    for tokens, keys, D in [(1, 1, 4), (1, 131, 16), (1, 37, 24), (40, 45, 7), (40, 129, 80)]:
+        problem = Attention(
+            tokens, keys, dtype, head_dim=D, mask="padding", bias="full", alibi=True
+        )
+        q, k, v, options = problem.inputs()
+        del options["causal"]
+        guarded = {name: fenced(tensor, at_end) for name, tensor in options.items()}
+        out = attention(*(fenced(x, at_end) for x in (q, k, v)), **guarded)
+        assert torch.equal(out, attention(q, k, v, **options))

@@ -6,23 +6,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import contract
+from contract import assert_gradients, gradients
 from nf4fuse import FallbackWarning, linear
 from problems import QKV, Linear, run_qkv, to, unfused_qkv
-
-
-def gradients(outputs, leaves):
-    """Of a fixed random combination of the outputs."""
-    generator = torch.Generator().manual_seed(1)
-    mixes = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
-    return torch.autograd.grad(outputs, leaves, mixes)
-
-
-def assert_gradients(outputs, unfused, leaves):
-    for i, gradient in enumerate(gradients(outputs, leaves)):
-        assert gradient.dtype is leaves[i].dtype
-        contract.assert_accurate(
-            gradient, lambda dtype, i=i: gradients(unfused(dtype), leaves)[i].to(dtype)
-        )
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_leading_dimensions_are_kept(backend, shape):
     assert run(backend, torch.ones(shape), random_weight(8, 64)).shape == (*shape[:-1], 8)
 
 
-def test_torch_compile_breaks_its_graph_around_the_op():
+def test_torch_compile_follows_changing_weights():
     compiled = torch.compile(lambda x, weight: linear(x + 1, weight) * 2, backend="eager")
     for tokens in range(1, 12):  # past the limit on recompiling
         x, weight, _ = Linear(tokens, 32 * tokens).inputs()

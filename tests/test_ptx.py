@@ -39,9 +39,10 @@ def test_compiled_code_matches_float64(outcome, problem, kernels):
 
 
 def test_no_kernel_is_left_out():
-    from nf4fuse.kernels import product, scratch
+    from nf4fuse.kernels import attention, product, scratch
 
-    defined = {name for module in (product, scratch) for name in vars(module) if "_kernel" in name}
+    modules = attention, product, scratch
+    defined = {name for module in modules for name in vars(module) if "_kernel" in name}
     assert defined == set().union(*EVERY_KERNEL.values())
 
 

@@ -147,7 +147,7 @@ def test_fusing_changes_no_bit(backend, dtype):
     for i, arguments in enumerate(zip(weights, options["bias"], strict=True)):
         y = linear(*to(backend.device, (x, *arguments)), backend=backend.name).cpu()
         y = y.unflatten(-1, (-1, 16)).transpose(1, 2)
-        assert torch.equal(fused[i].cpu(), reference.rotate(y, rotary) if i < 2 else y)
+        assert torch.equal(fused[i].cpu(), reference.projection.rotate(y, rotary) if i < 2 else y)
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])

@@ -1,4 +1,4 @@
-// AVX2 with FMA. isa/scalar.cpp documents the traits.
+// AVX2 with FMA and F16C. isa/scalar.cpp documents the traits.
 #include <immintrin.h>
 
 // Left as a loop, the tile has GCC copy its sums from register to register at each trip.
@@ -13,6 +13,7 @@ struct Avx2 {
   using Float = __m256;
   static constexpr int kLanes = 8;
   static constexpr int kTileTokens = 2;
+  static constexpr int kFloatRows = 3;
   static constexpr int kPrefetchBytes = 2048;
   static constexpr bool kHasWinograd = true;
 
@@ -97,6 +98,15 @@ struct Avx2 {
     return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
   }
   static Float load(const float* from) { return _mm256_loadu_ps(from); }
+  static Float widen(Float32, const float* from) { return load(from); }
+  static Float widen(BFloat16, const uint16_t* from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+  }
+  static Float widen(Float16, const uint16_t* from) { return _mm256_cvtph_ps(load_halves(from)); }
+  static Float pin(Float a) {
+    asm("" : "+x"(a));
+    return a;
+  }
   static Float load_first(const float* from, int lanes) {
     return lanes == kLanes ? load(from) : _mm256_maskload_ps(from, first_lanes(lanes));
   }
@@ -107,6 +117,9 @@ struct Avx2 {
   static void store(float* to, Float a) { _mm256_storeu_ps(to, a); }
 
  private:
+  static __m128i load_halves(const uint16_t* from) {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  }
   static Int first_lanes(int count) { return Int{0, 1, 2, 3, 4, 5, 6, 7} < count; }
 
   // One byte of each of kLevels, in both halves of a vector.

@@ -17,6 +17,7 @@ struct Avx512 {
   using Float = __m512;
   static constexpr int kLanes = 16;
   static constexpr int kTileTokens = 4;
+  static constexpr int kFloatRows = 6;
   static constexpr int kPrefetchBytes = 4096;
   static constexpr bool kHasWinograd = true;
 
@@ -91,6 +92,15 @@ struct Avx512 {
   static Float broadcast(float a) { return _mm512_set1_ps(a); }
   static Int load(const int32_t* from) { return _mm512_loadu_si512(from); }
   static Float load(const float* from) { return _mm512_loadu_ps(from); }
+  static Float widen(Float32, const float* from) { return load(from); }
+  static Float widen(BFloat16, const uint16_t* from) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(from)), 16));
+  }
+  static Float widen(Float16, const uint16_t* from) { return _mm512_cvtph_ps(load_halves(from)); }
+  static Float pin(Float a) {
+    asm("" : "+v"(a));
+    return a;
+  }
   static Float load_first(const float* from, int lanes) {
     return _mm512_maskz_loadu_ps((1 << lanes) - 1, from);
   }
@@ -111,6 +121,11 @@ struct Avx512 {
     return found[0];
   }
   static void store(float* to, Float a) { _mm512_storeu_ps(to, a); }
+
+ private:
+  static __m256i load_halves(const uint16_t* from) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  }
 };
 
 }  // namespace

@@ -6,9 +6,10 @@ namespace {
 
 struct Scalar {
   using Int = uint32_t;  // per lane: an int32 that wraps, a pair of int16, or eight codes
-  using Float = float;   // has the operators * and +
+  using Float = float;   // has arithmetic, comparisons and ?:
   static constexpr int kLanes = 1;
   static constexpr int kTileTokens = 2;        // of the register tile, beside four vectors of rows
+  static constexpr int kFloatRows = 2;         // the same, in attention
   static constexpr int kPrefetchBytes = 1024;  // how far ahead the row kernel asks for weights
   static constexpr bool kHasWinograd = false;  // if true, also keep, add_pairs and negate
 
@@ -60,6 +61,11 @@ struct Scalar {
   static Float broadcast(float a) { return a; }
   static Int load(const int32_t* from) { return *from; }
   static Float load(const float* from) { return *from; }
+  template <class Format>
+  static Float widen(Format, const typename Format::Stored* from) {
+    return Format::widen(*from);
+  }
+  static Float pin(Float a) { return a; }  // keeps a loaded value in a register
   static Float load_first(const float* from, int) { return *from; }  // zeros in the other lanes
   static Float look_up(const float table[256], const uint8_t* indices) { return table[*indices]; }
   static void store(float* to, Float a) { *to = a; }

@@ -1,4 +1,6 @@
-// Finishes an item's fp32 tile while it is in cache: bias, rotary, and the store.
+// Finishes an item's fp32 tile while it is in cache: bias, addend, clip, norm, rotary and store.
+//
+// Between steps it rounds as separate calls would, so that fusing changes no bit.
 #pragma once
 
 #include "stages/numbers.h"
@@ -31,16 +33,36 @@ void rotate_head(const Projection& p, int64_t b, int64_t t, float* head, float* 
   }
 }
 
+// Reads `count` entries of an optional vector, from entry `first`.
+void read_or_zeros(const Tensor& vector, int64_t first, int64_t count, float* values) {
+  if (vector.data) return read(vector, first * vector.stride[0], vector.stride[0], count, values);
+  for (int64_t i = 0; i < count; i++) values[i] = 0;
+}
+
+void normalise_head(const Norm& norm, const float* __restrict weight, const float* __restrict bias,
+                    int64_t D, float* __restrict y) {
+  if (norm.centers) {
+    float sum = 0;
+    for (int64_t d = 0; d < D; d++) sum += y[d];
+    for (int64_t d = 0; d < D; d++) y[d] -= sum / D;
+  }
+  const float factor = 1 / __builtin_sqrtf(dot_floats(y, y, D) / D + norm.eps),
+              offset = norm.offset;
+  for (int64_t d = 0; d < D; d++) y[d] = y[d] * factor * (offset + weight[d]) + bias[d];
+}
+
 void finish(const Job& job, const Item& item, const Scratch& scratch) {
   const Segment& segment = *item.segment;
-  const Tensor& out = segment.out;
+  const Tensor &out = segment.out, &addend = segment.addend;
   const int64_t rows = item.rows, T = out.shape[2];
   float* __restrict bias = scratch.row;
-  if (segment.bias.data) {
-    const int64_t stride = segment.bias.stride[0];
-    read(segment.bias, item.first_row * stride, stride, rows, bias);
-  } else {
-    for (int64_t r = 0; r < rows; r++) bias[r] = 0;
+  float* __restrict norm_weight = bias + scratch.tile_stride;
+  float* __restrict norm_bias = norm_weight + scratch.tile_stride;
+  float* __restrict buffer = norm_bias + scratch.tile_stride;
+  read_or_zeros(segment.bias, item.first_row, rows, bias);
+  if (segment.norm.weight.data) {
+    read_or_zeros(segment.norm.weight, 0, rows, norm_weight);
+    read_or_zeros(segment.norm.bias, 0, rows, norm_bias);
   }
 
   for (int64_t i = 0; i < item.tokens; i++) {
@@ -48,12 +70,23 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
     const float gain = job.gains[token];
     float* __restrict y = scratch.tile + i * scratch.tile_stride;
     for (int64_t r = 0; r < rows; r++) y[r] = y[r] * gain + bias[r];
-    if (segment.rotates) {
-      round_to(out.dtype, rows, y);  // as a separate linear would, so that fusing changes no bit
-      rotate_head(*job.projection, b, t, y, scratch.row + scratch.tile_stride);
+    if (addend.data) {
+      round_to(out.dtype, rows, y);
+      read(addend, offset_of(addend, b, t, item.first_row), addend.stride[2], rows, buffer);
+      for (int64_t r = 0; r < rows; r++) y[r] += buffer[r];
     }
-    const int64_t offset = b * out.stride[0] + item.head * out.stride[1] + t * out.stride[2];
-    write(out, offset + item.first_dim * out.stride[3], out.stride[3], rows, y);
+    if (const float clip = segment.clip; clip > 0) {
+      for (int64_t r = 0; r < rows; r++) y[r] = y[r] > clip ? clip : y[r] < -clip ? -clip : y[r];
+    }
+    if (segment.norm.weight.data) {
+      round_to(out.dtype, rows, y);
+      normalise_head(segment.norm, norm_weight, norm_bias, rows, y);
+    }
+    if (segment.rotates) {
+      round_to(out.dtype, rows, y);
+      rotate_head(*job.projection, b, t, y, buffer);
+    }
+    write(out, offset_of(out, b, item.head, t, item.first_dim), out.stride[3], rows, y);
   }
 }
 

@@ -1,6 +1,7 @@
 // Joins the stages into one instruction set's Kernels. isa/scalar.cpp documents the traits.
 #pragma once
 
+#include "stages/attention_block.h"
 #include "stages/epilogue.h"
 #include "stages/product_ragged.h"
 #include "stages/product_row.h"
@@ -32,7 +33,8 @@ void compute(const Job& job, const Item& item, const Scratch& scratch) {
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  return {name, convert<Isa>, compute<Isa>, dequantize_row};
+  return {name,      convert<Isa>,      compute<Isa>,    dequantize_row,
+          scan_mask, attend_block<Isa>, merge_block<Isa>};
 }
 
 }  // namespace

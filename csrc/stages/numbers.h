@@ -1,4 +1,4 @@
-// Moves runs of values between fp32 and a tensor's dtype, in loops that compilers vectorise.
+// Reads, writes and reduces runs of values, in loops that compilers vectorise.
 //
 // Everything in stages/ is compiled once per instruction set. It has internal linkage and uses no
 // inline code from the standard library, or the linker could give every caller an AVX-512 copy.
@@ -79,6 +79,10 @@ NF4FUSE_INLINE void with_format(DType dtype, const Body& body) {
   body(Float16{});
 }
 
+NF4FUSE_INLINE int64_t offset_of(const Tensor& t, int64_t i, int64_t j, int64_t k, int64_t l = 0) {
+  return i * t.stride[0] + j * t.stride[1] + k * t.stride[2] + l * t.stride[3];
+}
+
 // Reads `count` elements of the tensor, `stride` apart, from element `offset` on.
 void read(const Tensor& tensor, int64_t offset, int64_t stride, int64_t count,
           float* __restrict values) {
@@ -108,6 +112,42 @@ void round_to(DType dtype, int64_t count, float* values) {
   with_format(dtype, [&](auto format) {
     for (int64_t i = 0; i < count; i++) values[i] = format.widen(format.narrow(values[i]));
   });
+}
+
+// As bits, so that a NaN is the largest of all.
+NF4FUSE_INLINE uint32_t largest_magnitude(const float* values, int64_t count) {
+  int32_t largest = 0;
+  for (int64_t i = 0; i < count; i++) {
+    largest = greatest<int32_t>(largest, bit_cast<uint32_t>(values[i]) & kMagnitude);
+  }
+  return largest;
+}
+
+float dot_floats(const float* a, const float* b, int64_t count) {
+  float partials[kClasses] = {};
+  int64_t k = 0;
+  for (; k + kClasses <= count; k += kClasses) {
+    for (int c = 0; c < kClasses; c++) partials[c] += a[k + c] * b[k + c];
+  }
+  float total = 0;
+  for (; k < count; k++) total += a[k] * b[k];
+  for (float partial : partials) total += partial;
+  return total;
+}
+
+// Combines 16 values in one fixed tree.
+template <class Combine>
+NF4FUSE_INLINE float fold(const float* values, const Combine& combine) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[4];
+  __builtin_memcpy(parts, values, sizeof(parts));
+  const Four last = combine(combine(parts[0], parts[2]), combine(parts[1], parts[3]));
+  return combine(combine(last[0], last[2]), combine(last[1], last[3]));
+}
+
+// Asks for the cache line `ahead` bytes past `base`, which need not exist.
+NF4FUSE_INLINE void prefetch(const void* base, int64_t ahead) {
+  __builtin_prefetch(static_cast<const char*>(base) + ahead, 0, 2);
 }
 
 }  // namespace

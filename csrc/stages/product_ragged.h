@@ -7,18 +7,6 @@
 namespace nf4fuse {
 namespace {
 
-float dot_floats(const float* a, const float* b, int64_t count) {
-  float partials[kClasses] = {};
-  int64_t k = 0;
-  for (; k + kClasses <= count; k += kClasses) {
-    for (int c = 0; c < kClasses; c++) partials[c] += a[k + c] * b[k + c];
-  }
-  float total = 0;
-  for (; k < count; k++) total += a[k] * b[k];
-  for (float partial : partials) total += partial;
-  return total;
-}
-
 void product_ragged(const Job& job, const Item& item, const Scratch& scratch) {
   for (int64_t r = 0; r < item.rows; r++) {
     decode_run(item.segment->weight, (item.first_row + r) * job.K, job.K, scratch.row);

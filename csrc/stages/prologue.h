@@ -16,14 +16,6 @@ constexpr int kLargestInput = 32767 - kTopLevel;
 // A chunk's integer magnitudes add up to no more than this, so its product fits int32.
 constexpr int kLargestTotal = 0x7fffffff / kTopLevel;
 
-NF4FUSE_INLINE uint32_t largest_magnitude(const float* values, int64_t count) {
-  int32_t largest = 0;
-  for (int64_t i = 0; i < count; i++) {
-    largest = greatest<int32_t>(largest, bit_cast<uint32_t>(values[i]) & kMagnitude);
-  }
-  return largest;
-}
-
 // Scales the row so that its largest value is near 1, and returns the gain that undoes it.
 // A row with a NaN or an infinity becomes zeros with a gain of NaN.
 float normalise(float* row, int64_t K) {

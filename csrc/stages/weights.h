@@ -74,12 +74,7 @@ NF4FUSE_INLINE void load_columns(const float* from, int64_t stride, int rows,
   NF4FUSE_UNROLL for (int j = 0; j < 4; j++) columns[j] = bit_cast<typename Isa::Float>(r[j]);
 }
 
-// Asks for the cache line `ahead` bytes past `base`, which need not exist.
-NF4FUSE_INLINE void prefetch(const void* base, int64_t ahead) {
-  __builtin_prefetch(static_cast<const char*>(base) + ahead, 0, 2);
-}
-
-// The same for the stored scale of the weight at flat position `index`.
+// Asks for the stored scale of the weight at flat position `index`.
 NF4FUSE_INLINE void prefetch_scale(const Weight& w, int64_t index) {
   const int64_t block = index >> w.block_shift;
   w.scale_codes ? prefetch(w.scale_codes, block) : prefetch(w.absmax, block * 4);

@@ -1,14 +1,32 @@
 """Chooses the back end for a call."""
 
 import functools
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from . import cpu, reference
-from .errors import FallbackWarning
-from .projection import Backend
+from .errors import warn_of_reference
+from .nf4 import NF4Weight
+from .projection import Rotary, Segment
+from .scoring import Scoring
+
+
+class Backend(Protocol):
+    """A module with these functions. Outputs are strided, and have the input's dtype."""
+
+    def project(
+        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+    ) -> None:
+        """Fills an output for each segment from x: [B, T, K]."""
+
+    def dequantize(self, weight: NF4Weight, dtype: torch.dtype) -> Tensor:
+        """The bits of `weight.dequantize(dtype)`."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> None:
+        """Fills an output of q's shape."""
 
 
 def choose(name: str | None, x: Tensor) -> Backend:
@@ -18,7 +36,8 @@ def choose(name: str | None, x: Tensor) -> Backend:
             return cpu
         found = _triton(x) if x.is_cuda else f"there are no kernels for device {x.device}"
         if isinstance(found, str):
-            return fall_back(found)
+            warn_of_reference(found)
+            return reference
         return found
     if name == "reference":
         return reference
@@ -34,11 +53,6 @@ def choose(name: str | None, x: Tensor) -> Backend:
     raise ValueError(f"backend must be 'triton', 'cpu', 'reference' or None, got {name!r}")
 
 
-def fall_back(reason: str) -> Backend:
-    warnings.warn(f"nf4fuse uses its slow reference code: {reason}", FallbackWarning, stacklevel=1)
-    return reference
-
-
 def describe(x: Tensor) -> str:
     """What runs by default for such an input, for people to read."""
     if x.is_cpu:
@@ -51,8 +65,8 @@ def _triton(x: Tensor) -> Backend | str:
     found = _import_triton()
     if isinstance(found, str):
         return found
-    launch, why_unsupported = found
-    return why_unsupported(x) or launch
+    backend, why_unsupported = found
+    return why_unsupported(x) or backend
 
 
 @functools.cache
@@ -61,6 +75,6 @@ def _import_triton() -> tuple[Backend, Callable[[Tensor], str | None]] | str:
         import triton  # noqa: F401
     except ImportError as error:
         return f"Triton is missing ({error}); pip install triton"
-    from .kernels import launch, target
+    from .kernels import backend, target
 
-    return launch, target.why_unsupported
+    return backend, target.why_unsupported

@@ -1,32 +1,19 @@
-"""The kernels read and write through pointers, which none of torch's tracers can follow."""
+"""What torch is doing around a call. The kernels use pointers, which no tracer can follow."""
 
-import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 
-def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`torch.compiler.disable`, applied only when needed: it imports Dynamo and slows each call."""
-
-    @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if torch.compiler.is_compiling():
-            result: _R = torch.compiler.disable(function)(*args, **kwargs)
-            return result
-        return function(*args, **kwargs)
-
-    return call
-
-
 def active_transform() -> str | None:
-    """The name of one that needs to see every operation, if any is running."""
+    """The name of one that needs to see every operation. torch.compile gets registered ops."""
+    if torch.compiler.is_compiling():
+        return None
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
     if torch._C._are_functorch_transforms_active():
@@ -34,3 +21,15 @@ def active_transform() -> str | None:
     if torch._C._is_tracing() or torch._C._get_dispatch_mode(_MAKE_FX) is not None:
         return "tracing"
     return None
+
+
+def learns(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether autograd would record an operation on these."""
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """The kernels compute in x's dtype whatever autocast says, so their torch twins must too."""
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()

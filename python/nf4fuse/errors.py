@@ -1,17 +1,24 @@
 """How nf4fuse refuses input, and how it says that it left the fast path."""
 
 import importlib.util
+import numbers
 import operator
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class FallbackWarning(UserWarning):
     """The result is right, but slower code than our kernels computed it."""
+
+
+def warn_of_reference(reason: str) -> None:
+    warnings.warn(f"nf4fuse uses its slow reference code: {reason}", FallbackWarning, stacklevel=1)
 
 
 def check_tensor(
@@ -31,6 +38,8 @@ def check_tensor(
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
     """FSDP and offloading libraries shrink a storage, and leave the tensor's shape as it was."""
+    if torch.compiler.is_compiling():  # the registered ops check it when they run
+        return
     try:
         held = tensor.untyped_storage().nbytes()
     except NotImplementedError:  # a wrapper of torch.func, which no kernel gets to see
@@ -44,14 +53,31 @@ def check_storage(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} needs {needed} bytes of storage, and has {held}; was it freed?")
 
 
+def integer(name: str, value: Any) -> int:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
 def positive_int(name: str, value: Any) -> int:
-    if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
-    if value <= 0:
+    number = value if type(value) is int else integer(name, value)
+    if number <= 0:
         raise ValueError(f"{name} must be positive, got {value}")
-    return int(value)
+    return number
+
+
+def real(name: str, value: Any, positive: bool = False) -> float:
+    """A number that the kernels can hold in float32."""
+    if type(value) is not float and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (1e-30 if positive else -1e30) <= value <= 1e30:
+        kind = "positive and finite (1e-30" if positive else "finite (-1e30"
+        raise ValueError(f"{name} must be {kind} to 1e30), got {value}")
+    return float(value)
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from . import bnb
-from .eager import never_traced
 from .errors import FLOAT_DTYPES, check_storage, check_tensor, positive_int
 
 CODES = (
@@ -79,6 +78,8 @@ class NF4Weight:
 
     def _check_intact(self) -> None:
         """The tensors are shared, so their owner may have changed them since they were checked."""
+        if torch.compiler.is_compiling():  # the registered ops check them when they run
+            return
         packed_bytes, blocks, groups = _counts(self.shape, self.blocksize)
         sizes = packed_bytes, blocks * (1 if self._nested else 4), 4 * groups, 4 * 256, 4
         tensors = self.packed, self.absmax, *(self._nested or ())
@@ -106,7 +107,6 @@ class NF4Weight:
         return cls(packed, absmax, shape, blocksize)
 
     @classmethod
-    @never_traced
     def from_bitsandbytes(cls, linear4bit: Any) -> Self:
         """The weight of a quantized `bitsandbytes.nn.Linear4bit`, sharing its bytes.
 
@@ -133,7 +133,6 @@ class NF4Weight:
         packed, absmax = self.packed.to(device), self.absmax.to(device)
         return type(self)(packed, absmax, self.shape, self.blocksize, _nested=nested)
 
-    @never_traced
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [out, in] values: code times scale in float32, then rounded to `dtype`."""
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

@@ -1,15 +1,25 @@
-"""The one operation that every back end implements: out = rotary(x @ decode(W).T + bias).
+"""The projection's arguments, already validated.
 
-A back end is a module with the functions of `Backend`. Its arguments are already validated.
+out = rotary(norm(clip(x @ decode(W).T + bias + addend)))
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .nf4 import NF4Weight
+
+
+class Norm(NamedTuple):
+    """Over a head: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias."""
+
+    weight: Tensor  # [head_dim]
+    bias: Tensor | None
+    eps: float
+    offset: float = 0.0
+    centers: bool = False  # the mean is subtracted first, as in LayerNorm
 
 
 class Segment(NamedTuple):
@@ -27,6 +37,9 @@ class Segment(NamedTuple):
     run: int
     run_stride: int
     rotates: bool
+    addend: Tensor | None = None  # [B, T, weight.shape[0]], such as a LoRA's term
+    clip: float | None = None
+    norm: Norm | None = None
 
     def rows(self) -> Tensor:
         """The weight's row for each output channel."""
@@ -43,19 +56,7 @@ class Rotary(NamedTuple):
     interleaved: bool  # pair j is (2j, 2j + 1); otherwise (j, j + pairs)
 
 
-class Backend(Protocol):
-    def project(
-        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
-    ) -> None:
-        """Fills each segment's strided output, of x's dtype, from x: [B, T, K]."""
-
-    def dequantize(self, weight: NF4Weight, dtype: torch.dtype) -> Tensor:
-        """The bits of `weight.dequantize(dtype)`."""
-
-
-def new_outputs(x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
-    """[B, heads, T, head_dim] each, with a token's heads side by side as in stock attention."""
+def new_outputs(x: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """[B, heads, T, head_dim] for each (heads, head_dim), with a token's heads side by side."""
     B, T, _ = x.shape
-    return [
-        x.new_empty_strided((B, H, T, D), (T * H * D, D, H * D, 1)) for _, _, H, D, *_ in segments
-    ]
+    return [x.new_empty_strided((B, H, T, D), (T * H * D, D, H * D, 1)) for H, D in shapes]

@@ -9,7 +9,8 @@ as NumPy vectors. It refuses
 - two programs that store to one byte;
 - any instruction that it does not know, which includes `wgmma`, atomics and divergent branches.
 
-It knows no timing, its `mma` rounds once at the end, and it was never compared with hardware.
+It knows no timing, its `mma` rounds once at the end, its approximate functions are exact, and it
+was never compared with hardware.
 """
 
 from .driver import install

@@ -16,6 +16,12 @@ _COMPARISONS = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
+    "nan": lambda a, b: (a != a) | (b != b),
+}
+# The unordered forms are also true for a NaN.
+_COMPARISONS |= {
+    f"{name}u": lambda a, b, compare=compare: compare(a, b) | (a != a) | (b != b)
+    for name, compare in _COMPARISONS.items()
 }
 
 
@@ -29,6 +35,8 @@ _FORMULAS = {
     "div": _divide,
     "rem": np.fmod,
     "fma": bits.fma,
+    "ex2": np.exp2,
+    "rsqrt": lambda a: 1 / np.sqrt(a),
     "neg": np.negative,
     "abs": np.abs,
     "min": np.fmin,
@@ -42,7 +50,7 @@ _FORMULAS = {
 
 def _formula(function, p, modifiers, target, *sources):
     *rounding, kind = modifiers
-    if set(rounding) - {"rn", "full"}:
+    if set(rounding) - {"rn", "full", "approx", "ftz"}:
         raise NotImplementedError
     shifts, kind = ((0, 16), kind[:-2]) if kind.endswith("16x2") else ((0,), kind)
     parts = [function(*(bits.read(p.get(s) >> shift, kind) for s in sources)) for shift in shifts]

@@ -61,11 +61,16 @@ def _flatten(kind, value):
         yield value
 
 
+def _bits(value):
+    if isinstance(value, float):
+        return int(np.float32(value).view(np.uint32))
+    return value.data_ptr() if torch.is_tensor(value) else value % 2**64
+
+
 def _execute(ptx, metadata, grid, values):
     code, labels = parse(ptx)
     regions = tensor_regions([value for value in values if torch.is_tensor(value)])
-    raw = [value.data_ptr() if torch.is_tensor(value) else value % 2**64 for value in values]
-    parameters = np.array([*raw, 0, 0], np.uint64)  # Triton appends two scratch pointers
+    parameters = np.array([*map(_bits, values), 0, 0], np.uint64)  # Triton adds two pointers
     (programs,) = grid
     with np.errstate(all="ignore"):
         for index in range(programs):

@@ -1,4 +1,4 @@
-"""Puts the kernels into transformers models. Only `modules` imports the extra at its top."""
+"""Puts the kernels into transformers models. The extra is imported with `modules`, on first use."""
 
 from .loading import load
 from .patching import patch, unpatch

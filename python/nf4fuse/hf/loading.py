@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ..errors import FallbackWarning, require_extra
 from .patching import patch
 
@@ -41,16 +43,22 @@ def load(
         name, adapter = base, name
         adapter_options |= {key: options.pop(key) for key in _some(options, _REPOSITORY_OPTIONS)}
 
+    config = _config(name, options)
     asked_for_format = options.get("quantization_config") is not None
     if not asked_for_format:
         options.pop("quantization_config", None)
-        if not _is_quantized(name, options):
+        if getattr(config, "quantization_config", None) is None:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4"
             )
     if "torch_dtype" not in options and options.get("dtype") is None:
         options["dtype"] = "auto"
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    if config.model_type == "falcon" and not type(config).__module__.startswith(
+        "transformers_modules"
+    ):
+        model = _load_falcon(name, options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     if not asked_for_format:
         _compute_in_own_dtype(model)
     if adapter is not None:
@@ -90,14 +98,31 @@ def _some(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: options[key] for key in keys if key in options}
 
 
-def _is_quantized(name: str, options: dict[str, Any]) -> bool:
+def _config(name: str, options: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     config = options.get("config") or name
     if isinstance(config, (str, os.PathLike)):
         keys = (*_HUB_OPTIONS, *_REPOSITORY_OPTIONS, "trust_remote_code")
-        config = AutoConfig.from_pretrained(config, **_some(options, keys))
-    return getattr(config, "quantization_config", None) is not None
+        return AutoConfig.from_pretrained(config, **_some(options, keys))
+    return config
+
+
+def _load_falcon(name: str, options: dict[str, Any]) -> Any:
+    """transformers quantizes a layer only if its class is exactly nn.Linear, and Falcon's is not."""
+    from transformers.models.falcon import modeling_falcon as falcon
+
+    def with_plain_linears(model: Any, *args: Any, **kwargs: Any) -> None:
+        model.__class__ = falcon.FalconForCausalLM  # this subclass has done its job
+        model.__init__(*args, **kwargs)
+        for layer in model.modules():
+            if type(layer) is falcon.FalconLinear:
+                layer.__class__ = nn.Linear
+
+    members = {"__init__": with_plain_linears, "__module__": falcon.__name__}
+    kind: Any = type("FalconForCausalLM", (falcon.FalconForCausalLM,), members)
+    options.pop("trust_remote_code", None)
+    return kind.from_pretrained(name, **options)
 
 
 def _compute_in_own_dtype(model: Any) -> None:

@@ -4,131 +4,139 @@ They hold no tensors of their own and look everything up on each call. So a repl
 adapter or a move to another device can leave nothing stale.
 """
 
+import functools
+import importlib
 import inspect
+import sys
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from bitsandbytes.nn import Linear4bit, LinearNF4
 from torch import Tensor
-from transformers.models.llama import modeling_llama
 
-from ..eager import never_traced
-from ..errors import FLOAT_DTYPES, FallbackWarning
+from ..errors import FallbackWarning
 from ..nf4 import NF4Weight
-from ..ops import fused_qkv, linear
-from .plain import why_not_nf4, why_watched
+from ..ops.projection import beside, linear
+from . import attention
+from .children import cast, for_compute
+from .families import FAMILIES, Family
+from .plain import why_not_nf4
 
-# Newer transformers name the argument `cache`, and show the cache the other keywords.
-_NEW_CACHE_API = "cache" in inspect.signature(modeling_llama.LlamaAttention.forward).parameters
-
-
-@never_traced
-def _stays_stock(module: Any) -> bool:
-    """Warns of a reason that neither the report of `patch` nor an earlier call has given."""
-    reason = module.why_stock()
-    if reason != vars(module).get("_nf4fuse_skipped"):
-        vars(module)["_nf4fuse_skipped"] = reason
-        if reason:
-            message = f"nf4fuse runs stock code for a {STOCK[type(module)].__name__}: {reason}"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
-    return reason is not None
+_CACHE_NAMES = ("cache", "past_key_values", "layer_past")
 
 
-def _for_compute(x: Tensor, layer: Any) -> Tensor:
-    """A compute dtype of 16 bits is followed. One of 32 needs no cast: all sums are that wide."""
-    if layer.compute_dtype in (torch.bfloat16, torch.float16):
-        return _cast(x, layer.compute_dtype)
-    return x if x.dtype in FLOAT_DTYPES else x.float()
+class Fused:
+    """The first base of each subclass."""
+
+    stock_class: ClassVar[type]
+
+    @classmethod
+    def why_stock(cls, module: Any) -> str | None:
+        """None if our kernels can run a module of the stock class, or of this one."""
+        raise NotImplementedError
+
+    def _stays_stock(self) -> bool:
+        """Warns of a reason that neither the report of `patch` nor an earlier call has given."""
+        reason = self.why_stock(self)
+        if not torch.compiler.is_compiling() and reason != vars(self).get("_nf4fuse_skipped"):
+            vars(self)["_nf4fuse_skipped"] = reason
+            if reason:
+                message = f"nf4fuse runs stock code for a {self.stock_class.__name__}: {reason}"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+        return reason is not None
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else x.to(dtype)
+class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
+    stock_class = Linear4bit
 
-
-def _beside(x: Tensor, operand: Tensor | None) -> Tensor | None:
-    """The ops take a bias or a table in x's dtype or in float32."""
-    return operand if operand is None or operand.dtype is x.dtype else operand.float()
-
-
-class FusedLinear4bit(Linear4bit):  # type: ignore[misc]
-    def why_stock(self) -> str | None:
-        reason = why_not_nf4(self)
+    @classmethod
+    def why_stock(cls, module: Any) -> str | None:
+        reason = why_not_nf4(module)
         return reason and f"it {reason}"
 
     def forward(self, x: Tensor) -> Tensor:
-        if _stays_stock(self):
+        if self._stays_stock():
             stock: Tensor = super().forward(x)
             return stock
-        inputs = _for_compute(x, self)
-        y = linear(inputs, NF4Weight.from_bitsandbytes(self), _beside(inputs, self.bias))
-        return _cast(y, x.dtype)
+        inputs = for_compute(x, self)
+        y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))
+        return cast(y, x.dtype)
 
 
 class FusedLinearNF4(FusedLinear4bit, LinearNF4):  # type: ignore[misc]
-    pass
+    stock_class = LinearNF4
 
 
-class FusedLlamaAttention(modeling_llama.LlamaAttention):
-    """Q, K, V and rotary are one launch. The cache and the softmax are transformers' own."""
+class FusedFamily(Fused):
+    """With a family's attention class as the second base."""
 
-    def why_stock(self) -> str | None:
-        for name in ("q_proj", "k_proj", "v_proj"):
-            child = self._modules[name]
-            assert child is not None
-            if reason := why_not_nf4(child) or why_watched(child):
-                return f"{name} {reason}"
-            if type(child) not in _PLAIN_LINEARS:
-                return f"{name} is a {type(child).__name__}, which may compute something else"
+    family: ClassVar[Family]
+    known_code: ClassVar[bool]
+
+    @classmethod
+    def why_stock(cls, module: Any) -> str | None:
+        if not cls.known_code:
+            return "this version of transformers computes it differently; 5.27 is supported"
+        return attention.why_stock(module, cls.family)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._stays_stock():
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        arguments = dict(zip(self.family.parameters.split(), args, strict=False))
+        for name, value in kwargs.items():
+            if name not in _CACHE_NAMES:
+                arguments[name] = value
+            elif value is not None:
+                arguments["cache"] = value
+        return attention.forward(self, self.family, arguments)
+
+
+class _MptBlock(Fused):
+    """MPT's block does not tell its attention whether the weights are wanted. This one does."""
+
+    def forward(self, hidden_states: Tensor, position_bias: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("output_attentions") or any(args[3:4]):
+            position_bias = position_bias.view_as(position_bias)
+            position_bias._nf4fuse_output_attentions = True
+        return super().forward(hidden_states, position_bias, *args, **kwargs)  # type: ignore[misc]
+
+
+_MPT_BLOCK = ("mpt", "MptBlock")
+
+
+def _home(folder: str) -> str:
+    return f"transformers.models.{folder}.modeling_{folder}"
+
+
+@functools.cache
+def fused_class(stock: type) -> Any:
+    """The subclass for exactly that class, or None. Made on demand, to import no other family."""
+    if stock in (Linear4bit, LinearNF4):
+        return FusedLinear4bit if stock is Linear4bit else FusedLinearNF4
+    folder = stock.__module__.rpartition(".modeling_")[2]
+    key, members = (folder, stock.__name__), {"__module__": __name__, "stock_class": stock}
+    if stock.__module__ != _home(folder) or key not in (*FAMILIES, _MPT_BLOCK):
         return None
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Any = None,
-        attention_mask: Tensor | None = None,
-        cache: Any = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Any]:
-        cache = kwargs.pop("past_key_values", None) if cache is None else cache
-        if _stays_stock(self):
-            arguments = hidden_states, position_embeddings, attention_mask, cache
-            stock: tuple[Tensor, Any] = super().forward(*arguments, **kwargs)
-            return stock
-
-        q, k, v = self._project(hidden_states, *position_embeddings)
-        if cache is not None:
-            extras = {"kwargs": kwargs} if _NEW_CACHE_API else {}
-            k, v = cache.update(k, v, self.layer_idx, **extras)
-        attend = modeling_llama.ALL_ATTENTION_FUNCTIONS.get_interface(  # type: ignore[attr-defined]
-            self.config._attn_implementation, modeling_llama.eager_attention_forward
-        )
-        dropout = self.attention_dropout if self.training else 0.0
-        out, weights = attend(
-            self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
-        )
-        return self.o_proj(out.reshape(*hidden_states.shape[:-1], -1)), weights
-
-    def _project(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-        layers = self.q_proj, self.k_proj, self.v_proj
-        x = _for_compute(hidden, layers[0])
-        weights = [NF4Weight.from_bitsandbytes(layer) for layer in layers]
-        pairs = self.head_dim // 2  # transformers' tables hold every angle twice
-        heads = fused_qkv(
-            x,
-            weights,
-            num_heads=weights[0].shape[0] // self.head_dim,
-            num_kv_heads=weights[1].shape[0] // self.head_dim,
-            bias=[_beside(x, layer.bias) for layer in layers],
-            cos=_beside(x, cos[..., :pairs]),
-            sin=_beside(x, sin[..., :pairs]),
-        )
-        return [_cast(part, hidden.dtype) for part in heads]
+    if key == _MPT_BLOCK:
+        return type(f"Fused{stock.__name__}", (_MptBlock, stock), members)
+    _, *names, _ = inspect.signature(vars(stock)["forward"]).parameters  # self and **kwargs
+    parameters = " ".join("cache" if name in _CACHE_NAMES else name for name in names)
+    eager = getattr(sys.modules[stock.__module__], "eager_attention_forward", None)
+    members |= {"family": FAMILIES[key], "known_code": parameters == FAMILIES[key].parameters}
+    members["_eager_attention"] = eager and staticmethod(eager)
+    return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
 
 
-# By exact class: a subclass or a look-alike may compute something else.
-LINEARS: dict[type, Any] = {Linear4bit: FusedLinear4bit, LinearNF4: FusedLinearNF4}
-ATTENTIONS: dict[type, Any] = {modeling_llama.LlamaAttention: FusedLlamaAttention}
-FUSED = LINEARS | ATTENTIONS
-STOCK = {fused: stock for stock, fused in FUSED.items()}
-_PLAIN_LINEARS = {*LINEARS, *LINEARS.values()}
+def stock_class(kind: type) -> type:
+    """The class that `kind` was made from, or `kind` itself."""
+    found: type = vars(kind).get("stock_class", kind)
+    return found
+
+
+def __getattr__(name: str) -> Any:
+    """pickle looks a class up by its name."""
+    for folder, stock in (*FAMILIES, _MPT_BLOCK):
+        if name == f"Fused{stock}":
+            return fused_class(getattr(importlib.import_module(_home(folder)), stock))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,10 @@ from ..errors import FallbackWarning, require_extra
 from .plain import class_forward_runs, why_not_nf4
 
 _CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
+_HOW_TO_LOAD = (
+    "Load it with nf4fuse.load, or with "
+    "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
+)
 
 
 @dataclass
@@ -30,20 +34,26 @@ class Report:
 
 
 def patch(model: nn.Module, strict: bool = False) -> Report:
-    """Makes the model's NF4 layers and Llama attention run on our kernels, in place.
+    """Makes the model's NF4 layers and attention modules run on our kernels, in place.
 
     Args:
         strict: if anything would be skipped, raise ValueError and change nothing.
     """
     _check_model(model)
-    from .modules import FUSED
+    from .modules import fused_class
 
     report = _survey(model)
-    if strict and (report.skipped or not report.linears):
-        raise ValueError(f"strict=True, but the model cannot be fully patched: {report}")
     if not report.linears:
-        warnings.warn(f"the model has no NF4 layer: {report}", FallbackWarning, stacklevel=2)
+        message = f"the model has no NF4 layer ({report}). {_HOW_TO_LOAD}"
+        if strict:
+            raise ValueError(f"strict=True, but {message}")
+        warnings.warn(message, FallbackWarning, stacklevel=2)
         return report
+    if strict and report.skipped:
+        raise ValueError(
+            f"strict=True, but the model cannot be fully patched: {report}. Remove the cause, or "
+            "pass strict=False to run stock code there; report.skipped then lists every reason."
+        )
 
     for name, module in model.named_modules():
         state = vars(module)
@@ -51,8 +61,8 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
             bnb.read(module)  # undoes a repack
             state.setdefault("_nf4fuse_cpu_kernel", state[_CPU_KERNEL])
             state[_CPU_KERNEL] = False
-        if type(module) in FUSED and class_forward_runs(module):
-            _set_class(module, FUSED[type(module)])
+        if (fused := fused_class(type(module))) and class_forward_runs(module):
+            _set_class(module, fused)
             state["_nf4fuse_skipped"] = report.skipped.get(name)
     return report
 
@@ -60,25 +70,26 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
     _check_model(model)
-    from .modules import STOCK
+    from .modules import stock_class
 
     for name, module in model.named_modules():
         state = vars(module)
-        if type(module) in STOCK and not class_forward_runs(module):
+        stock = stock_class(type(module))
+        if type(module) is not stock and not class_forward_runs(module):
             message = f"{name} stays patched: it was given a forward that may call the patched one"
             warnings.warn(message, stacklevel=2)
             continue
         if "_nf4fuse_cpu_kernel" in state:
             state[_CPU_KERNEL] = state.pop("_nf4fuse_cpu_kernel")
-        if type(module) in STOCK:
-            _set_class(module, STOCK[type(module)])
+        if type(module) is not stock:
+            _set_class(module, stock)
             state.pop("_nf4fuse_skipped", None)
 
 
 def is_patched(model: nn.Module) -> bool:
-    from .modules import STOCK
+    from .modules import Fused
 
-    return any(type(module) in STOCK for module in model.modules())
+    return any(isinstance(module, Fused) for module in model.modules())
 
 
 def _check_model(model: object) -> None:
@@ -88,19 +99,26 @@ def _check_model(model: object) -> None:
 
 
 def _survey(model: nn.Module) -> Report:
-    from .modules import ATTENTIONS, FUSED, LINEARS, STOCK
+    from bitsandbytes.nn import Linear4bit
+
+    from .children import why_not_plain_lora
+    from .modules import FusedFamily, fused_class, stock_class
 
     report = Report()
     normally_dense = _normally_dense(model)
     for name, module in model.named_modules():
-        kind = STOCK.get(type(module), type(module))
-        if kind in FUSED and not class_forward_runs(module):
-            reason = "it has a forward of its own"
-        elif kind in FUSED:
-            reason = FUSED[kind].why_stock(module)
+        kind = stock_class(type(module))
+        fused = fused_class(kind)
+        is_attention = fused is not None and issubclass(fused, FusedFamily)
+        if is_attention or (fused and isinstance(module, Linear4bit)):
+            own_forward = not class_forward_runs(module)
+            reason = "it has a forward of its own" if own_forward else fused.why_stock(module)
+            if not reason:
+                (report.fused if is_attention else report.linears).append(name)
         elif bnb.is_adapter(module):
-            reason = "stock code computes its adapter"
-        elif isinstance(module, tuple(LINEARS)) or kind.__name__.endswith("Attention"):
+            quantized = isinstance(module.get_base_layer(), Linear4bit)  # type: ignore[operator]
+            reason = (cause := quantized and why_not_plain_lora(module)) and f"it {cause}"
+        elif isinstance(module, Linear4bit) or kind.__name__.endswith("Attention"):
             reason = f"{kind.__name__} is not supported"
         elif isinstance(module, nn.Linear) and module not in normally_dense:
             reason = f"it {why_not_nf4(module)}"
@@ -108,8 +126,6 @@ def _survey(model: nn.Module) -> Report:
             continue
         if reason:
             report.skipped[name] = reason
-        else:
-            (report.fused if kind in ATTENTIONS else report.linears).append(name)
     return report
 
 

@@ -11,7 +11,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def why_not_nf4(module: nn.Module) -> str | None:
     if bnb.is_adapter(module):
         return "has an adapter"
-    if type(module) is nn.Linear:
+    if isinstance(module, nn.Linear) and not hasattr(module, "compute_dtype"):
         return "is dense"
     reason = bnb.why_unreadable(module)
     return reason and f"is not NF4: {reason}"

@@ -1,4 +1,4 @@
-"""The public operations. Each validates its arguments and describes one projection."""
+"""`linear` and `fused_qkv`. Each describes one projection."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .autograd import project
-from .eager import never_traced
-from .errors import FLOAT_DTYPES, check_tensor, positive_int
-from .nf4 import NF4Weight
-from .projection import Rotary, Segment
+from ..autograd import project
+from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
+from ..nf4 import NF4Weight
+from ..positions import rotary_width
+from ..projection import Norm, Rotary, Segment
 
 
-@never_traced
 def linear(
     x: Tensor, weight: NF4Weight, bias: Tensor | None = None, *, backend: str | None = None
 ) -> Tensor:
@@ -37,7 +36,6 @@ def linear(
     return out.view(*x.shape[:-1], N)
 
 
-@never_traced
 def fused_qkv(
     x: Tensor,
     weight: NF4Weight | Sequence[NF4Weight],
@@ -69,6 +67,23 @@ def fused_qkv(
     Returns:
         q: [B, num_heads, T, D], and k and v: [B, num_kv_heads, T, D], in x's dtype.
     """
+    rotates = cos is not None or sin is not None
+    segments = describe_segments(x, weight, bias, num_heads, num_kv_heads, layout, rotates)
+    rotary = describe_rotary(x, segments[0].head_dim, cos, sin, rotary_dim, interleaved)
+    q, k, v = project(x, segments, rotary, backend)
+    return q, k, v
+
+
+def describe_segments(
+    x: Tensor,
+    weight: NF4Weight | Sequence[NF4Weight],
+    bias: Tensor | Sequence[Tensor | None] | None,
+    num_heads: int,
+    num_kv_heads: int | None,
+    layout: str,
+    rotates: bool,
+) -> list[Segment]:
+    """Validates these arguments of `fused_qkv`, and finds the rows of q, k and v."""
     check_tensor("x", x, FLOAT_DTYPES)
     if x.ndim != 3:
         raise ValueError(f"x must have shape [batch, tokens, hidden], got {tuple(x.shape)}")
@@ -79,16 +94,37 @@ def fused_qkv(
     if layout not in ("concat", "grouped"):
         raise ValueError(f"layout must be 'concat' or 'grouped', got {layout!r}")
 
-    rotates = cos is not None or sin is not None
     if isinstance(weight, NF4Weight):
-        segments = _split_single(x, weight, bias, H, G, layout, rotates)
-    elif layout == "grouped":
+        return _split_single(x, weight, bias, H, G, layout, rotates)
+    if layout == "grouped":
         raise ValueError("layout='grouped' describes a single weight, got a (q, k, v) triple")
-    else:
-        segments = _split_triple(x, weight, bias, H, G, rotates)
-    rotary = _rotary(x, segments[0].head_dim, cos, sin, rotary_dim, interleaved)
-    q, k, v = project(x, segments, rotary, backend)
-    return q, k, v
+    return _split_triple(x, weight, bias, H, G, rotates)
+
+
+def extend_epilogue(
+    x: Tensor, segment: Segment, addend: Tensor | None, clip: float | None, norm: Norm | None
+) -> Segment:
+    """Validates the steps that only the layers ask for, and adds them to the segment."""
+    if addend is None and clip is None and norm is None:
+        return segment
+    _check_operand("an adapter's output", addend, (*x.shape[:2], segment.weight.shape[0]), x)
+    if norm:
+        _check_operand("a norm's weight", norm.weight, (segment.head_dim,), x)
+        _check_operand("a norm's bias", norm.bias, (segment.head_dim,), x)
+    clip = None if clip is None else real("clip", clip, positive=True)
+    return segment._replace(addend=addend, clip=clip, norm=norm)
+
+
+def beside(x: Tensor, operand: Tensor | None) -> Tensor | None:
+    """The ops take a bias or a table in x's dtype or in float32."""
+    return operand if operand is None or operand.dtype is x.dtype else operand.float()
+
+
+def _check_operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+    if tensor is not None:
+        check_tensor(name, tensor, FLOAT_DTYPES, x.device)
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
 
 
 def _check_projection(x: Tensor, weight: object, bias: object, index: str) -> None:
@@ -165,7 +201,7 @@ def _check_triple(name: str, value: object, expected: str) -> None:
         raise ValueError(f"{name} must be {expected}, got {len(value)} items")
 
 
-def _rotary(
+def describe_rotary(
     x: Tensor,
     D: int,
     cos: Tensor | None,
@@ -179,9 +215,7 @@ def _rotary(
         return None
     if cos is None or sin is None:
         raise ValueError(f"cos and sin go together, got {'cos' if cos is None else 'sin'}=None")
-    R = D if rotary_dim is None else positive_int("rotary_dim", rotary_dim)
-    if R % 2 or R > D:
-        raise ValueError(f"rotary_dim must be even and at most the head size {D}, got {R}")
+    R = rotary_width(rotary_dim, D)
     B, T, _ = x.shape
     for name, table in (("cos", cos), ("sin", sin)):
         check_tensor(name, table, (x.dtype, torch.float32), x.device)

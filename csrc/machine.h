@@ -1,0 +1,38 @@
+// What an operation runs on.
+#pragma once
+
+#include "tensor.h"
+
+namespace nf4fuse {
+
+struct Weight;
+struct Job;
+struct Item;
+struct Scratch;
+struct Attention;
+struct AttentionJob;
+struct Block;
+struct BlockScratch;
+struct Span;
+
+// One instruction set's entry points.
+struct Kernels {
+  const char* name;
+  // job.h
+  void (*convert)(const Job& job, int64_t token, float* row);
+  void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
+  void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
+  // attention_job.h
+  Span (*scan_mask)(const Attention& attention, int64_t mask_row, float* buffer);
+  void (*attend_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
+  void (*merge_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
+};
+
+// No field changes a bit of any result.
+struct Machine {
+  const Kernels* kernels;
+  int threads;
+  bool winograd;  // trade half of the multiplies for additions (stages/product_tiled.h)
+};
+
+}  // namespace nf4fuse

@@ -1,0 +1,159 @@
+// Attention's two products, scores = q @ k.T and sums = weights @ v, from one register tile.
+//
+// A lane holds one output, which sums its terms in ascending order. No sum runs across a vector,
+// so the bits do not depend on the vectors' width.
+#pragma once
+
+#include "attention_job.h"
+#include "stages/numbers.h"
+
+namespace nf4fuse {
+namespace {
+
+constexpr int kTileVectors = 4;
+
+// The right operand: row i of it is some vectors at data + i * stride.
+template <class Format>
+struct Strip {
+  const typename Format::Stored* data;
+  int64_t stride;
+};
+
+// Memory to ask for while multiplying: kBytes at each step, from `next` on. It need not exist.
+struct Ahead {
+  const void* next;
+  int64_t stride;  // in bytes
+};
+
+// c[r] = the sum of a[r][i] * b[i], for i in [first, end).
+struct Product {
+  const float* a;
+  int64_t a_stride;
+  float* c;
+  int64_t c_stride;
+  int64_t first, end;
+};
+
+template <class Isa, int Rows, int Vectors, class Format>
+void multiply_registers(const Product& p, const Strip<Format>& b, int rows, int vectors,
+                        Ahead ahead) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply_registers<Isa, Rows - 1, Vectors>(p, b, rows, vectors, ahead);
+  }
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) {
+      return multiply_registers<Isa, Rows, Vectors - 1>(p, b, rows, vectors, ahead);
+    }
+  }
+  using Float = typename Isa::Float;
+  constexpr int kBytes = Vectors * Isa::kLanes * sizeof(*b.data);
+  Float sums[Rows][Vectors] = {};
+  const float* a = p.a + p.first;
+  const auto* from = b.data + p.first * b.stride;
+  const auto step = [&] {
+    Float factors[Rows];
+    NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) factors[r] = Isa::broadcast(a[r * p.a_stride]);
+    NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
+      const Float values = Isa::pin(Isa::widen(Format{}, from + v * Isa::kLanes));
+      NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) {
+        sums[r][v] = Isa::fma(factors[r], values, sums[r][v]);
+      }
+    }
+    a++;
+    from += b.stride;
+  };
+  if (ahead.next) {
+    for (int64_t i = p.first; i < p.end; i++) {
+      NF4FUSE_UNROLL for (int at = 0; at < kBytes; at += 64) {
+        prefetch(ahead.next, i * ahead.stride + at);
+      }
+      step();
+    }
+  } else {
+    _Pragma("GCC unroll 2") for (int64_t i = p.first; i < p.end; i++) step();
+  }
+  float* const c = p.c;
+  const int64_t c_stride = p.c_stride;
+  NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) {
+    NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
+      Isa::store(c + r * c_stride + v * Isa::kLanes, sums[r][v]);
+    }
+  }
+}
+
+// At most Isa::kFloatRows rows, and kTileVectors vectors of columns.
+template <class Isa, class Format>
+NF4FUSE_INLINE void multiply(const Product& p, const Strip<Format>& b, int rows, int columns,
+                             Ahead ahead) {
+  const int vectors = (columns + Isa::kLanes - 1) / Isa::kLanes;
+  multiply_registers<Isa, Isa::kFloatRows, kTileVectors>(p, b, rows, vectors, ahead);
+}
+
+// Some consecutive keys or values of one kv head.
+struct Rows {
+  const Tensor& tensor;
+  int64_t offset;  // of the first
+  int count;
+
+  template <class Format>
+  const typename Format::Stored* data() const {
+    return static_cast<const typename Format::Stored*>(tensor.data) + offset;
+  }
+};
+
+// Writes `columns` floats of each row, from column `first`, and zeros up to a whole vector.
+template <class Isa>
+void widen_rows(const Rows& rows, int64_t first, int64_t columns, float* to, int64_t to_stride) {
+  const int64_t across = rows.tensor.stride[3], down = rows.tensor.stride[2];
+  const int64_t whole = across == 1 ? columns / Isa::kLanes * Isa::kLanes : 0;
+  with_format(rows.tensor.dtype, [&](auto format) {
+    const auto* from = rows.data<decltype(format)>() + first * across;
+    for (int r = rows.count; r > 0; r--, from += down, to += to_stride) {
+      int64_t i = 0;
+      for (; i < whole; i += Isa::kLanes) Isa::store(to + i, Isa::widen(format, from + i));
+      for (; i < columns; i++) to[i] = format.widen(from[i * across]);
+      for (; i % Isa::kLanes; i++) to[i] = 0;
+    }
+  });
+}
+
+// Up to kLanes rows of `words` 32-bit words become a vector a word, or two if it holds bfloat16.
+template <class Isa, bool Pairs>
+NF4FUSE_INLINE void transpose_words(const void* from, int64_t stride, int rows, int64_t words,
+                                    float* to) {
+  constexpr int kStrip = kTileVectors * Isa::kLanes;
+  using Float = typename Isa::Float;
+  const auto* bytes = static_cast<const uint8_t*>(from);
+  for (int64_t word = 0; word < words; word += 4, bytes += 16) {
+    typename Isa::Int r[4];
+    NF4FUSE_UNROLL for (int j = 0; j < 4; j++) r[j] = Isa::load_rows(bytes, stride, j, rows);
+    Isa::transpose(r);
+    NF4FUSE_UNROLL for (int j = 0; j < 4; j++, to += Pairs ? 2 * kStrip : kStrip) {
+      if (Pairs) Isa::store(to, bit_cast<Float>(r[j] << 16));
+      Isa::store(to + Pairs * kStrip, bit_cast<Float>(Pairs ? r[j] >> 16 << 16 : r[j]));
+    }
+  }
+}
+
+// Fills scratch.strip, [D][kTileVectors * kLanes], with up to that many keys: one in each lane.
+template <class Isa>
+void transpose_keys(const Rows& keys, int64_t width, const BlockScratch& scratch) {
+  const Tensor& k = keys.tensor;
+  const int64_t D = k.shape[3], stride = k.stride[2];
+  const bool in_place = k.stride[3] == 1 && D % 8 == 0;
+  for (int first = 0; first < keys.count; first += Isa::kLanes) {
+    const Rows rows{k, keys.offset + first * stride, least(Isa::kLanes, keys.count - first)};
+    float* to = scratch.strip + first;
+    if (in_place && k.dtype == DType::kFloat32) {
+      transpose_words<Isa, false>(rows.data<Float32>(), 4 * stride, rows.count, D, to);
+    } else if (in_place && k.dtype == DType::kBFloat16) {
+      transpose_words<Isa, true>(rows.data<BFloat16>(), 2 * stride, rows.count, D / 2, to);
+    } else {
+      widen_rows<Isa>(rows, 0, D, scratch.staged, width);
+      transpose_words<Isa, false>(scratch.staged, 4 * width, rows.count, D, to);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nf4fuse

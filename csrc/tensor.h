@@ -1,0 +1,18 @@
+// How every operation of the CPU back end is given its data.
+#pragma once
+
+#include <cstdint>
+
+namespace nf4fuse {
+
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool };  // only a mask may be kBool
+
+// A strided view. Strides count elements; data is null where an optional tensor is absent.
+struct Tensor {
+  void* data;
+  DType dtype;
+  int64_t shape[4];
+  int64_t stride[4];
+};
+
+}  // namespace nf4fuse

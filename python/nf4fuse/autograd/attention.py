@@ -1,0 +1,69 @@
+"""The kernel computes the result. The backward pass computes it again in PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import Backend
+from ..eager import active_transform, learns
+from ..reference import attention as twin
+from ..scoring import Scoring, new_output
+from .choice import choose
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend_name: str | None) -> Tensor:
+    transform = active_transform()
+    backend = choose(backend_name, q, transform)
+    inputs = q, k, v, scoring.mask, scoring.bias, scoring.slopes
+    if transform or not q.numel() or not learns(inputs):
+        return _forward(backend, q, k, v, scoring)
+    if torch.compiler.is_compiling():  # it cannot trace a backward pass that calls autograd
+        return torch.cat([part for _, part in _in_pytorch(q, k, v, scoring)], 2)
+    out: Tensor = _Attention.apply(backend, scoring, *inputs)
+    return out
+
+
+def _forward(backend: Backend, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    out = new_output(q)
+    backend.attend(q, k, v, scoring, out)
+    return out
+
+
+def _in_pytorch(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Iterator[tuple[slice, Tensor]]:
+    """The result of some queries at a time."""
+    if scoring.softcap or scoring.slopes is not None or not k.shape[2]:
+        for queries in twin.query_slices(q, k):
+            yield queries, twin.weigh(twin.weights(q, k, scoring, queries), v).to(q.dtype)
+    else:
+        yield slice(None), twin.through_sdpa(q, k, v, scoring)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, scoring: Scoring, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        # A cache moves its length on in place. The tensors are autograd's alone to keep.
+        length = scoring.length.clone() if isinstance(scoring.length, Tensor) else scoring.length
+        ctx.scoring = scoring._replace(length=length, mask=None, bias=None, slopes=None)
+        return _forward(backend, inputs[0], inputs[1], inputs[2], scoring)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+        twice = torch.is_grad_enabled()
+        totals: dict[int, Tensor] = {}
+        with torch.enable_grad():
+            # Views, so that a tensor that was passed twice gets each of its gradients once.
+            inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            q, k, v, mask, bias, slopes = inputs
+            scoring = ctx.scoring._replace(mask=mask, bias=bias, slopes=slopes)
+            for queries, out in _in_pytorch(q, k, v, scoring):
+                sources = [inputs[i] for i in wanted]
+                parts = torch.autograd.grad(out, sources, grad[:, :, queries], create_graph=twice)
+                for i, part in zip(wanted, parts, strict=True):
+                    totals[i] = totals[i] + part.float() if i in totals else part
+        return None, None, *(totals.get(i) for i in range(len(inputs)))

@@ -1,0 +1,19 @@
+"""The back end for a call, given what torch is doing around it."""
+
+import torch
+from torch import Tensor
+
+from .. import backends, compiled, reference
+from ..backends import Backend
+from ..errors import warn_of_reference
+
+
+def choose(name: str | None, x: Tensor, unsupported: str | None) -> Backend:
+    """With something unsupported it is the reference, every step of which torch can follow."""
+    if torch.compiler.is_compiling():  # where a warning would break the graph
+        return reference if unsupported else compiled.Deferred(name)
+    backend = backends.choose(name, x)
+    if unsupported and backend is not reference:
+        warn_of_reference(f"the kernels do not support {unsupported}")
+        return reference
+    return backend

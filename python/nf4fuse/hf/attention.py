@@ -1,0 +1,169 @@
+"""The one attention layer behind every family: it computes what the stock module would."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..autograd import attend
+from ..cache import Cached, project_through
+from ..errors import FLOAT_DTYPES
+from ..nf4 import NF4Weight
+from ..ops.attention import describe_scoring
+from ..ops.projection import beside, describe_rotary, describe_segments, extend_epilogue
+from ..reference import attention as reference
+from . import children
+from .caches import ModelCache
+from .children import cast
+from .families import Arguments, Family
+
+# What a family's forward names itself, and so never hands to an attention function.
+_OWN = ("hidden_states", "position_embeddings", "attention_mask", "cache")
+
+
+def why_stock(module: Any, family: Family) -> str | None:
+    found = module._modules
+    for name in family.qkv:
+        if reason := children.why_projection_is_called(found[name]):
+            return f"{name} {reason}"
+    for name in family.norms:
+        if name in found and (reason := children.why_norm_is_called(found[name])):
+            return f"{name} {reason}"
+    if module.training and family.keywords is None and family.dropout(module):
+        return "it is training with attention dropout"
+    return family.why_not(module) if family.why_not else None
+
+
+def forward(module: Any, family: Family, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
+    hidden, cache = arguments["hidden_states"], arguments.get("cache")
+    keywords = {name: value for name, value in arguments.items() if name not in _OWN}
+    if cache is not None:
+        cache = ModelCache(cache, module.layer_idx, hidden.dtype, keywords)
+    q, cached = _project(module, family, arguments, cache)
+
+    function = None  # eager
+    if family.keywords is not None:
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, None)
+    if _is_ours(module, family, function, keywords, q):
+        heads, weights = _attend(module, family, arguments, q, cached, function is None)
+    else:
+        heads, weights = _delegate(module, family, function, arguments, keywords, q, cached)
+    out = getattr(module, family.out)(heads.flatten(2))
+    return family.after(module, arguments, out) if family.after else out, weights
+
+
+def _project(
+    module: Any, family: Family, arguments: Arguments, cache: ModelCache | None
+) -> tuple[Tensor, Cached]:
+    hidden, found = arguments["hidden_states"], module._modules
+    parts = [children.read_projection(found[name], hidden) for name in family.qkv]
+    x = children.for_compute(hidden, parts[0][0])
+    weights = [NF4Weight.from_bitsandbytes(layer) for layer, _ in parts]
+    biases = [beside(x, layer.bias) for layer, _ in parts]
+    D, group = getattr(module, family.head_dim), vars(module).get("num_key_value_groups", 1)
+    G = sum([weight.shape[0] for weight in weights]) // (D * (group + 2))
+
+    tables, rotary = family.tables(module, arguments), None
+    weight, bias = (weights[0], biases[0]) if len(parts) == 1 else (weights, biases)
+    segments = describe_segments(x, weight, bias, G * group, G, family.layout, tables is not None)
+    if tables is not None:
+        cos, sin = beside(x, tables[0]), beside(x, tables[1])
+        rotary = describe_rotary(x, D, cos, sin, 2 * tables[0].shape[-1], family.interleaved)
+    clip = (getattr(module, family.clip) or None) if family.clip else None
+    for i, segment in enumerate(segments):
+        norm = children.read_norm(found.get(family.norms[i])) if i < len(family.norms) else None
+        segments[i] = extend_epilogue(x, segment, parts[i % len(parts)][1], clip, norm)
+
+    q, (k, v, length) = project_through(cache, x, segments, rotary, None)
+    return cast(q, hidden.dtype), Cached(cast(k, hidden.dtype), cast(v, hidden.dtype), length)
+
+
+def _is_ours(module: Any, family: Family, function: Any, keywords: Arguments, q: Tensor) -> bool:
+    """Our kernel stands in for eager and sdpa. Whoever chose another function gets that one."""
+    if family.keywords is None:
+        return True
+    if (module.training and family.dropout(module)) or q.dtype not in FLOAT_DTYPES:
+        return False
+    if function is sdpa_attention_forward:
+        refused = _SDPA_REFUSES_SOFTCAP and family.softcap and getattr(module, family.softcap)
+        return not refused and keywords.get("position_bias") is None
+    return function is None
+
+
+def _attend(
+    module: Any, family: Family, arguments: Arguments, q: Tensor, cached: Cached, eager: bool
+) -> tuple[Tensor, Tensor | None]:
+    """[B, T, heads, D], and the weights if the stock module's would be looked at."""
+    (k, v, length), mask = cached, arguments.get("attention_mask")
+    causal, softcap = False, None
+    if mask is None:
+        length = None
+        if not eager and q.shape[2] > 1:
+            asked = arguments.get("is_causal")
+            causal = bool(module.is_causal if asked is None else asked)
+            length = q.shape[2] if causal else None  # a static cache has more keys than that
+    elif family.mask_hides:
+        mask = ~mask
+    elif eager and mask.dtype not in FLOAT_DTYPES:  # it is added, whatever it is
+        mask = mask.float()
+    if eager and family.softcap:  # the sdpa of older transformers drops it
+        softcap = getattr(module, family.softcap)
+    bias = family.bias(module, arguments, k.shape[2]) if family.bias else None
+
+    dtype = q.dtype
+    if torch.is_autocast_enabled(q.device.type) and dtype is not torch.float64:
+        dtype = torch.get_autocast_dtype(q.device.type)
+    narrow = torch.float32 if dtype is torch.float64 else dtype
+    q, k, v, bias = cast(q, narrow), cast(k, narrow), cast(v, narrow), beside(q, bias)
+    scale = getattr(module, family.scale)
+    scoring = describe_scoring(q, k, v, mask, bias, causal, None, None, softcap, scale, length)
+
+    weights = None
+    if eager and _wants_weights(module, arguments):
+        weights = cast(reference.weights(q, k, scoring), dtype)
+        if weights.requires_grad:  # then they must lie on the output's path
+            return cast(reference.weigh(weights.float(), v), dtype).transpose(1, 2), weights
+    return cast(attend(q, k, v, scoring, None), dtype).transpose(1, 2), weights
+
+
+def _wants_weights(module: Any, arguments: Arguments) -> bool:
+    """A hook may look at them, but for the idle ones that transformers leaves behind."""
+    config = vars(module).get("config")
+    if arguments.get("output_attentions", config is not None and config.output_attentions):
+        return True
+    if hasattr(arguments.get("position_bias"), "_nf4fuse_output_attentions"):
+        return True
+    names = [getattr(hook, "__name__", None) for hook in module._forward_hooks.values()]
+    return any(name != "output_capturing_hook" for name in names)
+
+
+def _delegate(
+    module: Any,
+    family: Family,
+    function: Any,
+    arguments: Arguments,
+    keywords: Arguments,
+    q: Tensor,
+    cached: Cached,
+) -> tuple[Tensor, Tensor | None]:
+    assert family.keywords is not None
+    function = function or module._eager_attention
+    dropout = family.dropout(module) if module.training else 0.0
+    keywords = keywords | family.keywords(module) | {"dropout": dropout, "scaling": module.scaling}
+    mask = arguments.get("attention_mask")
+    heads, weights = function(module, q, cached.keys, cached.values, mask, **keywords)
+    return heads.reshape(q.shape[0], q.shape[2], -1, q.shape[3]), weights
+
+
+def _sdpa_refuses_softcap() -> bool:
+    one = torch.ones(1, 1, 1, 1, device="cpu")
+    try:
+        sdpa_attention_forward(torch.nn.Module(), one, one, one, None, softcap=1.0)
+    except ValueError:
+        return True
+    return False
+
+
+_SDPA_REFUSES_SOFTCAP = _sdpa_refuses_softcap()
