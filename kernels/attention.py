@@ -35,6 +35,7 @@ class Heads(NamedTuple):
     head_dim: int
     width: int  # head_dim, rounded up to a power of two
     causal: bool
+    alibi: bool
     window: int | None
     softcap: float | None
     mask_floor: float | None  # at which a float mask hides
@@ -46,6 +47,17 @@ class Rows(NamedTuple):
     batch: tl.tensor
     head: tl.tensor
     token: tl.tensor
+
+
+class Work(NamedTuple):
+    """What stays the same while a program walks its keys."""
+
+    queries: tl.tensor  # [ROWS, WIDTH]
+    positions: tl.tensor  # [ROWS, 1], like the next two
+    scale: tl.tensor
+    slopes: tl.tensor
+    rows: Rows
+    kv_head: tl.tensor
 
 
 @triton.jit
@@ -63,66 +75,106 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_offsets(
+    x: tl.tuple, rows: tl.tuple, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    offs = tl.arange(0, KEYS)[None, :]
+    # Added in this order, a thread needs one address a row, and not one a key.
+    pointers = row_pointers(x, rows) + start.to(tl.int64) * x.d + offs.to(tl.int64) * x.d
+    return tl.load(pointers, offs < end - start, 0).to(tl.float32)
+
+
+@triton.jit
 def hide_and_add(
-    scores: tl.tensor, mask: tl.tuple, bias: tl.tuple, rows: tl.tuple, keys: tl.tensor,
-    positions: tl.tensor, end: tl.tensor, HEADS: tl.constexpr,
+    scores: tl.tensor, work: tl.tuple, mask: tl.tuple, bias: tl.tuple, start: tl.tensor,
+    end: tl.tensor, HEADS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """scores is [ROWS, KEYS], and keys [1, KEYS]."""
-    exists = keys < end
-    visible = tl.broadcast_to(exists, scores.shape)
-    if HEADS.causal:
-        visible &= keys <= positions
+    """scores is [ROWS, KEYS], for the keys from `start` on."""
+    KEYS: tl.constexpr = scores.shape[1]
+    keys = start + tl.arange(0, KEYS)[None, :]
+    visible = keys < (tl.minimum(work.positions + 1, end) if HEADS.causal else end)
     if HEADS.window is not None:
-        visible &= positions - keys < HEADS.window
+        visible = visible & (work.positions - keys < HEADS.window)
     if bias is not None:
-        added = tl.load(row_pointers(bias, rows) + keys.to(tl.int64) * bias.d, exists, 0)
-        scores += added.to(tl.float32)
-        visible &= ~(added.to(tl.float32) == HIDDEN)
+        added = load_offsets(bias, work.rows, start, end, KEYS)
+        scores = tl.where(added == HIDDEN, HIDDEN, scores + added)
     if mask is not None:
-        shown = tl.load(row_pointers(mask, rows) + keys.to(tl.int64) * mask.d, exists, 0)
+        shown = load_offsets(mask, work.rows, start, end, KEYS)
         if HEADS.mask_floor is None:
-            visible &= shown != 0
+            scores = tl.where(shown == 0, HIDDEN, scores)
         else:
-            scores += shown.to(tl.float32)
-            visible &= ~(shown.to(tl.float32) <= HEADS.mask_floor)
+            scores = tl.where(shown <= HEADS.mask_floor, HIDDEN, scores + shown)
     return tl.where(visible, scores, HIDDEN)
 
 
 @triton.jit
-def walk(
-    state: tl.tuple, queries: tl.tensor, k_ptr: tl.tensor, v_ptr: tl.tensor, k: tl.tuple,
-    v: tl.tuple, mask: tl.tuple, bias: tl.tuple, slopes: tl.tensor, rows: tl.tuple,
-    positions: tl.tensor, scale: tl.tensor, first: tl.tensor, end: tl.tensor,
-    EDGE: tl.constexpr, HEADS: tl.constexpr, TILES: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Takes keys [first, end) into the softmax. Without EDGE, every row sees all of every tile."""
-    KEYS: tl.constexpr = TILES.keys
+def load_keys(
+    x: tl.tuple, work: tl.tuple, keys: tl.tensor, end: tl.tensor,
+    MODE: tl.constexpr, HEADS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[KEYS, WIDTH], of the keys or the values."""
     WIDTH: tl.constexpr = HEADS.width
-    top, total, acc = state
     dims = tl.arange(0, WIDTH)[None, :]
-    for start in tl.range(bound(first), bound(end), KEYS, num_stages=TILES.stages):
-        keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        at, live = keys[:, None].to(tl.int64), dims < HEADS.head_dim
-        if EDGE:
-            live &= (keys < end)[:, None]
-        key_rows = tl.load(k_ptr + at * k.t + dims.to(tl.int64) * k.d, live, 0)
-        values = tl.load(v_ptr + at * v.t + dims.to(tl.int64) * v.d, live, 0)
-        scores = dot(queries, tl.trans(key_rows)) * scale
+    live = dims < HEADS.head_dim
+    if MODE != "inner":
+        live = live & (keys < end)[:, None]
+    head_ptr = x.ptr + work.rows.batch * x.b + work.kv_head * x.h
+    return tl.load(head_ptr + keys[:, None].to(tl.int64) * x.t + dims.to(tl.int64) * x.d, live, 0)
+
+
+@triton.jit
+def walk(
+    state: tl.tuple, work: tl.tuple, k: tl.tuple, v: tl.tuple, mask: tl.tuple, bias: tl.tuple,
+    first: tl.tensor, end: tl.tensor, MODE: tl.constexpr, HEADS: tl.constexpr, TILES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Takes keys [first, end) into the softmax.
+
+    MODE is "inner" where every row sees all of every tile, or else "edge" or "careful".
+    """
+    KEYS: tl.constexpr = 16 if MODE == "careful" else TILES.keys
+    STAGES: tl.constexpr = 1 if MODE == "careful" else TILES.stages
+    top, total, acc = state
+    for step in tl.range(bound(first // KEYS), bound(tl.cdiv(end, KEYS)), num_stages=STAGES):
+        start = step * KEYS
+        keys = start + tl.arange(0, KEYS)
+        scores = (
+            dot(work.queries, tl.trans(load_keys(k, work, keys, end, MODE, HEADS))) * work.scale
+        )
         if HEADS.softcap is not None:
             scores = tanh(scores * (1 / HEADS.softcap)) * HEADS.softcap
-        if slopes is not None:
-            scores += slopes * (keys[None, :] - positions).to(tl.float32)
-        if EDGE:
-            # A hidden value's weight is 0, but 0 times NaN is NaN. So a NaN or an infinity moves
-            # from the value to its key's score, where hiding removes it.
+        if HEADS.alibi:
+            scores += work.slopes * (keys[None, :] - work.positions).to(tl.float32)
+        values = load_keys(v, work, keys, end, MODE, HEADS)
+        if MODE == "careful":  # a NaN or an infinity moves from the value to its key's score
             zeros = values.to(tl.float32) * 0
             scores += tl.sum(zeros, 1)[None, :]
             values = tl.where(zeros == 0, values, tl.zeros_like(values))
-            scores = hide_and_add(scores, mask, bias, rows, keys[None, :], positions, end, HEADS)
+        if MODE != "inner":
+            scores = hide_and_add(scores, work, mask, bias, start, end, HEADS)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, keep = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
         top, total = new_top, total * keep + tl.sum(weights, 1)
         acc = dot(round_to(weights, values.dtype), values, acc * keep[:, None])
+    return top, total, acc
+
+
+@triton.jit
+def softmax(
+    work: tl.tuple, k: tl.tuple, v: tl.tuple, mask: tl.tuple, bias: tl.tuple, first: tl.tensor,
+    seen_by_all: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Each row's top score, its total weight and its weighted values, over keys [first, end)."""
+    ROWS: tl.constexpr = TILES.rows
+    zeros = tl.zeros((ROWS,), tl.float32)
+    empty = zeros + LOWEST, zeros, tl.zeros(work.queries.shape, tl.float32)
+    state, middle = empty, first
+    if mask is None and bias is None and HEADS.window is None:
+        middle = tl.maximum(seen_by_all, first) // TILES.keys * TILES.keys
+        state = walk(state, work, k, v, mask, bias, first, middle, "inner", HEADS, TILES)
+    top, total, acc = walk(state, work, k, v, mask, bias, middle, end, "edge", HEADS, TILES)
+    # A hidden value has a weight of 0, but 0 times NaN is NaN. That is rare, so start again.
+    if tl.max(tl.where(acc * 0 == 0, 0, 1)) > 0:
+        top, total, acc = walk(empty, work, k, v, mask, bias, first, end, "careful", HEADS, TILES)
     return top, total, acc
 
 
@@ -162,12 +214,10 @@ def attention_kernel(
     row = tl.minimum(numbers, count - 1)
     rows = Rows(batch, kv_head * HEADS.group + row % HEADS.group, (row // HEADS.group).to(tl.int64))
 
-    acc = tl.zeros((ROWS, WIDTH), tl.float32)
     length = S
-    if length_ptr is not None:  # the host never saw it, so a wrong one gives NaN
+    if length_ptr is not None:
         asked = tl.load(length_ptr)
         length = tl.minimum(tl.maximum(asked, 0), S).to(tl.int32)
-        acc += tl.where(asked == length, 0.0, float("nan"))
     positions = length - T + row // HEADS.group
     earliest = length - T + first_row // HEADS.group
 
@@ -184,21 +234,12 @@ def attention_kernel(
     queries = tl.load(row_pointers(q, rows) + dims.to(tl.int64) * q.d, dims < HEADS.head_dim, 0)
     # An infinity becomes NaN, or scores of minus infinity would pass for hidden keys.
     scale += tl.sum(queries.to(tl.float32) * 0, 1)[:, None]
-    slopes = None if slopes_ptr is None else tl.load(slopes_ptr + rows.head)
-    k_ptr, v_ptr = k.ptr + batch * k.b + kv_head * k.h, v.ptr + batch * v.b + kv_head * v.h
-    state = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32), acc
-    if mask is None and bias is None and HEADS.window is None:
-        seen_by_all = tl.minimum(end, earliest + 1) if HEADS.causal else end
-        middle = tl.maximum(seen_by_all, first) // KEYS * KEYS
-        state = walk(
-            state, queries, k_ptr, v_ptr, k, v, mask, bias, slopes, rows, positions, scale,
-            first, middle, False, HEADS, TILES,
-        )  # fmt: skip
-        first = middle
-    top, total, acc = walk(
-        state, queries, k_ptr, v_ptr, k, v, mask, bias, slopes, rows, positions, scale,
-        first, end, True, HEADS, TILES,
-    )  # fmt: skip
+    slopes = tl.load(slopes_ptr + rows.head) if HEADS.alibi else scale
+    work = Work(queries, positions, scale, slopes, rows, kv_head)
+    seen_by_all = tl.minimum(end, earliest + 1) if HEADS.causal else end
+    top, total, acc = softmax(work, k, v, mask, bias, first, seen_by_all, end, HEADS, TILES)
+    if length_ptr is not None:  # the host never saw it, so a wrong one gives NaN
+        acc = tl.where(asked == length, acc, float("nan"))
 
     live = numbers < count
     if partials_ptr is None:

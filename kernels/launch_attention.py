@@ -26,8 +26,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
         mask = mask.view(torch.uint8)
 
     width, rows = max(16, 1 << (D - 1).bit_length()), T * H // G
-    heads = Heads(G, H // G, D, width, causal, window, softcap, floor)
-    tile = tiles.for_attention(rows, width, q.dtype, target.current(q.device))
+    heads = Heads(G, H // G, D, width, causal, slopes is not None, window, softcap, floor)
+    masked = mask is not None or bias is not None
+    tile = tiles.for_attention(rows, width, masked, q.dtype, target.current(q.device))
     programs = B * G * -(-rows // tile.rows)
     splits = tiles.key_splits(programs, T, min(S, window or S) if causal else S)
     partials = (

@@ -86,15 +86,18 @@ def for_heads(slots: int) -> Tiles:
 
 
 @functools.lru_cache(maxsize=1024)
-def for_attention(rows: int, width: int, dtype: torch.dtype, target: Target) -> AttentionTiles:
-    """Tiles for a kv head with that many queries. Wide heads leave less shared memory for keys."""
+def for_attention(
+    rows: int, width: int, masked: bool, dtype: torch.dtype, target: Target
+) -> AttentionTiles:
+    """Tiles for a kv head with that many queries, as large as the registers allow."""
     registers = 255 if target.backend == "cuda" else None
     if not target.has_tensor_cores(dtype):  # operands pass through registers
-        return AttentionTiles(4 if rows <= 4 else 16, 16, 8 if width > 64 else 4, 1, registers)
-    keys = 64 if width <= 128 else 32
+        most = 16 if width <= 128 else 4
+        return AttentionTiles(4 if rows <= 4 else most, 16, 8 if width > 64 else 4, 1, registers)
     if rows <= 16:
-        return AttentionTiles(16, keys, registers=registers)
-    return AttentionTiles(64, keys, 8 if width > 128 else 4, registers=registers)
+        return AttentionTiles(16, 64 if width <= 128 else 32, registers=registers)
+    keys = 32 if masked or width > 128 else 64
+    return AttentionTiles(64, keys, 8 if width > 128 and registers else 4, registers=registers)
 
 
 def key_splits(programs: int, tokens: int, keys: int) -> int:

@@ -1,3 +1,5 @@
+import copy
+import functools
 import importlib.util
 import os
 from typing import NamedTuple
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 import background
-from nf4fuse import cpu
+from nf4fuse import cpu, patch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_GPU = torch.cuda.is_available()
@@ -85,6 +87,27 @@ def _seed():
 @pytest.fixture(scope="session")
 def bnb():
     return pytest.importorskip("bitsandbytes", reason="needs bitsandbytes: install nf4fuse[hf]")
+
+
+@pytest.fixture(scope="session")
+def stock_and_patched(tmp_path_factory):
+    """Gives two fresh copies of a miniature model, by its name in tiny.CONFIGS."""
+    import tiny
+
+    @functools.cache
+    def build(name, device, **options):
+        return tiny.stock(
+            tiny.save_model(tmp_path_factory.mktemp(name), name), device=device, **options
+        )
+
+    def pair(name, device="cpu", **options):
+        if tiny.OLD_TRANSFORMERS and name.startswith(tiny.OLD_CODE):
+            pytest.skip("this family's attention is fused on newer transformers only")
+        stock, ours = (copy.deepcopy(build(name, device, **options)) for _ in range(2))
+        assert len(patch(ours, strict=True).fused) == 2
+        return stock, ours
+
+    return pair
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,18 @@ import pytest
 import torch
 
 import contract
-from nf4fuse import FallbackWarning, NF4Weight, linear, load, patch
-from tiny import add_lora, distance, logits, nf4, save_llama, stock, transformers
+from nf4fuse import NF4Weight, linear, load, patch
+from tiny import (
+    OLD_TRANSFORMERS,
+    add_lora,
+    distance,
+    logits,
+    nf4,
+    save_llama,
+    save_model,
+    stock,
+    transformers,
+)
 
 TEXT = "The Eiffel Tower is in the city of Paris, where it was built for the fair of 1889. It is"
 
@@ -38,13 +48,23 @@ def test_a_quantized_checkpoint_is_taken_as_it_is(tmp_path):
     assert distance(logits(model), logits(saved)) < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:part of the model" if OLD_TRANSFORMERS else "error:part")
+def test_falcon_is_quantized_and_can_be_saved_and_loaded_again(tmp_path):
+    folder = save_model(tmp_path / "float", "falcon-new")
+    model = load(folder)
+    assert type(model) is transformers.FalconForCausalLM
+    assert len(patch(model).linears) == 8
+    assert distance(logits(model), logits(stock(folder))) < 1e-3
+    model.save_pretrained(tmp_path / "nf4")
+    assert torch.equal(logits(load(tmp_path / "nf4")), logits(model))
+
+
 @pytest.mark.parametrize("as_model", [False, True])
 def test_an_adapter(tmp_path, as_model):
     base, adapter = save_llama(tmp_path / "base"), tmp_path / "adapter"
     tuned = add_lora(stock(base))
     tuned.save_pretrained(adapter)
-    with pytest.warns(FallbackWarning, match="adapter"):
-        model = load(adapter) if as_model else load(base, adapter=adapter)
+    model = load(adapter) if as_model else load(base, adapter=adapter)
     assert distance(logits(model), logits(tuned)) < 1e-3
     with pytest.raises(ValueError, match="an adapter itself"):
         load(adapter, adapter=adapter)

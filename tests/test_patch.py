@@ -8,20 +8,19 @@ from unittest import mock
 import pytest
 import torch
 
-from nf4fuse import FallbackWarning, backends, cpu, patch, unpatch
+from nf4fuse import FallbackWarning, cpu, patch, unpatch
 from tiny import (
     ATTENTIONS,
+    CLOSE,
     TOKENS,
-    add_lora,
     distance,
     logits,
     nf4,
     save_llama,
+    save_model,
     stock,
     transformers,
 )
-
-CLOSE = 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -49,19 +48,6 @@ def test_every_nf4_layer_runs_on_our_kernels(model, folder):
     assert distance(logits(model), expected) < CLOSE
     assert patch(model) == report
     assert launches(other) == []
-
-
-@pytest.mark.triton
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_model_on_the_triton_kernels(folder, triton_device, monkeypatch, nested):
-    model = stock(folder, nf4(bnb_4bit_use_double_quant=nested), device=triton_device)
-    expected = logits(model, TOKENS[:1]), model.generate(TOKENS.to(triton_device), max_new_tokens=2)
-    choose = backends.choose
-    monkeypatch.setattr(backends, "choose", lambda _, x: choose("triton", x))
-    patch(model, strict=True)
-    assert distance(logits(model, TOKENS[:1]), expected[0]) < CLOSE
-    if triton_device == "cuda":  # too slow to interpret
-        assert torch.equal(model.generate(TOKENS.cuda(), max_new_tokens=2), expected[1])
 
 
 def test_unpatch_leaves_a_module_that_was_wrapped_since(model):
@@ -150,64 +136,6 @@ def test_rope_scaling_in_prefill_and_decode(tmp_path, kind):
     assert distance(run(model), run(stock(tmp_path))) < CLOSE
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
-def test_generate(model, options):
-    expected = model.generate(TOKENS, max_new_tokens=6, **options)
-    patch(model)
-    assert torch.equal(model.generate(TOKENS, max_new_tokens=6, **options), expected)
-
-
-def test_attention_weights_are_still_reported(folder):
-    model = stock(folder, attn_implementation="eager")
-    expected = model(TOKENS, output_attentions=True).attentions
-    patch(model, strict=True)
-    assert distance(model(TOKENS, output_attentions=True).attentions[1], expected[1]) < CLOSE
-
-
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_gradients(model, checkpointing):
-    def gradient():
-        model.zero_grad()
-        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
-        return model.model.embed_tokens.weight.grad
-
-    if checkpointing:
-        model.train().gradient_checkpointing_enable()
-    expected = gradient()
-    patch(model, strict=True)
-    assert distance(gradient(), expected) < 3 * CLOSE
-
-
-def test_torch_compile(model):
-    patch(model)
-    assert distance(logits(torch.compile(model, backend="aot_eager")), logits(model)) < CLOSE
-
-
-def test_an_adapter_from_before_the_patch_is_kept_and_named(model, folder):
-    base = logits(model)
-    model = add_lora(model)
-    expected = logits(model)
-    report = patch(model)
-    assert report.fused == []
-    assert report.skipped[f"base_model.model.{ATTENTIONS[0]}"] == "q_proj has an adapter"
-    assert not any("lora_" in name or "lm_head" in name for name in report.skipped)
-    assert launches(model) == [1] * 14
-    assert distance(logits(model), expected) < CLOSE < 0.1 < distance(expected, base)
-    with model.disable_adapter():
-        assert distance(logits(model), base) < CLOSE
-
-
-@pytest.mark.filterwarnings("ignore:Merge lora")
-def test_an_adapter_from_after_the_patch_is_kept_until_it_is_merged(model, folder):
-    patch(model)
-    ours, theirs = add_lora(model, ["v_proj"]), add_lora(stock(folder), ["v_proj"])
-    with pytest.warns(FallbackWarning, match="v_proj has an adapter"):
-        assert distance(logits(ours), logits(theirs)) < CLOSE
-    ours, theirs = ours.merge_and_unload(), theirs.merge_and_unload()
-    assert distance(logits(ours), logits(theirs)) < CLOSE
-    assert launches(ours).count(3) == 2
-
-
 @pytest.mark.parametrize(
     ("interfere", "reason"),
     [
@@ -257,7 +185,7 @@ def test_the_hooks_of_accelerate_do_not_hide_the_patch(model, removed):
 def test_a_dense_projection_is_named_and_strict_changes_nothing(folder):
     model = stock(folder, nf4(llm_int8_skip_modules=["lm_head", "k_proj"]))
     expected = logits(model)
-    with pytest.raises(ValueError, match="k_proj is dense"):
+    with pytest.raises(ValueError, match=r"k_proj is dense.*strict=False"):
         patch(model, strict=True)
     assert launches(model) == []
     assert set(patch(model).skipped) == {*ATTENTIONS, *(f"{name}.k_proj" for name in ATTENTIONS)}
@@ -267,21 +195,26 @@ def test_a_dense_projection_is_named_and_strict_changes_nothing(folder):
 def test_fp4_is_left_to_stock_and_named(folder):
     model = stock(folder, transformers.BitsAndBytesConfig(load_in_4bit=True))
     expected = logits(model)
-    with pytest.warns(FallbackWarning, match="FP4"):
+    with pytest.warns(FallbackWarning, match="FP4.*bnb_4bit_quant_type"):
         report = patch(model)
     assert report.fused == report.linears == []
     assert torch.equal(logits(model), expected)
 
 
 def test_another_family_gets_our_linears_and_keeps_its_attention(tmp_path):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 96}
-    config = transformers.Qwen3Config(**sizes, num_attention_heads=2, num_key_value_heads=2)
-    transformers.Qwen3ForCausalLM(config).save_pretrained(tmp_path)
-    model = stock(tmp_path)
+    model = stock(save_model(tmp_path, "olmo", intermediate_size=64, num_hidden_layers=1))
     expected = logits(model)
-    assert patch(model).skipped == {ATTENTIONS[0]: "Qwen3Attention is not supported"}
+    assert patch(model).skipped == {ATTENTIONS[0]: "OlmoAttention is not supported"}
     assert launches(model) == [1] * 7
     assert distance(logits(model), expected) < CLOSE
+
+
+def test_a_dense_model_is_told_what_to_do(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with pytest.warns(FallbackWarning, match="no NF4 layer.*nf4fuse.load"):
+        patch(model)
+    with pytest.raises(ValueError, match=r"no NF4 layer.*nf4fuse\.load"):
+        patch(model, strict=True)
 
 
 @pytest.mark.parametrize("patched_first", [False, True])

@@ -1,7 +1,12 @@
-"""Miniature Llama models, with weights large enough that attention is far from uniform."""
+"""Miniature models, with weights large enough that attention is far from uniform."""
+
+import contextlib
+from unittest import mock
 
 import pytest
 import torch
+
+from nf4fuse import backends, cpu
 
 for _module in ("bitsandbytes", "accelerate", "transformers"):
     pytest.importorskip(_module, reason=f"needs {_module}: install nf4fuse[hf]")
@@ -12,17 +17,59 @@ TOKENS = torch.tensor([[5, 17, 3, 40, 22, 9, 61, 30], [8, 2, 77, 14, 51, 33, 6, 
 ATTENTIONS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
 
 
-def save_llama(folder, dtype=torch.float32, **changes):
+CLOSE = 1e-3
+MASK = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [1] * 8])
+
+_COMMON = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_COMMON |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+_LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2}
+_MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _LLAMA | _MIXED | {"head_dim": 32, "query_pre_attn_scalar": 20}
+_GEMMA |= {"attn_logit_softcapping": 2.0}
+_SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
+_NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
+_PLAIN_FALCON = {"multi_query": False, "parallel_attn": False, "bias": True}
+# By model type, and after a dash the variant.
+CONFIGS = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 4},
+    "qwen2": _LLAMA | _MIXED | {"use_sliding_window": True},
+    "qwen3": _LLAMA | {"head_dim": 32},
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "phi": _LLAMA | {"partial_rotary_factor": 0.5},
+    "phi-layernorm": _LLAMA | {"qk_layernorm": True},
+    "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
+    "gptj": {"rotary_dim": 8},
+    "gpt_neox": {"intermediate_size": 128},
+    "falcon": {},
+    "falcon-plain": _PLAIN_FALCON,
+    "falcon-new": _NEW_FALCON,
+    "falcon-alibi": _PLAIN_FALCON | _SIX_HEADS | {"alibi": True},
+    "falcon-new-alibi": _NEW_FALCON | {"alibi": True},
+    "bloom": _SIX_HEADS,
+    "mpt": _SIX_HEADS,
+    "mpt-clip": {"attn_config": {"clip_qkv": 0.1, "softmax_scale": 20.0}},
+}
+# In 5.17 the attention of these two is other code, which `patch` skips.
+OLD_TRANSFORMERS = transformers.__version__.startswith("5.17.")
+OLD_CODE = ("gptj", "falcon")
+
+
+def save_model(folder, name="llama", dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | changes))
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.data.normal_()
-    model.generation_config.eos_token_id = None
+    settings = _COMMON | CONFIGS.get(name, {}) | changes
+    config = transformers.AutoConfig.for_model(name.split("-")[0], **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases and norms
+            parameter.data += torch.randn_like(parameter) / 3
     model.to(dtype).save_pretrained(folder)
     return folder
+
+
+def save_llama(folder, dtype=torch.float32, **changes):
+    return save_model(folder, "llama", dtype, **changes)
 
 
 def nf4(**changes):
@@ -30,27 +77,76 @@ def nf4(**changes):
     return transformers.BitsAndBytesConfig(**options)
 
 
+def linear4bit(dense, device="cpu", nested=False):
+    import bitsandbytes as bnb
+
+    sizes = dense.in_features, dense.out_features, dense.bias is not None
+    layer = bnb.nn.Linear4bit(*sizes, compress_statistics=nested, quant_type="nf4")
+    layer.load_state_dict(dense.state_dict())
+    layer.support_avx512bf16_for_cpu = False
+    return layer.to(device).eval()
+
+
 def stock(folder, quantization=None, dtype=torch.float32, device="cpu", **options):
     """Quantized and unpatched. bitsandbytes' bfloat16 CPU kernel is off, as it is no oracle."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=quantization or nf4(), dtype=dtype, device_map=device, **options
     )
+    for name, layer in list(model.named_modules()):
+        if type(layer).__name__ == "FalconLinear":  # which transformers leaves dense
+            model.set_submodule(name, linear4bit(layer, device))
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model
 
 
-def add_lora(model, targets="all-linear"):
+def add_lora(model, targets="all-linear", **options):
     peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
     return peft.get_peft_model(model, config).eval()
 
 
 def logits(model, tokens=TOKENS, **options):
     with torch.no_grad():
         return model(input_ids=tokens.to(model.device), **options).logits.cpu()
+
+
+def padded_logits(model, cache=None, steps=(5, 2, 1)):
+    """Of the real tokens of a left-padded batch, fed through a cache in those steps."""
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    mask, parts, end = MASK.to(model.device), [], 0
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    for step in steps:
+        first, end = end, end + step
+        options = {"attention_mask": mask[:, :end], "position_ids": positions[:, first:end]}
+        parts.append(logits(model, TOKENS[:, first:end], past_key_values=cache, **options))
+    assert cache.get_seq_length() == end
+    return torch.cat(parts, 1)[MASK[:, :end] == 1]
+
+
+@contextlib.contextmanager
+def counting(backend=cpu):
+    """Collects what the kernels are asked: "qkv", "linear" or "attention" for each launch."""
+    calls, project, attend = [], backend.project, backend.attend
+
+    def counted_project(x, segments, *rest):
+        calls.append("qkv" if len(segments) == 3 else "linear")
+        project(x, segments, *rest)
+
+    def counted_attend(*arguments):
+        calls.append("attention")
+        attend(*arguments)
+
+    with mock.patch.multiple(backend, project=counted_project, attend=counted_attend):
+        yield calls
+
+
+def on_triton():
+    """Sends a patched model's calls to Triton, even with its tensors on the CPU."""
+    choose = backends.choose
+    return mock.patch.object(backends, "choose", lambda _, x: choose("triton", x))
 
 
 def distance(actual, expected):
