@@ -56,15 +56,9 @@ class Workload:
 
     def __init__(self, shape: Shape, device: torch.device, cold: bool = True) -> None:
         self.shape, self.device, self.cold = shape, device, cold
-        self.dtype = torch.bfloat16 if _has_gpu_bf16(device) else torch.float16
-        if device.type == "cpu":
-            self.dtype = torch.float32
-        # NF4 is built so that its 16 codes are about equally frequent.
-        N, K = sum(shape.rows), shape.hidden
-        packed = torch.randint(256, (N * K // 2,), dtype=torch.uint8, device=device)
-        absmax = (0.5 + torch.rand(N * K // 64, device=device)) / K**0.5
-        self.merged = NF4Weight(packed, absmax, (N, K))
-        self.nf4_bytes = packed.nbytes + absmax.nbytes
+        self.dtype = usual_dtype(device)
+        self.merged = random_weight(sum(shape.rows), shape.hidden, device)
+        self.nf4_bytes = self.merged.packed.nbytes + self.merged.absmax.nbytes
         self.values = self.merged.dequantize()
 
     def inputs(self, tokens: int) -> Inputs:
@@ -72,11 +66,6 @@ class Workload:
         angles = 7 * torch.rand(1, tokens, self.shape.head_dim // 2, device=self.device)
         angles = angles.repeat(1, 1, 2)
         return Inputs(x, angles.cos(), angles.sin())
-
-    def error(self, outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-        """RMS error over the output's RMS."""
-        actual, wanted = torch.cat(list(outputs), 1), torch.cat(list(exact), 1)
-        return float((actual - wanted).norm() / wanted.norm())
 
     def exact(self, inputs: Inputs) -> Sequence[Tensor]:
         inputs = inputs.to(torch.float64)
@@ -123,9 +112,9 @@ class Workload:
     def _bitsandbytes(self, dtype: torch.dtype, merged: bool) -> Contender:
         def build() -> Function:
             if merged:
-                layer = _linear4bit(_copy(self.merged), dtype)
+                layer = linear4bit(self.merged, dtype)
                 return lambda i: self._rotate(layer(i.x).split(self.shape.rows, -1), i)
-            layers = [_linear4bit(weight, dtype) for weight in self._three_weights()]
+            layers = [linear4bit(weight, dtype) for weight in self._three_weights()]
             return lambda i: self._rotate([layer(i.x) for layer in layers], i)
 
         name = f"bitsandbytes {NAMES[dtype]}{' merged' if merged else ''}"
@@ -184,19 +173,29 @@ def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:
     )
 
 
-def _has_gpu_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def usual_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
+def random_weight(N: int, K: int, device: torch.device) -> NF4Weight:
+    # NF4 is built so that its 16 codes are about equally frequent.
+    packed = torch.randint(256, (N * K // 2,), dtype=torch.uint8, device=device)
+    return NF4Weight(packed, (0.5 + torch.rand(N * K // 64, device=device)) / K**0.5, (N, K))
 
 
 def _copy(weight: NF4Weight) -> NF4Weight:
     return NF4Weight(weight.packed.clone(), weight.absmax.clone(), weight.shape)
 
 
-def _linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
-    """In eval mode, where bitsandbytes uses its fused CPU kernel if the CPU has AVX512-BF16."""
+def linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
+    """A copy, in eval mode: there bitsandbytes uses its fused kernel if the CPU has AVX512-BF16."""
     import bitsandbytes as bnb
 
-    N, K = weight.shape
+    weight, (N, K) = _copy(weight), weight.shape
     code = bnb.functional.get_4bit_type("nf4", device=weight.device)
     state = bnb.functional.QuantState(weight.absmax, torch.Size((N, K)), code, 64, "nf4", dtype)
     layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")

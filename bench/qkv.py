@@ -10,31 +10,21 @@ from pathlib import Path
 
 import torch
 
+import command
 import results
 from contenders import SHAPES, Contender, Workload, with_tiles
-from timing import describe_machine
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command.parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, help="default: 1 8 64 256; GPUs add 1024")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if any")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each row; default: 0.5")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart, such as qkv.png")
-    args = parser.parse_args()
+    args = command.parse(parser)
     if args.tokens and min(args.tokens) < 1:
         parser.error(f"--tokens must be positive, got {min(args.tokens)}")
-    if not 0 < args.seconds < float("inf"):
-        parser.error(f"--seconds must be positive, got {args.seconds}")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: torch finds no GPU")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install 'nf4fuse[bench]'")
-    for path in filter(None, (args.json, args.plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            parser.error(f"cannot write {path}: it must be a file in a folder that exists")
     return args
 
 
@@ -51,13 +41,8 @@ def both_routes(ours: Contender, workload: Workload) -> list[Contender]:
 @torch.no_grad()
 def main() -> None:
     args = parse_arguments()
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device, machine = command.start(args, __doc__)
     on_gpu = device.type == "cuda"
-    machine = describe_machine(device)
-    print("\n".join(f"{key}: {value}" for key, value in machine.items()))
-    print("\n" + __doc__.split("\n\n")[1].strip())
-
-    torch.manual_seed(0)
     counts = [1, 8, 64, 256, 1024] if on_gpu else [1, 8, 64, 256]
     modes = ["eager", "graph"] if on_gpu else ["eager"]
     rows = []

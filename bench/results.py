@@ -4,12 +4,12 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from contenders import Contender, Inputs, Workload
-from timing import measure
+from timing import Call, measure
 
 Row = dict[str, Any]
 # Ours must be within these, or its speed means nothing. They include rounding the input.
@@ -20,17 +20,24 @@ HEADER = (
 )
 
 
+class Entry(NamedTuple):
+    """A contender that has been checked, ready to be timed."""
+
+    name: str
+    calls: Sequence[Call]  # one for each copy of its data
+    bytes_read: int
+    error: float | None
+
+
 def check(
     workload: Workload, contenders: Sequence[Contender], inputs: Inputs
 ) -> list[float | None]:
     """Each contender's error. Raises ArithmeticError if one of ours is wrong."""
-    exact, errors = workload.exact(inputs), []
+    exact, errors = torch.cat(list(workload.exact(inputs)), 1), []
     for name, dtype, _, copies in contenders:
         outputs = copies[0](inputs.to(dtype))
-        error = None if outputs is None else workload.error(outputs, exact)
-        if name.startswith("nf4fuse") and not error <= ERROR_LIMITS[dtype]:
-            raise ArithmeticError(f"{name} is wrong on x of {tuple(inputs.x.shape)}: error {error}")
-        errors.append(error)
+        joined = outputs and torch.cat(list(outputs), 1)
+        errors.append(outputs and error_of(name, joined, exact, ERROR_LIMITS[dtype]))
     return errors
 
 
@@ -41,24 +48,44 @@ def compare(
     seconds: float,
     modes: Sequence[str],
 ) -> list[Row]:
-    """A row for each mode ("eager", "graph") and contender. The first contender is the base."""
     inputs = workload.inputs(tokens)
     errors = check(workload, contenders, inputs)
     cast = {dtype: inputs.to(dtype) for dtype in ERROR_LIMITS}
     calls = [[functools.partial(f, cast[c.dtype]) for f in c.copies] for c in contenders]
+    pairs = zip(contenders, calls, errors, strict=True)
+    entries = [Entry(c.name, own, c.weight_bytes, error) for c, own, error in pairs]
+    return race(entries, tokens, workload.device, seconds, modes)
+
+
+def race(
+    entries: Sequence[Entry],
+    tokens: int,
+    device: torch.device,
+    seconds: float,
+    modes: Sequence[str] = ("eager",),
+) -> list[Row]:
+    """A row for each mode ("eager", "graph") and entry. The first entry is the base."""
     rows = []
     for mode in modes:
-        timings = measure(calls, workload.device, seconds, graphs=mode == "graph")
-        for contender, timing, error in zip(contenders, timings, errors, strict=True):
+        timings = measure([entry.calls for entry in entries], device, seconds, mode == "graph")
+        for entry, timing in zip(entries, timings, strict=True):
             median = timing.quantile(0.5)
             rows.append({
-                "tokens": tokens, "mode": mode, "contender": contender.name,
+                "tokens": tokens, "mode": mode, "contender": entry.name,
                 "seconds": median, "p20": timing.quantile(0.2), "p80": timing.quantile(0.8),
                 "runs": len(timing.samples), "tokens_per_second": tokens / median,
-                "gigabytes_per_second": contender.weight_bytes / median / 1e9,
-                "our_lead": timing.times_slower_than(timings[0]), "error": error,
+                "gigabytes_per_second": entry.bytes_read / median / 1e9,
+                "our_lead": timing.times_slower_than(timings[0]), "error": entry.error,
             })  # fmt: skip
     return rows
+
+
+def error_of(name: str, actual: torch.Tensor, exact: torch.Tensor, limit: float) -> float:
+    """RMS error over the output's RMS. Raises ArithmeticError if one of ours is wrong."""
+    error = float((actual.double() - exact).norm() / exact.norm())
+    if name.startswith("nf4fuse") and not error <= limit:
+        raise ArithmeticError(f"{name} is wrong on {tuple(exact.shape)}: error {error}")
+    return error
 
 
 def show(title: str, rows: Sequence[Row]) -> None:

@@ -1,193 +1,163 @@
-// nf4fuse._C. Python has already explained bad input to the user; the checks here are the ones
-// that memory safety needs. Tensors are DLPack capsules, which keep their memory alive.
+// nf4fuse._C. It takes the tuples of projection.py and scoring.py as they are. Python explains bad
+// input to the user; the checks here are all that memory safety needs.
 #include <pybind11/pybind11.h>
 
-#include <algorithm>
-#include <string>
+#include <cstdlib>
 
 #include "attention.h"
 #include "dispatch.h"
-#include "dlpack.h"
 #include "projection.h"
-
-namespace py = pybind11;
+#include "reader.h"
 
 namespace nf4fuse {
 namespace {
 
-void require(bool condition, const char* name, const char* what) {
-  if (!condition) throw py::value_error(std::string(name) + " " + what);
-}
+// Quicker than pybind11's accessors, which matters at hundreds of calls a token.
+class Fields {
+ public:
+  Fields(py::handle tuple, const char* name, Py_ssize_t size) : tuple_(tuple.ptr()) {
+    require(PyTuple_Check(tuple_) && PyTuple_GET_SIZE(tuple_) == size, name, "has other fields");
+  }
+  py::handle operator[](int i) const { return PyTuple_GET_ITEM(tuple_, i); }
+  template <class T>
+  T get(int i) const {  // None is 0
+    return (*this)[i].is_none() ? T{} : (*this)[i].cast<T>();
+  }
 
-struct Opened {
-  Tensor view;
-  int64_t count;
-  uint8_t code, bits;
+ private:
+  PyObject* tuple_;
 };
 
-// The dtype of the view is left to the caller.
-Opened open(py::handle capsule, const char* name, int ndim) {
-  require(PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName), name, "is no DLPack capsule");
-  const auto& t =
-      *static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
-  require(t.device_type == dlpack::kCpu || t.device_type == dlpack::kPinnedCuda ||
-              t.device_type == dlpack::kPinnedRocm,
-          name, "is not on the CPU");
-  require(t.ndim == ndim && t.lanes == 1, name, "has the wrong number of dimensions");
-  Opened opened{{}, 1, t.code, t.bits};
-  for (int d = ndim - 1; d >= 0; d--) {
-    opened.view.shape[d] = t.shape[d];
-    opened.view.stride[d] = t.strides ? t.strides[d] : opened.count;
-    opened.count *= t.shape[d];
-  }
-  require(t.data || opened.count == 0, name, "has no storage");
-  opened.view.data = static_cast<char*>(t.data) + t.byte_offset;
-  return opened;
-}
-
-Tensor float_tensor(py::handle capsule, const char* name, int ndim, bool or_bool = false) {
-  Opened t = open(capsule, name, ndim);
-  if (or_bool && t.code == dlpack::kBool && t.bits == 8) {
-    t.view.dtype = DType::kBool;
-  } else if (t.code == dlpack::kFloat && t.bits == 32) {
-    t.view.dtype = DType::kFloat32;
-  } else {
-    require((t.code == dlpack::kFloat || t.code == dlpack::kBFloat) && t.bits == 16, name,
-            "is not float32, bfloat16 or float16");
-    t.view.dtype = t.code == dlpack::kFloat ? DType::kFloat16 : DType::kBFloat16;
-  }
-  return t.view;
-}
-
-// None, or a tensor of exactly this shape.
-Tensor optional_tensor(py::handle capsule, const char* name, std::initializer_list<int64_t> shape) {
-  if (capsule.is_none()) return {};
-  const Tensor t = float_tensor(capsule, name, shape.size());
-  require(std::equal(shape.begin(), shape.end(), t.shape), name, "has the wrong shape");
-  return t;
-}
-
-// A contiguous vector (or with ndim 0, a scalar) of exactly `count` bytes or floats.
-template <class T>
-const T* array(py::handle capsule, const char* name, int64_t count, int ndim = 1) {
-  const Opened t = open(capsule, name, ndim);
-  const uint8_t code = sizeof(T) == 1 ? dlpack::kUInt : dlpack::kFloat;
-  require(t.code == code && t.bits == 8 * sizeof(T), name, "has the wrong dtype");
-  require(t.count == count, name, "has the wrong size");
-  require(count == 1 || t.view.stride[0] == 1, name, "is not contiguous");
-  return static_cast<const T*>(t.view.data);
-}
-
-// (packed, absmax, rows, columns, blocksize, None or (nested absmax, table, offset))
-Weight to_weight(const py::tuple& fields) {
+Weight to_weight(Reader& reader, py::handle weight) {
+  static const Name kShape("shape"), kBlocksize("blocksize"), kPacked("packed");
+  static const Name kAbsmax("absmax"), kNested("_nested");
+  const py::object sizes = kShape.of(weight), nested = kNested.of(weight);
+  const Fields shape(sizes, "shape", 2);
   Weight w{};
-  w.rows = fields[2].cast<int64_t>();
-  w.columns = fields[3].cast<int64_t>();
-  require(w.rows > 0 && w.columns > 0 && w.rows <= (int64_t{1} << 60) / w.columns, "weight",
+  w.rows = shape.get<int64_t>(0);
+  w.columns = shape.get<int64_t>(1);
+  require(w.rows > 0 && w.columns > 0 && w.rows <= (int64_t{1} << 56) / w.columns, "weight",
           "has an impossible shape");
-  const auto blocksize = fields[4].cast<int64_t>();
+  const auto blocksize = kBlocksize.of(weight).cast<int64_t>();
   require(blocksize >= 32 && blocksize <= 4096 && !(blocksize & (blocksize - 1)), "blocksize",
           "is no power of two from 32 to 4096");
   w.block_shift = __builtin_ctzll(blocksize);
 
   const int64_t count = w.rows * w.columns, blocks = (count + blocksize - 1) / blocksize;
-  w.packed = array<uint8_t>(fields[0], "packed", (count + 1) / 2);
-  if (fields[5].is_none()) {
-    w.absmax = array<float>(fields[1], "absmax", blocks);
+  w.packed = reader.array<uint8_t>(kPacked.of(weight), "packed", (count + 1) / 2);
+  if (nested.is_none()) {
+    w.absmax = reader.array<float>(kAbsmax.of(weight), "absmax", blocks);
   } else {
-    const auto nested = fields[5].cast<py::tuple>();
-    w.scale_codes = array<uint8_t>(fields[1], "absmax", blocks);
-    w.absmax = array<float>(nested[0], "nested absmax", (blocks + 255) / 256);
-    w.scale_table = array<float>(nested[1], "nested table", 256);
-    w.scale_offset = *array<float>(nested[2], "nested offset", 1, 0);
+    const Fields scales(nested, "nested scales", 3);
+    w.scale_codes = reader.array<uint8_t>(kAbsmax.of(weight), "absmax", blocks);
+    w.absmax = reader.array<float>(scales[0], "nested absmax", (blocks + 255) / 256);
+    w.scale_table = reader.array<float>(scales[1], "nested table", 256);
+    w.scale_offset = *reader.array<float>(scales[2], "nested offset", 1);
   }
   return w;
 }
 
-// (weight, bias or None, eps, offset, centers)
-Norm to_norm(const py::tuple& fields, int64_t D) {
-  return {optional_tensor(fields[0], "norm weight", {D}),
-          optional_tensor(fields[1], "norm bias", {D}), fields[2].cast<float>(),
-          fields[3].cast<float>(), fields[4].cast<bool>()};
+Norm to_norm(Reader& reader, const Fields& fields, int64_t D) {
+  return {reader.optional(fields[0], "norm weight", {D}),
+          reader.optional(fields[1], "norm bias", {D}), fields.get<float>(2), fields.get<float>(3),
+          fields.get<bool>(4)};
 }
 
-// (weight, bias, out, first_row, run, run_stride, rotates, addend, clip, norm), with None for what
-// is absent
-Segment to_segment(const py::tuple& fields, const Projection& p) {
+Segment to_segment(Reader& reader, const Fields& fields, py::handle out, const Projection& p) {
   Segment s{};
-  s.weight = to_weight(fields[0].cast<py::tuple>());
-  require(s.weight.columns == p.x.shape[2], "weight", "does not match x");
-  s.bias = optional_tensor(fields[1], "bias", {s.weight.rows});
-  s.out = float_tensor(fields[2], "out", 4);
-  require(s.out.shape[0] == p.x.shape[0] && s.out.shape[2] == p.x.shape[1], "out",
-          "does not match x");
-  s.first_row = fields[3].cast<int64_t>();
-  s.run = fields[4].cast<int64_t>();
-  s.run_stride = fields[5].cast<int64_t>();
-  s.rotates = fields[6].cast<bool>();
-  s.addend = optional_tensor(fields[7], "addend", {p.x.shape[0], p.x.shape[1], s.weight.rows});
-  if (!fields[8].is_none()) s.clip = fields[8].cast<float>();
-  if (!fields[9].is_none()) s.norm = to_norm(fields[9].cast<py::tuple>(), s.out.shape[3]);
+  s.weight = to_weight(reader, fields[0]);
+  const int64_t B = p.x.shape[0], T = p.x.shape[1], K = p.x.shape[2];
+  if (s.weight.columns != K) {
+    throw py::value_error("x must end in " + std::to_string(s.weight.columns) + " features, got " +
+                          std::to_string(K));
+  }
+  s.bias = reader.optional(fields[1], "bias", {s.weight.rows});
+  s.out = reader.output(out, 4);
+  const auto heads = fields.get<int64_t>(2), D = fields.get<int64_t>(3);
+  const int64_t shape[] = {B, heads, T, D};
+  require(std::equal(shape, shape + 4, s.out.shape), "out", "does not match x and its segment");
+  s.first_row = fields.get<int64_t>(4);
+  s.run = fields.get<int64_t>(5);
+  s.run_stride = fields.get<int64_t>(6);
+  s.rotates = fields.get<bool>(7);
+  s.addend = reader.optional(fields[8], "addend", {B, T, s.weight.rows});
+  s.clip = fields.get<float>(9);
+  if (!fields[10].is_none()) s.norm = to_norm(reader, {fields[10], "norm", 5}, D);
 
-  const int64_t heads = s.out.shape[1], D = s.out.shape[3];
   require(heads > 0 && s.run > 0 && heads % s.run == 0 && s.first_row >= 0 && s.run_stride >= 0,
           "segment", "has an impossible layout");
   const __int128 end =
       s.first_row + __int128{heads / s.run - 1} * s.run_stride + __int128{s.run} * D;
   require(end <= s.weight.rows, "segment", "ends past its weight");
-  require(!s.rotates || (p.cos.data && p.cos.shape[2] <= D / 2), "cos", "does not fit a head");
+  require(!s.rotates || (p.cos.data && p.cos.shape[2] <= D / 2) || B * T == 0, "cos",
+          "does not fit a head");
   return s;
 }
 
-Tensor to_table(py::handle capsule, const char* name, const Tensor& x) {
-  Tensor table = float_tensor(capsule, name, 3);
+Tensor to_table(Reader& reader, py::handle tensor, const char* name, const Tensor& x) {
+  Tensor table = reader.floats(tensor, name, 3);
   require((table.shape[0] == 1 || table.shape[0] == x.shape[0]) && table.shape[1] == x.shape[1],
           name, "does not match x");
   if (table.shape[0] == 1) table.stride[0] = 0;
   return table;
 }
 
-Machine to_machine(const std::string& isa, int threads, bool winograd) {
-  require(threads > 0, "threads", "must be positive");
+const Kernels& chosen_kernels() {
+  const char* forced = std::getenv("NF4FUSE_ISA");
+  if (!forced || !*forced) return *supported_kernels().front();
+  std::string known;
   for (const Kernels* kernels : supported_kernels()) {
-    if (isa == kernels->name) return {kernels, threads, winograd};
+    if (std::string(forced) == kernels->name) return *kernels;
+    known += (known.empty() ? "" : ", ") + std::string(kernels->name);
   }
-  throw py::value_error("this CPU cannot run the instruction set " + isa);
+  throw py::value_error("NF4FUSE_ISA must be one that this CPU runs (" + known + "), got '" +
+                        forced + "'");
 }
 
-void py_project(py::handle x, const py::list& segments, py::handle cos, py::handle sin,
-                bool interleaved, const std::string& isa, int threads, bool winograd) {
+Machine to_machine(int threads, bool winograd) {
+  require(threads > 0, "threads", "must be positive");
+  return {&chosen_kernels(), threads, winograd};
+}
+
+void py_project(py::handle x, const py::sequence& segments, py::handle rotary,
+                const py::sequence& outs, int threads, bool winograd) {
+  Reader reader;
   Projection p{};
-  p.x = float_tensor(x, "x", 3);
-  if (!cos.is_none()) {
-    p.cos = to_table(cos, "cos", p.x);
-    p.sin = to_table(sin, "sin", p.x);
+  p.x = reader.floats(x, "x", 3);
+  if (!rotary.is_none()) {
+    const Fields fields(rotary, "rotary", 3);
+    p.cos = to_table(reader, fields[0], "cos", p.x);
+    p.sin = to_table(reader, fields[1], "sin", p.x);
     require(p.cos.shape[2] == p.sin.shape[2], "sin", "does not match cos");
+    p.interleaved = fields.get<bool>(2);
   }
-  p.interleaved = interleaved;
-  require(segments.size() >= 1 && segments.size() <= kMaxSegments, "segments", "must be 1 to 3");
-  for (py::handle fields : segments) {
-    p.segments[p.num_segments++] = to_segment(fields.cast<py::tuple>(), p);
+  const size_t count = segments.size();
+  require(count >= 1 && count <= kMaxSegments, "segments", "must be 1 to 3");
+  for (size_t i = 0; i < count; i++) {
+    const py::object segment = segments[i], out = outs[i];
+    p.segments[p.num_segments++] = to_segment(reader, {segment, "segment", 11}, out, p);
   }
-  const Machine machine = to_machine(isa, threads, winograd);
+  const Machine machine = to_machine(threads, winograd);
   py::gil_scoped_release release;
   project(p, machine);
 }
 
-void py_dequantize(const py::tuple& fields, py::handle out, const std::string& isa, int threads) {
-  const Weight weight = to_weight(fields);
-  const Tensor view = float_tensor(out, "out", 2);
+void py_dequantize(py::handle stored, py::handle out, int threads) {
+  Reader reader;
+  const Weight weight = to_weight(reader, stored);
+  const Tensor view = reader.output(out, 2);
   require(view.shape[0] == weight.rows && view.shape[1] == weight.columns, "out",
           "does not match the weight");
-  const Machine machine = to_machine(isa, threads, false);
+  const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
   dequantize(weight, view, machine);
 }
 
 // None, or a mask or a bias that broadcasts to [B, heads, T, S].
-Tensor to_offsets(py::handle capsule, const char* name, const Attention& a, bool or_bool) {
-  if (capsule.is_none()) return {};
-  Tensor t = float_tensor(capsule, name, 4, or_bool);
+Tensor to_offsets(Reader& reader, py::handle tensor, const char* name, const Attention& a,
+                  bool or_bool) {
+  if (tensor.is_none()) return {};
+  Tensor t = reader.floats(tensor, name, 4, or_bool);
   for (int d = 0; d < 4; d++) {
     const int64_t size = d < 3 ? a.q.shape[d] : a.k.shape[2];
     require(t.shape[d] == 1 || t.shape[d] == size, name, "does not broadcast to the scores");
@@ -197,31 +167,31 @@ Tensor to_offsets(py::handle capsule, const char* name, const Attention& a, bool
   return t;
 }
 
-void py_attend(py::handle q, py::handle k, py::handle v, py::handle out, py::handle mask,
-               py::handle bias, py::handle slopes, bool causal, int64_t window, float softcap,
-               float scale, int64_t length, const std::string& isa, int threads) {
+void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py::handle out,
+               int threads) {
+  Reader reader;
   Attention a{};
-  a.q = float_tensor(q, "q", 4);
-  a.k = float_tensor(k, "k", 4);
-  a.v = float_tensor(v, "v", 4);
-  a.out = float_tensor(out, "out", 4);
+  a.q = reader.floats(q, "q", 4);
+  a.k = reader.floats(k, "k", 4);
+  a.v = reader.floats(v, "v", 4);
+  a.out = reader.output(out, 4);
   const int64_t *queries = a.q.shape, *keys = a.k.shape;
-  require(
-      keys[0] == queries[0] && keys[1] > 0 && queries[1] % keys[1] == 0 && keys[3] == queries[3],
-      "k", "does not match q");
+  const bool grouped = keys[1] > 0 && queries[1] % keys[1] == 0;
+  require(keys[0] == queries[0] && grouped && keys[3] == queries[3], "k", "does not match q");
   require(std::equal(keys, keys + 4, a.v.shape), "v", "does not match k");
   require(std::equal(queries, queries + 4, a.out.shape), "out", "does not match q");
-  require(length >= 0 && length <= keys[2], "length", "does not fit k");
-  require(window >= 0 && window <= int64_t{1} << 62, "window", "is impossible");
-  a.mask = to_offsets(mask, "mask", a, true);
-  a.bias = to_offsets(bias, "bias", a, false);
-  if (!slopes.is_none()) a.slopes = array<float>(slopes, "slopes", queries[1]);
-  a.length = length;
-  a.causal = causal;
-  a.window = window;
-  a.softcap = softcap;
-  a.scale = scale;
-  const Machine machine = to_machine(isa, threads, false);
+
+  const Fields fields(scoring, "scoring", 8);
+  a.scale = fields.get<float>(0);
+  a.length = fields.get<int64_t>(1);
+  a.causal = fields.get<bool>(2);
+  a.mask = to_offsets(reader, fields[3], "mask", a, true);
+  a.bias = to_offsets(reader, fields[4], "bias", a, false);
+  if (!fields[5].is_none()) a.slopes = reader.array<float>(fields[5], "slopes", queries[1]);
+  a.window = fields.get<int32_t>(6);
+  a.softcap = fields.get<float>(7);
+  require(a.length >= 0 && a.length <= keys[2], "length", "does not fit k");
+  const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
   attend(a, machine);
 }
@@ -236,9 +206,11 @@ py::list instruction_sets() {
 }  // namespace nf4fuse
 
 PYBIND11_MODULE(_C, module) {
+  module.def("introduce", &nf4fuse::Reader::introduce);
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
+  module.def("instruction_set", [] { return nf4fuse::chosen_kernels().name; });
   module.def("instruction_sets", &nf4fuse::instruction_sets);
   module.def("has_spare_adders", &nf4fuse::has_spare_adders);
 }

@@ -26,8 +26,8 @@ from tiny import (
 WAYS = {
     "greedy": {},
     "sampled": {"do_sample": True, "top_k": 20, "num_return_sequences": 2},
-    "beams": {"num_beams": 3},
-    "static-beams": {"num_beams": 3, "cache_implementation": "static"},
+    "beams": {"num_beams": 4},
+    "static-beams": {"num_beams": 2, "cache_implementation": "static"},
     "no-cache": {"use_cache": False},
 }
 
@@ -190,7 +190,9 @@ def test_autocast(stock_and_patched):
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_float64(stock_and_patched, name):
-    theirs, ours = (padded_logits(m) for m in stock_and_patched(name, dtype=torch.float64))
+    theirs, ours = (
+        padded_logits(torch.nn.Module.double(model)) for model in stock_and_patched(name)
+    )
     assert ours.dtype is torch.float64 and distance(ours, theirs) < CLOSE
 
 

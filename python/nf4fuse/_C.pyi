@@ -1,17 +1,25 @@
-from typing import Any
+from collections.abc import Sequence
 
+from torch import Tensor
+
+from .nf4 import NF4Weight
+from .projection import Rotary, Segment
+from .scoring import Scoring
+
+def introduce(tensor_class: type[Tensor], /) -> None: ...
 def project(
-    x: Any,
-    segments: list[tuple[Any, ...]],
-    cos: Any,
-    sin: Any,
-    interleaved: bool,
-    isa: str,
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
     threads: int,
     winograd: bool,
     /,
 ) -> None: ...
-def dequantize(weight: tuple[Any, ...], out: Any, isa: str, threads: int, /) -> None: ...
-def attend(*arguments: Any) -> None: ...
+def dequantize(weight: NF4Weight, out: Tensor, threads: int, /) -> None: ...
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, threads: int, /
+) -> None: ...
+def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
 def has_spare_adders() -> bool: ...

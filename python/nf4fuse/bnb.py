@@ -18,7 +18,11 @@ def why_unreadable(layer: Any) -> str | None:
     """None if the layer holds an NF4 weight; else the cause, and what to do."""
     if is_adapter(layer):
         return "it is an adapter's wrapper, whose weight leaves the adapter out"
-    state = getattr(getattr(layer, "weight", None), "quant_state", None)
+    return why_not_nf4(getattr(layer, "weight", None))
+
+
+def why_not_nf4(weight: Any) -> str | None:
+    state = getattr(weight, "quant_state", None)
     if state is None:
         return "its weight is not quantized; a Linear4bit quantizes when moved with .to(device)"
     if state.quant_type != "nf4":
@@ -28,13 +32,17 @@ def why_unreadable(layer: Any) -> str | None:
     return None
 
 
+def is_repacked(state: Any) -> bool:
+    return bool(state.absmax.ndim == 2)
+
+
 def read(layer: Any) -> tuple[Tensor, Any]:
     """The layer's own bytes, flat and in the standard layout, and its QuantState."""
     if reason := why_unreadable(layer):
         raise ValueError(f"cannot read this {type(layer).__name__} as an NF4 Linear4bit: {reason}")
     weight = layer.weight
     state = weight.quant_state
-    if state.absmax.ndim == 2:
+    if is_repacked(state):
         _undo_repack(weight, state)
     # Params4bit's __torch_function__ would cost more than a small product does.
     with torch._C.DisableTorchFunctionSubclass():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .autograd import can_write_in_place, project
 from .eager import learns
-from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, integer, positive_int
+from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_storage, check_tensor, integer, positive_int
 from .projection import Rotary, Segment
 
 Shape = tuple[int, int, int, int]  # [B, kv_heads, tokens, D]
@@ -179,6 +179,7 @@ def check_fit(keys: Tensor, values: Tensor, shape: Shape, like: Tensor) -> None:
     """Whether the kernels may write new tokens of that shape into these buffers."""
     B, G, _, D = shape
     for buffer in (keys, values):
+        check_storage("the cache", buffer)
         found = (*buffer.shape[:2], *buffer.shape[3:], buffer.dtype, buffer.device)
         if found != (B, G, D, like.dtype, like.device):
             raise ValueError(

@@ -56,6 +56,32 @@ class Rotary(NamedTuple):
     interleaved: bool  # pair j is (2j, 2j + 1); otherwise (j, j + pairs)
 
 
+def qkv_segments(
+    weights: Sequence[NF4Weight],
+    biases: Sequence[Tensor | None],
+    H: int,
+    G: int,
+    D: int,
+    layout: str,
+    rotates: bool,
+) -> list[Segment]:
+    """Where q, k and v lie in one weight or in three, for H query heads and G kv heads of D."""
+    if len(weights) == 3:
+        return [
+            Segment(weights[0], biases[0], H, D, 0, H, 0, rotates),
+            Segment(weights[1], biases[1], G, D, 0, G, 0, rotates),
+            Segment(weights[2], biases[2], G, D, 0, G, 0, False),
+        ]
+    # The concat layout is the grouped one with a single group.
+    weight, bias, groups = weights[0], biases[0], G if layout == "grouped" else 1
+    q_run, kv_run, stride = H // groups, G // groups, weight.shape[0] // groups
+    return [
+        Segment(weight, bias, H, D, 0, q_run, stride, rotates),
+        Segment(weight, bias, G, D, q_run * D, kv_run, stride, rotates),
+        Segment(weight, bias, G, D, (q_run + kv_run) * D, kv_run, stride, False),
+    ]
+
+
 def new_outputs(x: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     """[B, heads, T, head_dim] for each (heads, head_dim), with a token's heads side by side."""
     B, T, _ = x.shape

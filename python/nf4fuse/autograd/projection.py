@@ -45,7 +45,7 @@ def can_write_in_place(x: Tensor, segments: Sequence[Segment], rotary: Rotary | 
     """Whether nothing needs to see the projection's stores."""
     if torch.compiler.is_compiling() or active_transform():
         return False
-    return not learns(_inputs(x, segments)) and not (rotary and learns(rotary[:2]))
+    return not torch.is_grad_enabled() or not learns((*_inputs(x, segments), *(rotary or ())[:2]))
 
 
 def _inputs(x: Tensor, segments: Sequence[Segment]) -> Iterator[Tensor | None]:

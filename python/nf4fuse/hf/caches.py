@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ..cache import Cached, Shape, check_fit, check_room, enlarged, is_frozen
 from ..eager import learns
-from ..errors import check_storage
+from .families import Arguments, other_keywords
 
 # Newer transformers name the argument `cache`, and show the cache the other keywords.
 _SEES_KEYWORDS = "cache" in inspect.signature(LlamaAttention.forward).parameters
@@ -27,13 +27,11 @@ class ModelCache:
     slice, copy or older view that a caller kept is left as it is.
     """
 
-    def __init__(
-        self, cache: Any, index: int, dtype: torch.dtype, keywords: dict[str, Any]
-    ) -> None:
-        self.cache, self.index, self.dtype, self.keywords = cache, index, dtype, keywords
+    def __init__(self, cache: Any, index: int, dtype: torch.dtype, arguments: Arguments) -> None:
+        self.cache, self.index, self.dtype, self.arguments = cache, index, dtype, arguments
 
     def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
-        layer = self._plain_layer()
+        layer = self.layer = self._plain_layer()
         if layer is None or like.dtype is not self.dtype or learns((layer.keys, layer.values)):
             return ()
         static = type(layer) is cache_utils.StaticLayer
@@ -42,37 +40,44 @@ class ModelCache:
         if not layer.is_initialized:
             empty = like.new_empty((*shape[:2], 0, shape[3]))
             layer.lazy_initialization(empty, empty)
-        start, buffers = int(layer.get_seq_length()), [layer.keys, layer.values]
-        if static:
-            check_room(start, shape[2], layer.max_cache_len)
-        if start or static:
-            if buffers[0].dtype is not like.dtype or buffers[0].shape[0] != shape[0]:
-                return ()  # transformers promotes or broadcasts, or else says why not
-            check_fit(layer.keys, layer.values, shape, like)
-        if not static:
-            buffers = [_extended(old, start, shape, like) for old in buffers]
-        for buffer in buffers:
-            check_storage("the cache", buffer)
-        self.layer, self.buffers, self.start = layer, buffers, start
-        return [buffer.narrow(2, start, shape[2]) for buffer in buffers]
+        start, keys, values = int(layer.get_seq_length()), layer.keys, layer.values
+        if not static and _has_room(keys, shape, like) and _has_room(values, shape, like):
+            longer = shape[0], shape[1], start + shape[2], shape[3]
+            keys, values = (
+                keys.as_strided(longer, keys.stride()),
+                values.as_strided(longer, values.stride()),
+            )
+        else:
+            if static or start:
+                if keys.dtype is not like.dtype or keys.shape[0] != shape[0]:
+                    return ()  # transformers promotes or broadcasts, or else says why not
+                check_fit(keys, values, shape, like)
+            if static:
+                check_room(start, shape[2], layer.max_cache_len)
+            else:
+                keys, values = (
+                    enlarged(old, start, shape, like)[:, :, : start + shape[2]]
+                    for old in (keys, values)
+                )
+        self.cached = Cached(keys, values, start + shape[2] if static else None)
+        return keys.narrow(2, start, shape[2]), values.narrow(2, start, shape[2])
 
     def _advance(self, tokens: int) -> Cached:
-        layer, (keys, values) = self.layer, self.buffers
+        layer, (keys, values, _) = self.layer, self.cached
         if type(layer) is cache_utils.StaticLayer:
             layer.cumulative_length.add_(tokens)
-            return Cached(keys, values, self.start + tokens)
-        for old, new in ((layer.keys, keys), (layer.values, values)):
-            vars(old).pop("_nf4fuse_id", None)
-            vars(new)["_nf4fuse_id"] = id(new)
-        layer.keys, layer.values = keys, values
-        return Cached(keys, values)
+        else:
+            layer.keys._nf4fuse_id = layer.values._nf4fuse_id = None
+            layer.keys, layer.values = keys, values
+            layer.keys._nf4fuse_id, layer.values._nf4fuse_id = id(keys), id(values)
+        return self.cached
 
     def _append(self, keys: Tensor, values: Tensor) -> Cached:
         layer = self._plain_layer()
         static = type(layer) is cache_utils.StaticLayer
         if static and keys.is_cpu and not torch.compiler.is_compiling():
             check_room(int(layer.get_seq_length()), keys.shape[2], layer.max_cache_len)
-        extras = {"kwargs": self.keywords} if _SEES_KEYWORDS else {}
+        extras = {"kwargs": other_keywords(self.arguments)} if _SEES_KEYWORDS else {}
         keys, values = self.cache.update(
             keys.to(self.dtype), values.to(self.dtype), self.index, **extras
         )
@@ -88,11 +93,9 @@ class ModelCache:
         return layer if type(layer) in (cache_utils.DynamicLayer, cache_utils.StaticLayer) else None
 
 
-def _extended(old: Tensor, length: int, shape: Shape, like: Tensor) -> Tensor:
-    """A view of the old tokens and room for the new ones."""
-    B, G, T, D = shape
-    if vars(old).get("_nf4fuse_id") == id(old) and not is_frozen(old):
-        strides = old.stride()
-        if (length + T) * D <= strides[1] and strides[2:] == (D, 1) and length:
-            return old.as_strided((B, G, length + T, D), strides)
-    return enlarged(old, length, shape, like).narrow(2, 0, length + T)
+def _has_room(old: Tensor, shape: Shape, like: Tensor) -> bool:
+    if getattr(old, "_nf4fuse_id", None) != id(old) or old.dtype is not like.dtype:
+        return False
+    (B, G, T, D), (rows, heads, length, width), strides = shape, old.shape, old.stride()
+    fits = (rows, heads, width, old.device) == (B, G, D, like.device) and strides[2:] == (D, 1)
+    return fits and (length + T) * D <= strides[1] and not is_frozen(old)

@@ -39,7 +39,7 @@ def why_not_plain_lora(wrapper: Any) -> str | None:
 
 
 def why_projection_is_called(child: Any) -> str | None:
-    if bnb.is_adapter(child):
+    if not isinstance(child, Linear4bit) and bnb.is_adapter(child):
         if reason := why_not_plain_lora(child) or why_watched(child):
             return reason
         child = child.base_layer
@@ -55,7 +55,7 @@ def why_norm_is_called(child: nn.Module) -> str | None:
 
 def read_projection(child: Any, x: Tensor) -> tuple[Linear4bit, Tensor | None]:
     """The NF4 layer, and what its active LoRAs add to its output."""
-    if not bnb.is_adapter(child):
+    if isinstance(child, Linear4bit):
         return child, None
     if child.disable_adapters and child.merged:
         child.unmerge()  # as PEFT's forward does

@@ -9,6 +9,12 @@ from torch import Tensor
 Arguments = dict[str, Any]  # of one call of the module's forward, by name
 
 
+def other_keywords(arguments: Arguments) -> Arguments:
+    """Those that a stock forward hands on to its cache and its attention function."""
+    own = "hidden_states", "position_embeddings", "attention_mask", "cache"
+    return {name: value for name, value in arguments.items() if name not in own}
+
+
 def _doubled_tables(module: Any, arguments: Arguments) -> tuple[Tensor, Tensor] | None:
     """They hold every angle twice, and every kind of rope scaling."""
     cos, sin = arguments["position_embeddings"]

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..errors import FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, linear
-from . import attention
+from . import attention, direct
 from .children import cast, for_compute
 from .families import FAMILIES, Family
 from .plain import why_not_nf4
@@ -30,6 +30,7 @@ class Fused:
     """The first base of each subclass."""
 
     stock_class: ClassVar[type]
+    _nf4fuse_skipped: str | None = None  # the reason that the user has been given
 
     @classmethod
     def why_stock(cls, module: Any) -> str | None:
@@ -39,8 +40,8 @@ class Fused:
     def _stays_stock(self) -> bool:
         """Warns of a reason that neither the report of `patch` nor an earlier call has given."""
         reason = self.why_stock(self)
-        if not torch.compiler.is_compiling() and reason != vars(self).get("_nf4fuse_skipped"):
-            vars(self)["_nf4fuse_skipped"] = reason
+        if reason != self._nf4fuse_skipped and not torch.compiler.is_compiling():
+            self._nf4fuse_skipped = reason
             if reason:
                 message = f"nf4fuse runs stock code for a {self.stock_class.__name__}: {reason}"
                 warnings.warn(message, FallbackWarning, stacklevel=1)
@@ -60,7 +61,10 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
             stock: Tensor = super().forward(x)
             return stock
         inputs = for_compute(x, self)
-        y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))
+        if direct.is_open(inputs):
+            y = direct.linear(inputs, self)
+        else:
+            y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))
         return cast(y, x.dtype)
 
 
@@ -83,7 +87,7 @@ class FusedFamily(Fused):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._stays_stock():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        arguments = dict(zip(self.family.parameters.split(), args, strict=False))
+        arguments = dict(zip(self.family.parameters.split(), args, strict=False)) if args else {}
         for name, value in kwargs.items():
             if name not in _CACHE_NAMES:
                 arguments[name] = value

@@ -5,26 +5,31 @@ from torch import nn
 
 from .. import bnb
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 
 def why_not_nf4(module: nn.Module) -> str | None:
+    if not bnb.why_not_nf4(module._parameters.get("weight")):  # the usual case, and quick
+        return None
     if bnb.is_adapter(module):
         return "has an adapter"
     if isinstance(module, nn.Linear) and not hasattr(module, "compute_dtype"):
         return "is dense"
-    reason = bnb.why_unreadable(module)
-    return reason and f"is not NF4: {reason}"
+    return f"is not NF4: {bnb.why_unreadable(module) or 'its weight is no parameter'}"
 
 
 def why_watched(module: nn.Module) -> str | None:
     """None if calling the module would run its class's forward, and nothing else that matters."""
-    state = vars(module)
-    if any(state[hooks] for hooks in _HOOKS):
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
         return "has a hook"
     if torch.nn.modules.module._has_any_global_hook():
         return "is watched by a global hook"
-    if "forward" in state and not (class_forward_runs(module) and _only_moves_inputs(module)):
+    if "forward" in module.__dict__ and not (
+        class_forward_runs(module) and _only_moves_inputs(module)
+    ):
         return "has a forward of its own"
     return None
 

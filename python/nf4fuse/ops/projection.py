@@ -10,7 +10,7 @@ from ..autograd import project
 from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
 from ..nf4 import NF4Weight
 from ..positions import rotary_width
-from ..projection import Norm, Rotary, Segment
+from ..projection import Norm, Rotary, Segment, qkv_segments
 
 
 def linear(
@@ -159,14 +159,7 @@ def _split_single(
             f"weight must have a multiple of {H + 2 * G} rows for num_heads={H} and "
             f"num_kv_heads={G}, got shape {weight.shape}"
         )
-    # The concat layout is the grouped one with a single group.
-    groups = G if layout == "grouped" else 1
-    q_run, kv_run, stride = H // groups, G // groups, weight.shape[0] // groups
-    return [
-        Segment(weight, bias, H, D, 0, q_run, stride, rotates),
-        Segment(weight, bias, G, D, q_run * D, kv_run, stride, rotates),
-        Segment(weight, bias, G, D, (q_run + kv_run) * D, kv_run, stride, False),
-    ]
+    return qkv_segments([weight], [bias], H, G, D, layout, rotates)
 
 
 def _split_triple(
@@ -187,11 +180,7 @@ def _split_triple(
             f"weight[1] and weight[2] must have {G * D} rows for num_kv_heads={G} and heads of "
             f"{D} (num_heads={H}), got {k.shape[0]} and {v.shape[0]}"
         )
-    return [
-        Segment(q, biases[0], H, D, 0, H, 0, rotates),
-        Segment(k, biases[1], G, D, 0, G, 0, rotates),
-        Segment(v, biases[2], G, D, 0, G, 0, False),
-    ]
+    return qkv_segments(weights, biases, H, G, D, "concat", rotates)
 
 
 def _check_triple(name: str, value: object, expected: str) -> None:

@@ -1,0 +1,50 @@
+"""A short way to the CPU kernels, for calls that torch is not watching.
+
+On a small model, checking a call in Python takes longer than computing it. The binding checks all
+that safety needs, so here that is left to it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends, bnb, cpu
+from ..eager import active_transform
+from ..nf4 import NestedScales, NF4Weight
+from ..projection import Segment
+
+
+def is_open(x: Tensor) -> bool:
+    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return x.ndim == 3 and not active_transform() and backends.choose(None, x) is cpu
+
+
+def borrow(layer: Any) -> NF4Weight:
+    """The tensors of a layer that is known to be NF4, as they are. Only the CPU can take them."""
+    packed = layer._parameters["weight"]
+    state, nested = packed.quant_state, None
+    if bnb.is_repacked(state) or (state.nested and state.offset.dtype is not torch.float32):
+        return NF4Weight.from_bitsandbytes(layer)
+    if state.nested:
+        nested = NestedScales(state.state2.absmax, state.state2.code, state.offset)
+    weight = object.__new__(NF4Weight)
+    fields = weight.__dict__
+    fields["packed"], fields["absmax"], fields["_nested"] = packed, state.absmax, nested
+    fields["shape"], fields["blocksize"] = state.shape, state.blocksize
+    return weight
+
+
+def linear(x: Tensor, layer: Any) -> Tensor:
+    weight = borrow(layer)
+    (B, T, _), N = x.shape, weight.shape[0]
+    out = x.new_empty_strided((B, T, N), (T * N, N, 1))
+    cpu.project(x, (Segment(weight, bias_of(layer), 1, N, 0, 1, 0, False),), None, (out,))
+    return out
+
+
+def bias_of(layer: Any) -> Tensor | None:
+    """nn.Module's own look-up is slow."""
+    bias: Tensor | None = layer._parameters["bias"] if "bias" in layer._parameters else layer.bias
+    return bias.float() if bias is not None and bias.dtype is torch.float64 else bias
