@@ -20,7 +20,7 @@ work=$(mktemp -d) || exit 2
 trap 'rm -rf "$work"' EXIT
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
 failures=0
-rm -f "$out"/{summary.txt,{setup,tests,qkv,sanitizer,tiles}.log,{qkv,tiles}.json}
+rm -f "$out"/{summary.txt,{setup,check,tests,qkv,attention,sanitizer,tiles}.log,{qkv,attention,tiles}.json}
 
 say() { echo "$*" | tee -a "$out/summary.txt"; }
 
@@ -55,8 +55,10 @@ step "setup of nf4fuse" 100 "${install[@]}" "$work/source"
 pytest=("$python" -m pytest -q -p no:cacheprovider "$root/tests")
 workers=() # most of the time goes to compiling
 if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 8); fi
-step tests 200 "${pytest[@]}" "${workers[@]}" -m triton
-step qkv 150 "$python" "$root/bench/qkv.py" --json "$out/qkv.json"
+step check 70 "$python" -m nf4fuse check --dtype float16
+step tests 240 "${pytest[@]}" "${workers[@]}" -m triton
+step qkv 120 "$python" "$root/bench/qkv.py" --seconds 0.2 --json "$out/qkv.json"
+step attention 120 "$python" "$root/bench/attention.py" --seconds 0.1 --json "$out/attention.json"
 if command -v compute-sanitizer >/dev/null; then
   # Without torch's caching allocator, each tensor's own bounds are checked.
   step sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \

@@ -40,9 +40,9 @@ class Epilogue(NamedTuple):
     ) -> "Epilogue":
         b, h, t, d = zip(*[out.stride() for out in outs], strict=True)
         tables = _tables(rotary.cos, rotary.sin) if rotary else ()
-        biases, addends, *norms = map(_pointers, optional_tensors(segments))
-        addend_stride = addends and tuple([addend.shape[2] for addend in addends])
-        return cls(tuple(outs), b, h, t, d, addend_stride, biases, addends, *norms, *tables)
+        biases, addends, scales, shifts = map(_pointers, optional_tensors(segments))
+        addend_stride = tuple([addend.shape[2] for addend in addends]) if addends else None
+        return cls(tuple(outs), b, h, t, d, addend_stride, biases, addends, scales, shifts, *tables)
 
 
 def _pointers(tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...] | None:

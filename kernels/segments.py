@@ -6,7 +6,7 @@ Rows are contiguous along K, which makes any choice of rows as cheap to read as 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -38,7 +38,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, segments: Sequence[Segment], rotary: Rotary | None) -> "Layout":
-        _, _, heads, dims, *rows, rotates, _, clips, norms = zip(*segments, strict=True)
+        columns: list[Any] = list(zip(*segments, strict=True))
+        _, _, heads, dims, *rows, rotates, _, clips, norms = columns
         pairs, interleaved = (rotary.cos.shape[-1], rotary.interleaved) if rotary else (0, True)
         present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
         norm = next(filter(None, norms), ())

@@ -66,7 +66,7 @@ def attention(q, k, v, dtype, **options):
     if get("mask") is not None:
         visible = visible & options["mask"].expand(*q.shape[:3], S)[..., :length]
     sees = visible.any(-1, keepdim=True)
-    return (scores.masked_fill(~visible & sees, -torch.inf).softmax(-1) * sees) @ v
+    return (scores.masked_fill(~visible & sees, -torch.inf).softmax(-1) * sees) @ v.nan_to_num()
 
 
 def errors(actual, exact):

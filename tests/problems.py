@@ -201,6 +201,7 @@ class Attention(Named):
     causal: bool = True
     window: int | None = None
     softcap: float | None = None
+    garbage: bool = False  # the padding's values are NaN
     spare: int = 0  # keys past kv_length, which hold NaN
 
     def inputs(self):
@@ -214,6 +215,8 @@ class Attention(Named):
         options = {"causal": self.causal, "window": self.window, "softcap": self.softcap}
         if self.mask == "padding":
             options["mask"] = torch.arange(S) >= torch.randint(length, (B, 1, 1, 1))
+            if self.garbage:
+                v.masked_fill_(~options["mask"].mT, torch.nan)
         elif self.mask:
             options["mask"] = torch.rand(B, H, T, S) < 0.6
         if self.bias:
@@ -264,7 +267,9 @@ EVERY_KERNEL = {
     Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _NORM,
     Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _NORM,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
-    Attention(1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding"): _DECODE,
+    Attention(
+        1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True
+    ): _DECODE,
     Attention(70, 140, _FP16, heads=2, kv_heads=1, head_dim=32, softcap=3.0): _ATTEND,
     Attention(20, 70, _BF16, heads=1, kv_heads=1, head_dim=80, bias="full", window=30): _ATTEND,
     Attention(17, 40, _BF16, heads=1, kv_heads=1, head_dim=256): _ATTEND,

@@ -52,7 +52,7 @@ def test_random_combinations(cpu_kernels, seed):
             *(kv_heads * pick([1, 3, 4]), kv_heads, pick([4, 16, 40, 48])),
             *(pick([None, "padding", "random"]), pick([None, "keys", "full"])),
             *(pick([False, True]), pick([False, True]), pick([None, 5, 150])),
-            *(pick([None, 5.0]), pick([0, 50])),
+            *(pick([None, 5.0]), pick([False, True]), pick([0, 50])),
         ).check("cpu")
 
 
@@ -236,7 +236,8 @@ def test_alibi_needs_no_score_matrix(name, monkeypatch):
         ({"backend": "gpu"}, ValueError, "backend.*'gpu'"),
     ],
 )
-def test_bad_input_is_named(change, error, message):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])  # which has a shorter way
+def test_bad_input_is_named(change, error, message, mode):
     q, k, v, _ = Attention().inputs()
-    with pytest.raises(error, match=message):
+    with mode(), pytest.raises(error, match=message):
         attention(**{"q": q, "k": k, "v": v} | change)

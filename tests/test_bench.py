@@ -1,11 +1,13 @@
-"""The benchmark runs, and refuses to time a wrong result. No speed is asserted."""
+"""The benchmarks run, and refuse to time a wrong result. No speed is asserted."""
 
+import functools
 import importlib
 import json
 from pathlib import Path
 
 import pytest
 
+import nf4fuse
 from nf4fuse import linear
 
 
@@ -32,3 +34,41 @@ def test_a_wrong_result_is_not_timed(qkv, monkeypatch):
     monkeypatch.setattr("contenders.linear", lambda x, weight: 1.001 * linear(x, weight))
     with pytest.raises(ArithmeticError, match="nf4fuse unfused is wrong"):
         qkv.main()
+
+
+@pytest.fixture
+def attention(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("attention_kernel.cold_copies", lambda *_: 2)
+    arguments = ["--cached", "20", "--prefill", "3", "--seconds", "0.01", "--json", "out.json"]
+    arguments += ["--shapes", "SmolLM2-135M", "BLOOM-1.7B", "--device", "cpu"]
+
+    def run(part):
+        monkeypatch.setattr("sys.argv", ["attention.py", *arguments, "--parts", part])
+        importlib.import_module("attention").main()
+        return json.loads(Path("out.json").read_text())["results"]
+
+    return run
+
+
+def test_sdpa_computes_what_the_kernel_does(attention):
+    rows = attention("kernel")
+    assert len({row["contender"] for row in rows}) == 4
+    assert all(0 < row["error"] < 1e-2 for row in rows)
+
+
+def test_every_layer_computes_the_same_thing(attention, monkeypatch, bnb):
+    pytest.importorskip("transformers", reason="needs transformers: install nf4fuse[hf]")
+    monkeypatch.setattr("attention_layer.cold_copies", lambda *_: 1)
+    rows = attention("layer")
+    assert len({row["contender"] for row in rows}) == 4
+    assert all(0 < row["error"] < 2e-2 for row in rows)
+
+
+def test_wrong_attention_is_not_timed(attention, monkeypatch):
+    monkeypatch.setattr(
+        "attention_kernel.attention", functools.partial(nf4fuse.attention, window=9)
+    )
+    with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
+        attention("kernel")

@@ -7,8 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from nf4fuse.cli import main
+from nf4fuse import cpu
+from nf4fuse.cli import check_ops, main
 
 PROMPT = "The Eiffel Tower is in the city of"
 
@@ -117,3 +119,62 @@ def test_a_missing_extra_names_the_install_command(monkeypatch, capsys):
     assert main(["generate", "model", "--prompt", "a"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.endswith("pip install 'nf4fuse[hf]'")
+
+
+def test_check_needs_no_extra():
+    hidden = ["transformers", "bitsandbytes", "peft", "accelerate"]
+    program = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({hidden}))
+runpy.run_module("nf4fuse", run_name="__main__")
+"""
+    command = [sys.executable, "-c", program, "check", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 33 checks passed", done.stdout, re.S
+    )
+
+
+@pytest.mark.parametrize("op", ["project", "attend", "dequantize"])
+@pytest.mark.parametrize("factor", [1.01, float("nan"), None], ids=["1%", "nan", "raises"])
+def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
+    right = getattr(cpu, op)
+
+    def wrong(*arguments):
+        result = right(*arguments)
+        out = result if op == "dequantize" else arguments[-1]
+        return out[0].mul_(factor) if op == "project" else out.mul_(factor)
+
+    monkeypatch.setattr(cpu, op, wrong)
+    assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
+    assert re.search(r"\d+ of 11 checks FAILED", capsys.readouterr().out)
+
+
+@pytest.mark.triton
+def test_checks_cases_pass_on_triton(triton_device):
+    for case in check_ops.cases(torch.device(triton_device), torch.float16):
+        assert check_ops.difference(case, "triton") <= check_ops.LIMITS[torch.float16], case.name
+
+
+def test_check_on_a_model(tiny_model, monkeypatch, capsys):
+    arguments = ["check", tiny_model, "--dtype", "float32"]
+    assert main(arguments) == 0
+    pattern = (
+        r"fused: model.layers.0.self_attn and 1 more\n  logits against stock's.* \d\.\de-0[3-7]  ok"
+    )
+    assert re.search(pattern, capsys.readouterr().out)
+    monkeypatch.setattr("nf4fuse.hf.attention._heads", lambda *_: (8, 4, 8))
+    monkeypatch.setattr(
+        "nf4fuse.hf.attention.Rotary", lambda cos, sin, _: (cos[..., :4], sin[..., :4], False)
+    )
+    assert main([*arguments, "--device", "cpu"]) == 1
+    assert re.search(r"logits against stock's.*FAILED", capsys.readouterr().out)
+
+
+def test_check_says_what_is_skipped(folder, capsys):
+    from tiny import save_model
+
+    save_model(folder, "olmo", vocab_size=49152, intermediate_size=64)
+    assert main(["check", str(folder), "--dtype", "float32"]) == 0
+    assert "skipped, as OlmoAttention is not supported: model.layers.0" in capsys.readouterr().out

@@ -6,7 +6,6 @@ import torch
 from contract import assert_gradients
 from problems import DTYPES, Epilogue, run_qkv, unfused_qkv
 
-
 FP32, BF16, FP16 = DTYPES
 
 

@@ -190,9 +190,7 @@ def test_autocast(stock_and_patched):
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_float64(stock_and_patched, name):
-    theirs, ours = (
-        padded_logits(torch.nn.Module.double(model)) for model in stock_and_patched(name)
-    )
+    theirs, ours = (logits(torch.nn.Module.double(model)) for model in stock_and_patched(name))
     assert ours.dtype is torch.float64 and distance(ours, theirs) < CLOSE
 
 

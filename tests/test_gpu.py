@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from problems import EVERY_KERNEL, QKV, Linear, run_qkv, to
+from nf4fuse import FusedAttention, KVCache
+from nf4fuse.cli import main
+from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
 
 pytestmark = [
     pytest.mark.triton,
@@ -37,6 +39,32 @@ def test_a_graph_replays_on_new_input(tokens):
     x.normal_()
     graph.replay()
     assert all(map(torch.equal, replayed, run_qkv(x, weights, options, None, "cuda")))
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(1, 8192), (1024, 1024)])
+@pytest.mark.parametrize("extras", [{}, {"alibi": True, "mask": "padding"}], ids=str)
+def test_full_size_attention(tokens, keys, extras):
+    Attention(tokens, keys, torch.float16, heads=8, head_dim=128, **extras).check(None, "cuda")
+
+
+@torch.no_grad()
+def test_a_graph_of_the_layer_moves_on_through_its_cache():
+    layer = FusedAttention(torch.nn.Linear(128, 384), torch.nn.Linear(128, 128), num_heads=2).cuda()
+    x, length = torch.randn(1, 5, 128).half().cuda(), torch.tensor(0, device="cuda")
+    cache, token = KVCache(*x.new_empty(2, 1, 2, 600, 64), length), x[:, :1].clone()
+    layer(token, cache=cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(token, cache=cache)
+    for i in range(1, 5):
+        token.copy_(x[:, i : i + 1])
+        graph.replay()
+    assert length == 5
+    torch.testing.assert_close(out, layer(x)[:, 4:], rtol=1e-2, atol=2e-3)
+
+
+def test_the_check_command_passes():
+    assert main(["check", "--device", "cuda", "--dtype", "float16"]) == 0
 
 
 def test_another_stream():

@@ -1,10 +1,13 @@
 """Runs each kernel's compiled sm_80 code in the emulator, and shows that the emulator can fail."""
 
+import importlib.util
 import re
+import tempfile
 
 import pytest
 import torch
 
+from nf4fuse import patch
 from problems import DTYPES, EVERY_KERNEL, QKV
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -36,6 +39,30 @@ def emulate(problem=ONE_TOKEN, pattern=None, replacement=None):
 @pytest.mark.compiles(function=emulate)
 def test_compiled_code_matches_float64(outcome, problem, kernels):
     assert outcome.result() == kernels
+
+
+def emulate_model(name):
+    if not all(map(importlib.util.find_spec, ("transformers", "accelerate", "bitsandbytes"))):
+        return None
+    import tiny
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny.stock(tiny.save_model(folder, name, num_hidden_layers=1))
+    expected, launched = tiny.padded_logits(model, steps=(4, 1)), emulator.install()
+    patch(model, strict=True)
+    with tiny.on_triton():
+        actual = tiny.padded_logits(model, steps=(4, 1))
+    return tiny.distance(actual, expected), [kernel.name for kernel in launched]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "bloom"])
+@pytest.mark.compiles(function=emulate_model)
+def test_a_patched_model_has_the_logits_of_stock(outcome, name):
+    if outcome.result() is None:
+        pytest.skip("needs transformers: install nf4fuse[hf]")
+    distance, kernels = outcome.result()
+    assert distance < 1e-3
+    assert kernels.count("attention_kernel") == 2 and "few_kernel" in kernels
 
 
 def test_no_kernel_is_left_out():

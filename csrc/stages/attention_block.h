@@ -67,18 +67,23 @@ struct Tile {
   }
 };
 
+// The address of a key or a value, if those after it follow with no gap, as in a cache.
+// Decode is bound by memory: scoring asks for the values, and weighing those for the next keys.
+const char* run_of_rows(const Tensor& x, const Block& block, int64_t key) {
+  if (x.stride[2] != x.shape[3]) return nullptr;
+  const int64_t size = x.dtype == DType::kFloat32 ? 4 : 2;
+  return static_cast<const char*>(x.data) + offset_of(x, block.batch, block.kv_head, key) * size;
+}
+
 template <class Isa>
 void score_tile(const AttentionJob& job, const Block& block, const Tile& tile,
                 const BlockScratch& scratch) {
   constexpr int kStrip = kTileVectors * Isa::kLanes;
   const Tensor& k = job.attention->k;
-  const int64_t size = k.dtype == DType::kFloat32 ? 4 : 2;
   for (int key = tile.of_block.first / kStrip * kStrip; key < tile.of_block.end; key += kStrip) {
     const int64_t offset = offset_of(k, block.batch, block.kv_head, tile.base + key);
-    transpose_keys<Isa>({k, offset, least(kStrip, tile.of_block.end - key)}, job.width, scratch);
-    // A cache holds a head's keys side by side, so the next strip is one run of bytes.
-    const char* next = static_cast<const char*>(k.data) + (offset + kStrip * k.stride[2]) * size;
-    Ahead ahead{k.stride[2] == k.shape[3] ? next : nullptr, kStrip * size};
+    transpose_keys<Isa>({k, offset, least(kStrip, tile.of_block.end - key)}, job.width, scratch,
+                        run_of_rows(job.attention->v, block, tile.base + key));
     for (int r = 0, s = 0; r < tile.rows; r += tile.step, s++) {
       const Range range = tile.of_step[s];
       if (range.end <= key || range.first >= key + kStrip) continue;
@@ -89,8 +94,7 @@ void score_tile(const AttentionJob& job, const Block& block, const Tile& tile,
                             0,
                             k.shape[3]};
       multiply<Isa>(product, Strip<Float32>{scratch.strip, kStrip}, least(tile.step, tile.rows - r),
-                    least(kStrip, range.end - key), ahead);
-      ahead.next = nullptr;
+                    least(kStrip, range.end - key), {});
     }
   }
 }
@@ -124,8 +128,9 @@ void weigh_values(const AttentionJob& job, const Block& block, const Tile& tile,
     with_format(v.dtype, [&](auto format) {
       using Format = decltype(format);
       const auto* values = static_cast<const typename Format::Stored*>(v.data) + offset + d;
-      const int64_t row_bytes = v.stride[2] * sizeof(*values);
-      const Ahead ahead{values + kTileKeys * v.stride[2], row_bytes};
+      const char* next = run_of_rows(job.attention->k, block, tile.base + kTileKeys);
+      const int64_t size = sizeof(*values);
+      const Ahead ahead{next ? next + d * kTileKeys * size : nullptr, columns * size};
       if (in_place) return multiply_rows(Strip<Format>{values, v.stride[2]}, ahead);
       const auto [first, end] = tile.of_block;
       const Rows rows{v, offset + first * v.stride[2], end - first};

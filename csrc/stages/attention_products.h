@@ -19,7 +19,7 @@ struct Strip {
   int64_t stride;
 };
 
-// Memory to ask for while multiplying: kBytes at each step, from `next` on. It need not exist.
+// Memory to ask for while multiplying: a row of the strip at each step. It need not exist.
 struct Ahead {
   const void* next;
   int64_t stride;  // in bytes
@@ -34,17 +34,9 @@ struct Product {
   int64_t first, end;
 };
 
+// Inlined, it shares the registers with its caller's loops, and loses a quarter of its speed.
 template <class Isa, int Rows, int Vectors, class Format>
-void multiply_registers(const Product& p, const Strip<Format>& b, int rows, int vectors,
-                        Ahead ahead) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply_registers<Isa, Rows - 1, Vectors>(p, b, rows, vectors, ahead);
-  }
-  if constexpr (Vectors > 1) {
-    if (vectors < Vectors) {
-      return multiply_registers<Isa, Rows, Vectors - 1>(p, b, rows, vectors, ahead);
-    }
-  }
+__attribute__((noinline)) void multiply_registers(const Product& p, Strip<Format> b, Ahead ahead) {
   using Float = typename Isa::Float;
   constexpr int kBytes = Vectors * Isa::kLanes * sizeof(*b.data);
   Float sums[Rows][Vectors] = {};
@@ -82,11 +74,17 @@ void multiply_registers(const Product& p, const Strip<Format>& b, int rows, int 
 }
 
 // At most Isa::kFloatRows rows, and kTileVectors vectors of columns.
-template <class Isa, class Format>
-NF4FUSE_INLINE void multiply(const Product& p, const Strip<Format>& b, int rows, int columns,
+template <class Isa, int Rows = Isa::kFloatRows, int Vectors = kTileVectors, class Format>
+NF4FUSE_INLINE void multiply(const Product& p, Strip<Format> b, int rows, int columns,
                              Ahead ahead) {
-  const int vectors = (columns + Isa::kLanes - 1) / Isa::kLanes;
-  multiply_registers<Isa, Isa::kFloatRows, kTileVectors>(p, b, rows, vectors, ahead);
+  if constexpr (Rows > 1 && Vectors == kTileVectors) {
+    if (rows < Rows) return multiply<Isa, Rows - 1>(p, b, rows, columns, ahead);
+  }
+  if constexpr (Vectors > 1) {
+    if (columns <= (Vectors - 1) * Isa::kLanes)
+      return multiply<Isa, Rows, Vectors - 1>(p, b, rows, columns, ahead);
+  }
+  multiply_registers<Isa, Rows, Vectors>(p, b, ahead);
 }
 
 // Some consecutive keys or values of one kv head.
@@ -120,13 +118,17 @@ void widen_rows(const Rows& rows, int64_t first, int64_t columns, float* to, int
 // Up to kLanes rows of `words` 32-bit words become a vector a word, or two if it holds bfloat16.
 template <class Isa, bool Pairs>
 NF4FUSE_INLINE void transpose_words(const void* from, int64_t stride, int rows, int64_t words,
-                                    float* to) {
+                                    float* to, const char*& ahead) {
   constexpr int kStrip = kTileVectors * Isa::kLanes;
   using Float = typename Isa::Float;
   const auto* bytes = static_cast<const uint8_t*>(from);
   for (int64_t word = 0; word < words; word += 4, bytes += 16) {
     typename Isa::Int r[4];
     NF4FUSE_UNROLL for (int j = 0; j < 4; j++) r[j] = Isa::load_rows(bytes, stride, j, rows);
+    if (ahead) {
+      for (int at = 0; at < 16 * Isa::kLanes; at += 64) prefetch(ahead, at);
+      ahead += 16 * Isa::kLanes;
+    }
     Isa::transpose(r);
     NF4FUSE_UNROLL for (int j = 0; j < 4; j++, to += Pairs ? 2 * kStrip : kStrip) {
       if (Pairs) Isa::store(to, bit_cast<Float>(r[j] << 16));
@@ -136,8 +138,10 @@ NF4FUSE_INLINE void transpose_words(const void* from, int64_t stride, int rows, 
 }
 
 // Fills scratch.strip, [D][kTileVectors * kLanes], with up to that many keys: one in each lane.
+// Meanwhile it asks for as many bytes from `ahead` on, unless that is null.
 template <class Isa>
-void transpose_keys(const Rows& keys, int64_t width, const BlockScratch& scratch) {
+void transpose_keys(const Rows& keys, int64_t width, const BlockScratch& scratch,
+                    const char* ahead) {
   const Tensor& k = keys.tensor;
   const int64_t D = k.shape[3], stride = k.stride[2];
   const bool in_place = k.stride[3] == 1 && D % 8 == 0;
@@ -145,12 +149,12 @@ void transpose_keys(const Rows& keys, int64_t width, const BlockScratch& scratch
     const Rows rows{k, keys.offset + first * stride, least(Isa::kLanes, keys.count - first)};
     float* to = scratch.strip + first;
     if (in_place && k.dtype == DType::kFloat32) {
-      transpose_words<Isa, false>(rows.data<Float32>(), 4 * stride, rows.count, D, to);
+      transpose_words<Isa, false>(rows.data<Float32>(), 4 * stride, rows.count, D, to, ahead);
     } else if (in_place && k.dtype == DType::kBFloat16) {
-      transpose_words<Isa, true>(rows.data<BFloat16>(), 2 * stride, rows.count, D / 2, to);
+      transpose_words<Isa, true>(rows.data<BFloat16>(), 2 * stride, rows.count, D / 2, to, ahead);
     } else {
       widen_rows<Isa>(rows, 0, D, scratch.staged, width);
-      transpose_words<Isa, false>(scratch.staged, 4 * width, rows.count, D, to);
+      transpose_words<Isa, false>(scratch.staged, 4 * width, rows.count, D, to, ahead);
     }
   }
 }

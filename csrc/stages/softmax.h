@@ -12,7 +12,8 @@ namespace {
 constexpr float kHidden = -__builtin_inff();
 constexpr float kLowestFloat = -__FLT_MAX__;
 
-// e^x for x <= 0, within 1e-6 of itself. Below -60 it is 0, which keeps slow subnormals out of the sums.
+// e^x for x <= 0, within 1e-6 of itself. Below -60 it is 0, which keeps slow subnormals out of the
+// sums.
 template <class Isa>
 NF4FUSE_INLINE typename Isa::Float exponential(typename Isa::Float x) {
   using Float = typename Isa::Float;

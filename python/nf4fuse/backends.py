@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import cpu, reference
+from .eager import active_transform
 from .errors import warn_of_reference
 from .nf4 import NF4Weight
 from .projection import Rotary, Segment
@@ -45,12 +46,27 @@ def choose(name: str | None, x: Tensor) -> Backend:
         if not x.is_cpu:
             raise ValueError(f"backend='cpu' needs CPU tensors, got x on device {x.device}")
         return cpu
-    if name == "triton":
-        found = _triton(x)
-        if isinstance(found, str):
-            raise RuntimeError(f"backend='triton' cannot run: {found}")
-        return found
-    raise ValueError(f"backend must be 'triton', 'cpu', 'reference' or None, got {name!r}")
+    check_name(name)
+    found = _triton(x)
+    if isinstance(found, str):
+        raise RuntimeError(f"backend='triton' cannot run: {found}")
+    return found
+
+
+def check_name(name: object) -> None:
+    if name not in ("triton", "cpu", "reference", None):
+        raise ValueError(f"backend must be 'triton', 'cpu', 'reference' or None, got {name!r}")
+
+
+def is_direct(x: Tensor) -> bool:
+    """Whether a call goes to the CPU kernels, with torch not watching.
+
+    A small call takes longer to check in Python than to compute. The binding checks all that safety
+    needs, so such a call may leave that to it.
+    """
+    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not active_transform() and choose(None, x) is cpu
 
 
 def describe(x: Tensor) -> str:

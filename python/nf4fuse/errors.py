@@ -5,7 +5,7 @@ import numbers
 import operator
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -74,7 +74,7 @@ def real(name: str, value: Any, positive: bool = False) -> float:
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not (1e-30 if positive else -1e30) <= value <= 1e30:
+    if not (1e-30 if positive else -1e30) <= cast(float, value) <= 1e30:
         kind = "positive and finite (1e-30" if positive else "finite (-1e30"
         raise ValueError(f"{name} must be {kind} to 1e30), got {value}")
     return float(value)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import backends
 from . import positions as position_codes
 from .autograd import attend
 from .cache import KVCache, project_through
@@ -77,6 +78,7 @@ class FusedAttention(nn.Module):
         first = self._projections()[0]
         x = torch.empty(0, 0, first.shape[1], dtype=torch.float32, device=first.packed.device)
         q, k, _ = self._segments(x)
+        backends.check_name(backend)
         self.num_heads, self.num_kv_heads, self.head_dim = q.heads, k.heads, q.head_dim
         if self.out.shape[1] != q.heads * q.head_dim:
             raise ValueError(

@@ -17,7 +17,7 @@ def alibi_slopes(num_heads: int) -> Tensor:
 
 def rotary_width(rotary_dim: int | None, head_dim: int) -> int:
     R = head_dim if rotary_dim is None else positive_int("rotary_dim", rotary_dim)
-    if R % 2 or R > head_dim:
+    if R % 2 or head_dim < R:
         raise ValueError(f"rotary_dim must be even and at most the head size {head_dim}, got {R}")
     return R
 

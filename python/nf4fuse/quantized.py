@@ -24,6 +24,7 @@ def from_bits(tensor: Tensor) -> Tensor:
 
 
 class NF4Linear(nn.Module):
+    bias: Tensor | None
     packed: Tensor
     absmax: Tensor
     group_absmax: Tensor | None  # this and the next two: NestedScales

@@ -65,6 +65,13 @@ def shfl(p, modifiers, target, source, other, limits, _members):
     p.set(target, p.get(source)[partner])
 
 
+def redux(p, modifiers, target, source, members):
+    _, operation, kind = modifiers
+    if operation != "max" or (p.read(members, "s32") != -1).any() or not p.active.all():
+        raise NotImplementedError
+    p.set(target, bits.write(p.read(source, kind).reshape(-1, 32).max(1).repeat(32), kind))
+
+
 def ldmatrix(p, modifiers, targets, address):
     """Lanes 8i to 8i + 7 give the addresses of the rows of tile i."""
     if "m8n8" not in modifiers:
@@ -95,4 +102,7 @@ def mma(p, modifiers, d, a, b, c):
         p.set(target, bits.write(values, "f32"))
 
 
-INSTRUCTIONS = {"barrier": bar, **{f.__name__: f for f in (ld, st, cp, bar, shfl, ldmatrix, mma)}}
+INSTRUCTIONS = {
+    "barrier": bar,
+    **{f.__name__: f for f in (ld, st, cp, bar, shfl, redux, ldmatrix, mma)},
+}

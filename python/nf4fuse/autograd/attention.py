@@ -58,7 +58,7 @@ class _Attention(torch.autograd.Function):
         totals: dict[int, Tensor] = {}
         with torch.enable_grad():
             # Views, so that a tensor that was passed twice gets each of its gradients once.
-            inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
             q, k, v, mask, bias, slopes = inputs
             scoring = ctx.scoring._replace(mask=mask, bias=bias, slopes=slopes)
             for queries, out in _in_pytorch(q, k, v, scoring):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import generate
+from . import check, generate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,11 +15,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"nf4fuse {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_arguments(commands.add_parser("generate", help="continue a prompt"))
+    check.add_arguments(commands.add_parser("check", help="test the kernels on this machine"))
     args = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            args.run(args)
+            return args.run(args) or 0
     except BrokenPipeError:  # the reader has gone, as `head` does; so must the flush at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -28,7 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, OSError, ValueError) as error:
         _say(f"error: {error}")
         return 1
-    return 0
 
 
 def _say(message: str) -> None:

@@ -38,9 +38,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_fit(model: Any, prompts: list[list[int]], max_new_tokens: int) -> None:
-    known, largest = model.get_input_embeddings().weight.shape[0], max(map(max, prompts))
-    if largest >= known:
-        raise ValueError(f"the tokenizer gives token {largest}, and the model has only {known}")
+    model_arguments.check_vocabulary(model, max(map(max, prompts)))
     limits = (getattr(model.config, name, None) for name in _CONTEXT_NAMES)
     context = next(filter(None, limits), _DEFAULT_CONTEXT)
     longest = max(map(len, prompts))

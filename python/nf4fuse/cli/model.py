@@ -11,8 +11,13 @@ from ..errors import require_extra
 from ..hf.loading import adapter_base, load
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder, or an adapter's")
+def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if optional else None,
+        help="a hub name or a folder, or an adapter's",
+    )
     parser.add_argument("--adapter", help="a LoRA adapter to put on the model")
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's"
@@ -39,6 +44,11 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
             adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
         )
         return AutoTokenizer.from_pretrained(adapter if own else base or args.model)
+
+
+def check_vocabulary(model: Any, largest: int) -> None:
+    if largest >= (known := model.get_input_embeddings().weight.shape[0]):
+        raise ValueError(f"the tokenizer gives token {largest}, and the model has only {known}")
 
 
 @contextlib.contextmanager

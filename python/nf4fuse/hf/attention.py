@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .. import backends
 from ..autograd import attend
 from ..cache import Cached, project_through
 from ..errors import FLOAT_DTYPES, FallbackWarning
@@ -40,12 +41,14 @@ def forward(module: Any, family: Family, arguments: Arguments) -> tuple[Tensor, 
     hidden, cache = arguments["hidden_states"], arguments.get("cache")
     if cache is not None:
         cache = ModelCache(cache, module.layer_idx, hidden.dtype, arguments)
-    is_direct = direct.is_open(hidden)
+    is_direct = backends.is_direct(hidden)
     q, cached = _project(module, family, arguments, cache, is_direct)
 
-    function = None  # eager
+    function: Any = None  # eager
     if family.keywords is not None:
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, None)
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(
+            module.config._attn_implementation, function
+        )
     if _is_ours(module, family, function, arguments, q):
         heads, weights = _attend(module, family, arguments, q, cached, function is None, is_direct)
     else:

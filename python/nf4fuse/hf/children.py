@@ -34,7 +34,8 @@ def why_not_plain_lora(wrapper: Any) -> str | None:
         return f"has an adapter that is no plain LoRA on NF4 ({class_name(wrapper)})"
     for name in wrapper.active_adapters:
         if name in wrapper.lora_variant and not wrapper.disable_adapters and not wrapper.merged:
-            return f"has an adapter that is no plain LoRA ({type(wrapper.lora_variant[name]).__name__})"
+            variant = type(wrapper.lora_variant[name]).__name__
+            return f"has an adapter that is no plain LoRA ({variant})"
     return None
 
 

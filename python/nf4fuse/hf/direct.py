@@ -1,24 +1,13 @@
-"""A short way to the CPU kernels, for calls that torch is not watching.
-
-On a small model, checking a call in Python takes longer than computing it. The binding checks all
-that safety needs, so here that is left to it.
-"""
+"""Hands a bitsandbytes layer to the CPU kernels unchecked, where `backends.is_direct` allows."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import backends, bnb, cpu
-from ..eager import active_transform
+from .. import bnb, cpu
 from ..nf4 import NestedScales, NF4Weight
 from ..projection import Segment
-
-
-def is_open(x: Tensor) -> bool:
-    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return False
-    return x.ndim == 3 and not active_transform() and backends.choose(None, x) is cpu
 
 
 def borrow(layer: Any) -> NF4Weight:
@@ -46,5 +35,7 @@ def linear(x: Tensor, layer: Any) -> Tensor:
 
 def bias_of(layer: Any) -> Tensor | None:
     """nn.Module's own look-up is slow."""
-    bias: Tensor | None = layer._parameters["bias"] if "bias" in layer._parameters else layer.bias
+    bias: Tensor | None = layer._parameters.get("bias")
+    if bias is None and "bias" not in layer._parameters:
+        bias = layer.bias
     return bias.float() if bias is not None and bias.dtype is torch.float64 else bias

@@ -109,7 +109,7 @@ def _config(name: str, options: dict[str, Any]) -> Any:
 
 
 def _load_falcon(name: str, options: dict[str, Any]) -> Any:
-    """transformers quantizes a layer only if its class is exactly nn.Linear, and Falcon's is not."""
+    """transformers quantizes only layers whose class is exactly nn.Linear, and Falcon's is not."""
     from transformers.models.falcon import modeling_falcon as falcon
 
     def with_plain_linears(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -117,7 +117,7 @@ def _load_falcon(name: str, options: dict[str, Any]) -> Any:
         model.__init__(*args, **kwargs)
         for layer in model.modules():
             if type(layer) is falcon.FalconLinear:
-                layer.__class__ = nn.Linear
+                layer.__class__ = nn.Linear  # type: ignore[assignment]
 
     members = {"__init__": with_plain_linears, "__module__": falcon.__name__}
     kind: Any = type("FalconForCausalLM", (falcon.FalconForCausalLM,), members)

@@ -15,6 +15,7 @@ import torch
 from bitsandbytes.nn import Linear4bit, LinearNF4
 from torch import Tensor
 
+from ..backends import is_direct
 from ..errors import FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, linear
@@ -61,7 +62,7 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
             stock: Tensor = super().forward(x)
             return stock
         inputs = for_compute(x, self)
-        if direct.is_open(inputs):
+        if inputs.ndim == 3 and is_direct(inputs):
             y = direct.linear(inputs, self)
         else:
             y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))

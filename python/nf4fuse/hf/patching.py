@@ -10,7 +10,7 @@ from .. import bnb
 from ..errors import FallbackWarning, require_extra
 from .plain import class_forward_runs, why_not_nf4
 
-_CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
+CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
 _HOW_TO_LOAD = (
     "Load it with nf4fuse.load, or with "
     "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
@@ -57,11 +57,12 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
 
     for name, module in model.named_modules():
         state = vars(module)
-        if _CPU_KERNEL in state and why_not_nf4(module) is None:
+        if CPU_KERNEL in state and why_not_nf4(module) is None:
             bnb.read(module)  # undoes a repack
-            state.setdefault("_nf4fuse_cpu_kernel", state[_CPU_KERNEL])
-            state[_CPU_KERNEL] = False
-        if (fused := fused_class(type(module))) and class_forward_runs(module):
+            state.setdefault("_nf4fuse_cpu_kernel", state[CPU_KERNEL])
+            state[CPU_KERNEL] = False
+        kind: type = type(module)
+        if (fused := fused_class(kind)) and class_forward_runs(module):
             _set_class(module, fused)
             state["_nf4fuse_skipped"] = report.skipped.get(name)
     return report
@@ -80,7 +81,7 @@ def unpatch(model: nn.Module) -> None:
             warnings.warn(message, stacklevel=2)
             continue
         if "_nf4fuse_cpu_kernel" in state:
-            state[_CPU_KERNEL] = state.pop("_nf4fuse_cpu_kernel")
+            state[CPU_KERNEL] = state.pop("_nf4fuse_cpu_kernel")
         if type(module) is not stock:
             _set_class(module, stock)
             state.pop("_nf4fuse_skipped", None)
@@ -116,7 +117,7 @@ def _survey(model: nn.Module) -> Report:
             if not reason:
                 (report.fused if is_attention else report.linears).append(name)
         elif bnb.is_adapter(module):
-            quantized = isinstance(module.get_base_layer(), Linear4bit)  # type: ignore[operator]
+            quantized = isinstance(module.get_base_layer(), Linear4bit)
             reason = (cause := quantized and why_not_plain_lora(module)) and f"it {cause}"
         elif isinstance(module, Linear4bit) or kind.__name__.endswith("Attention"):
             reason = f"{kind.__name__} is not supported"

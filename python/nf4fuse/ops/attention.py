@@ -1,11 +1,14 @@
 """`attention`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .. import backends, cpu
 from ..autograd import attend
 from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, integer, positive_int, real
-from ..scoring import Scoring, checked_length
+from ..scoring import Scoring, checked_length, new_output
 
 
 def attention(
@@ -45,13 +48,25 @@ def attention(
     if mask is not None:
         check_tensor("mask", mask, (torch.bool,))
     options = mask, bias, causal, alibi_slopes, window, softcap, scale, kv_length
+    if backend is None and type(q) is type(k) is type(v) is Tensor and backends.is_direct(q):
+        try:
+            if q.dtype is k.dtype is v.dtype and q.numel():
+                scoring, out = _scoring(q, (*q.shape[:3], k.shape[2]), *options), new_output(q)
+                cpu.attend(q, k, v, scoring, out)
+                return out
+        except (ValueError, IndexError, RuntimeError):
+            pass  # the checks below explain it better
     return attend(q, k, v, describe_scoring(q, k, v, *options), backend)
 
 
-def describe_scoring(
+def describe_scoring(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Scoring:
+    """Validates the arguments of `attention`. The mask may also be a float one: see Scoring."""
+    return _scoring(q, _scores_shape(q, k, v), *options)
+
+
+def _scoring(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    shape: tuple[int, ...],
     mask: Tensor | None,
     bias: Tensor | None,
     causal: bool,
@@ -61,8 +76,6 @@ def describe_scoring(
     scale: float | None,
     kv_length: int | Tensor | None,
 ) -> Scoring:
-    """Validates the arguments of `attention`. The mask may also be a float one: see Scoring."""
-    shape = _scores_shape(q, k, v)
     device = q.device
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")

@@ -1,7 +1,7 @@
 """`linear` and `fused_qkv`. Each describes one projection."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
 from ..nf4 import NF4Weight
 from ..positions import rotary_width
 from ..projection import Norm, Rotary, Segment, qkv_segments
+
+_Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
 
 def linear(
@@ -115,7 +117,7 @@ def extend_epilogue(
     return segment._replace(addend=addend, clip=clip, norm=norm)
 
 
-def beside(x: Tensor, operand: Tensor | None) -> Tensor | None:
+def beside(x: Tensor, operand: _Operand) -> _Operand:
     """The ops take a bias or a table in x's dtype or in float32."""
     return operand if operand is None or operand.dtype is x.dtype else operand.float()
 

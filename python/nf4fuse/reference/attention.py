@@ -1,4 +1,4 @@
-"""Attention, a few queries at a time, so that memory does not grow with the square of the length."""
+"""Attention, a few queries at a time, so that memory grows only linearly with the length."""
 
 import math
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ def normalise(y: Tensor, norm: Norm) -> Tensor:
     if norm.centers:
         y = y - y.mean(-1, keepdim=True)
     y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + norm.eps)
-    y = y * (norm.offset + norm.weight.float())
+    y = y * (norm.weight.float() + norm.offset)
     return y if norm.bias is None else y + norm.bias
 
 
