@@ -111,6 +111,14 @@ def _shift(function, p, modifiers, target, source, count):
     p.set(target, bits.write(function(values, count), kind))
 
 
+def shf(p, modifiers, target, low, high, count):
+    """A funnel shift: the upper word of two, shifted left."""
+    if modifiers != ["l", "wrap", "b32"]:
+        raise NotImplementedError
+    both = p.get(high) << 32 | p.get(low) & 0xFFFFFFFF
+    p.set(target, both << (p.get(count) & 31) >> 32)
+
+
 def bfe(p, modifiers, target, source, start, length):
     """A bit field, with its sign if the type has one."""
     (kind,) = modifiers
@@ -147,7 +155,7 @@ def lop3(p, _, target, a, b, c, table):
 
 INSTRUCTIONS = {
     **{name: functools.partial(_formula, function) for name, function in _FORMULAS.items()},
-    **{f.__name__: f for f in (mul, mov, cvt, setp, selp, bfe, prmt, lop3)},
+    **{f.__name__: f for f in (mul, mov, cvt, setp, selp, shf, bfe, prmt, lop3)},
     "mad": mul,
     "shl": functools.partial(_shift, np.left_shift),
     "shr": functools.partial(_shift, np.right_shift),

@@ -60,4 +60,4 @@ def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
 
 
 def _by_head(y: Tensor, segment: Segment) -> Tensor:
-    return y.unflatten(-1, (segment.heads, segment.head_dim)).transpose(1, 2)
+    return torch.unflatten(y, -1, (segment.heads, segment.head_dim)).transpose(1, 2)
