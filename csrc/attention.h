@@ -17,6 +17,7 @@ struct Attention {
   int64_t window;  // 0 for none
   float softcap;   // 0 for none
   float scale;
+  bool averages;  // a query that sees no key gives the mean of the values, and not zeros
 };
 
 void attend(const Attention& attention, const Machine& machine);

@@ -181,7 +181,7 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py:
   require(std::equal(keys, keys + 4, a.v.shape), "v", "does not match k");
   require(std::equal(queries, queries + 4, a.out.shape), "out", "does not match q");
 
-  const Fields fields(scoring, "scoring", 8);
+  const Fields fields(scoring, "scoring", 9);
   a.scale = fields.get<float>(0);
   a.length = fields.get<int64_t>(1);
   a.causal = fields.get<bool>(2);
@@ -190,6 +190,8 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py:
   if (!fields[5].is_none()) a.slopes = reader.array<float>(fields[5], "slopes", queries[1]);
   a.window = fields.get<int32_t>(6);
   a.softcap = fields.get<float>(7);
+  a.averages = fields.get<bool>(8);
+  require(keys[2] < 1 << 30 && queries[1] * queries[2] < 1 << 30, "q or k", "is too long");
   require(a.length >= 0 && a.length <= keys[2], "length", "does not fit k");
   const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;

@@ -39,6 +39,7 @@ class Heads(NamedTuple):
     window: int | None
     softcap: float | None
     mask_floor: float | None  # at which a float mask hides
+    averages: bool
 
 
 class Rows(NamedTuple):
@@ -100,10 +101,12 @@ def hide_and_add(
         scores = tl.where(added == HIDDEN, HIDDEN, scores + added)
     if mask is not None:
         shown = load_offsets(mask, work.rows, start, end, KEYS)
+        # LOWEST weighs nothing beside any real score, and with none it weighs all keys alike.
+        MASKED: tl.constexpr = LOWEST if HEADS.averages else HIDDEN
         if HEADS.mask_floor is None:
-            scores = tl.where(shown == 0, HIDDEN, scores)
+            scores = tl.where(shown == 0, MASKED, scores)
         else:
-            scores = tl.where(shown <= HEADS.mask_floor, HIDDEN, scores + shown)
+            scores = tl.where(shown <= HEADS.mask_floor, MASKED, scores + shown)
     return tl.where(visible, scores, HIDDEN)
 
 

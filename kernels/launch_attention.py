@@ -17,7 +17,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
         return reference.attend(q, k, v, scoring, out)
     if not out.numel():
         return None
-    scale, length, causal, mask, bias, slopes, window, softcap = scoring
+    scale, length, causal, mask, bias, slopes, window, softcap, averages = scoring
     length_tensor, S = (length, k.shape[2]) if isinstance(length, Tensor) else (None, length)
     floor = None
     if mask is not None and mask.is_floating_point():
@@ -26,7 +26,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
         mask = mask.view(torch.uint8)
 
     width, rows = max(16, 1 << (D - 1).bit_length()), T * H // G
-    heads = Heads(G, H // G, D, width, causal, slopes is not None, window, softcap, floor)
+    heads = Heads(G, H // G, D, width, causal, slopes is not None, window, softcap, floor, averages)
     masked = mask is not None or bias is not None
     tile = tiles.for_attention(rows, width, masked, q.dtype, target.current(q.device))
     programs = B * G * -(-rows // tile.rows)

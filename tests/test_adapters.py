@@ -84,7 +84,7 @@ def test_a_qlora_step(stock_and_patched, name, checkpointing):
     def step(model):
         model = peft.prepare_model_for_kbit_training(model, checkpointing)
         model = add_lora(model, lora_dropout=0.1).train()
-        labels = TOKENS.masked_fill(MASK.cumsum(1) < 2, -100)
+        labels = TOKENS.masked_fill(MASK == 0, -100)
         model(TOKENS, attention_mask=MASK, labels=labels, use_cache=False).loss.backward()
         gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
         torch.optim.SGD(model.parameters(), lr=0.01).step()

@@ -178,6 +178,8 @@ def test_a_head_too_wide_for_triton_falls_back_and_says_so(triton_device):
         Attention(3, 9, batch=2, mask="padding", bias="keys", window=5, spare=2),
         Attention(9, batch=2, mask="padding", alibi=True, softcap=3.0, spare=2),
         Attention(4, 9, BF16, causal=False),
+        Attention(9, batch=2, mask="padding", garbage=True),
+        Attention(9, batch=2, mask="padding", garbage=True, alibi=True),
     ],
     ids=str,
 )
@@ -190,6 +192,47 @@ def test_gradients(backend, problem, monkeypatch):
     exact = contract.gradients([contract.attention(q, k, v, torch.float64, **options)], leaves)
     for ours, wanted in zip(contract.gradients([out], leaves), exact, strict=True):
         assert (ours - wanted).norm() <= (2e-2 if problem.dtype is BF16 else 1e-5) * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (BF16, {"bias": 300 + torch.arange(9) * 0.7}),
+        (FP32, {"bias": (torch.arange(9) < 3) * -(2.0**10)}),
+        (FP32, {"scale": 0.0}),
+        (FP32, {"scale": -0.3}),
+    ],
+    ids=["fine-bias", "large-bias", "zero-scale", "negative-scale"],
+)
+def test_gradients_that_sdpa_would_get_wrong(dtype, options):
+    *leaves, _ = Attention(9, dtype=dtype).inputs()
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    outs = attention(*leaves, **options), contract.attention(*leaves, torch.float64, **options)
+    for ours, exact in zip(*(contract.gradients([out], leaves) for out in outs), strict=True):
+        assert (ours - exact).norm() <= (1e-2 if dtype is BF16 else 1e-3) * exact.norm()
+
+
+def test_a_second_derivative():
+    def second(function):
+        (first,) = torch.autograd.grad(function(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)[0]
+
+    q, k, v, _ = Attention().inputs()
+    q.requires_grad_()
+    exact = second(lambda *qkv: contract.attention(*qkv, torch.float64))
+    torch.testing.assert_close(second(attention), exact, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(4, 9), (1, 600)])
+def test_as_in_eager_attention_a_blind_query_can_average(backend, tokens, keys):
+    q, k, v, options = Attention(tokens, keys, mask="random", causal=False, kv_heads=1).inputs()
+    options["mask"][:, 1:3, 0] = False
+    inputs = to(backend.device, (q, k, v, options["mask"]))
+    scoring = describe_scoring(*inputs, None, False, *[None] * 5)._replace(averages=True)
+    expected = contract.attention(q, k, v, torch.float64, **options)
+    blind = ~options["mask"].any(-1)
+    expected[blind] = v.mean(2)[0].double()
+    contract.assert_accurate(attend(*inputs[:3], scoring, backend.name), lambda _: expected)
 
 
 def test_one_tensor_as_q_k_and_v():
@@ -224,6 +267,7 @@ def test_alibi_needs_no_score_matrix(name, monkeypatch):
         ({"bias": torch.ones(1, 1, 1, 1, 5)}, ValueError, "bias must broadcast"),
         ({"alibi_slopes": torch.ones(2)}, ValueError, r"alibi_slopes.*\(4,\), got \(2,\)"),
         ({"alibi_slopes": [1.0] * 4}, TypeError, "alibi_slopes must be a tensor"),
+        (dict.fromkeys("kv", torch.ones(16).expand(1, 1, 2**50, 16)), ValueError, r"under 2\^30"),
         ({"causal": "no"}, TypeError, "causal.*'no'"),
         ({"window": 0}, ValueError, "window must be positive, got 0"),
         ({"softcap": 0}, ValueError, "softcap must be positive.*got 0"),

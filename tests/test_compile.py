@@ -135,9 +135,9 @@ def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nest
 @pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.compiles(function=compile_attention)
 def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head_dim, extras):
-    # Spilling up to four words beats halving the tile. And without tensor cores, a dot keeps a
+    # Spilling a few words beats halving the tile. And without tensor cores, a dot keeps a
     # whole head of each operand in registers.
-    spill = 256 if arch == 75 and head_dim == 256 else 16 if arch in (80, 89) else 0
+    spill = 256 if arch == 75 and head_dim == 256 else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
     assert_fit(outcome.result(), arch, dtype, spill)
 
 

@@ -1,5 +1,6 @@
 """Every family, patched, against the same quantized model unpatched."""
 
+import inspect
 import pickle
 
 import pytest
@@ -39,9 +40,10 @@ def test_every_family_has_a_model():
 def test_prefill_and_cached_decode(stock_and_patched, name, options):
     theirs, ours = stock_and_patched(name, **options)
     with counting() as calls:
-        assert distance(logits(ours), logits(theirs)) < CLOSE
+        for mask in (None, MASK):  # with the padding's own logits
+            assert distance(*(logits(m, attention_mask=mask) for m in (ours, theirs))) < CLOSE
         assert distance(padded_logits(ours), padded_logits(theirs)) < CLOSE
-    assert calls.count("qkv") == calls.count("attention") == 2 * 4
+    assert calls.count("qkv") == calls.count("attention") == 2 * 5
 
 
 @every_family
@@ -76,13 +78,19 @@ def test_attention_weights_and_hidden_states(stock_and_patched, name):
         assert distance(torch.stack(actual[field]), torch.stack(expected[field])) < 2 * CLOSE
 
 
+@pytest.mark.parametrize("options", [{}, EAGER], ids=["default", "eager"])
 @every_family
-def test_gradients(stock_and_patched, name):
+def test_gradients(stock_and_patched, name, options):
     def gradients(model):
-        model(TOKENS, attention_mask=MASK).logits[MASK == 1].square().mean().backward()
+        # With the usual labels, the last padding token's prediction counts.
+        model(
+            TOKENS, attention_mask=MASK, labels=TOKENS.masked_fill(MASK == 0, -100)
+        ).loss.backward()
         return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
 
-    theirs, ours = (torch.cat([g.flatten() for g in gradients(m)]) for m in stock_and_patched(name))
+    theirs, ours = (
+        torch.cat([g.flatten() for g in gradients(m)]) for m in stock_and_patched(name, **options)
+    )
     assert distance(ours, theirs) < (0.05 if "clip" in name else 3 * CLOSE)  # a clip's is a step
 
 
@@ -91,6 +99,9 @@ def test_pickle_and_unpatch(stock_and_patched, name):
     theirs, ours = stock_and_patched(name)
     copied = pickle.loads(pickle.dumps(ours))
     assert torch.equal(logits(copied), logits(ours))
+    for a, b in zip(ours.modules(), theirs.modules(), strict=True):
+        if type(b).__name__.endswith("Attention"):
+            assert inspect.signature(a.forward) == inspect.signature(b.forward)
     unpatch(copied)
     assert list(map(type, copied.modules())) == list(map(type, theirs.modules()))
 
@@ -175,3 +186,27 @@ def test_a_watched_norm_is_still_called(stock_and_patched):
         model.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, x, y: -y)
     with pytest.warns(FallbackWarning, match="k_norm has a hook"):
         assert distance(padded_logits(ours), padded_logits(theirs)) < CLOSE
+
+
+@pytest.mark.parametrize("how", ["hook", "training"])
+def test_blooms_dropout_is_still_called(tmp_path, how):
+    def draw(model):
+        torch.manual_seed(3)
+        return logits(model)
+
+    model = stock(save_model(tmp_path, "bloom", attention_dropout=0.5))
+    dropout = model.transformer.h[0].self_attention.attention_dropout
+    patch(model, strict=True)
+    dropout.train() if how == "training" else dropout.register_forward_hook(lambda _, x, y: y * 0)
+    with pytest.warns(FallbackWarning, match="dropout"):
+        ours = draw(model)
+    unpatch(model)
+    assert distance(ours, draw(model)) < CLOSE
+
+
+def test_a_replaced_eager_function_is_called(stock_and_patched, monkeypatch):
+    theirs, ours = stock_and_patched("llama", **EAGER)
+    eager = ours.model.layers[0].self_attn.home.eager_attention_forward
+    name = f"{eager.__module__}.eager_attention_forward"
+    monkeypatch.setattr(name, lambda m, q, *rest, **keywords: eager(m, q / 2, *rest, **keywords))
+    assert distance(logits(ours), logits(theirs)) < CLOSE

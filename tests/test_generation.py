@@ -12,6 +12,7 @@ from nf4fuse.reference import attention as reference
 from tiny import (
     CLOSE,
     MASK,
+    OLD_TRANSFORMERS,
     TOKENS,
     counting,
     distance,
@@ -60,6 +61,56 @@ def test_nothing_leaks_from_one_call_to_the_next(stock_and_patched):
     first = generate(ours)
     logits(ours, TOKENS.flip(1))
     assert torch.equal(generate(ours), first)
+
+
+def test_another_compute_dtype_does_not_copy_the_cache_either(tmp_path):
+    model = stock(save_llama(tmp_path), nf4(bnb_4bit_compute_dtype=torch.float16))
+    expected, cache, kept = logits(model), transformers.DynamicCache(), []
+    patch(model)
+    for token in TOKENS.split(1, 1):
+        last = logits(model, token, past_key_values=cache)
+        kept.append(cache.layers[0].keys)
+    assert len({keys.data_ptr() for keys in kept}) == 1
+    assert distance(last, expected[:, -1:]) < 1e-2
+
+
+def test_a_cache_can_be_changed_in_place_with_gradients(stock_and_patched):
+    def gradient(model):
+        cache, gain = transformers.DynamicCache(), torch.tensor(2.0, requires_grad=True)
+        logits(model, past_key_values=cache)
+        cache.layers[0].keys.mul_(gain)
+        return torch.autograd.grad(model(TOKENS, past_key_values=cache).logits.std(), gain)[0]
+
+    assert distance(*map(gradient, stock_and_patched("llama"))) < 1e-2
+
+
+def test_only_the_mask_limits_a_static_cache(stock_and_patched):
+    def run(model):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=10)
+        logits(model, past_key_values=cache)
+        cache.layers[0].cumulative_length -= 3
+        mask = (torch.arange(10) < 8).expand(2, 1, 1, 10)
+        return logits(model, TOKENS[:, :1], past_key_values=cache, attention_mask=mask)
+
+    assert distance(*map(run, stock_and_patched("llama"))) < CLOSE
+
+
+@pytest.mark.skipif(OLD_TRANSFORMERS, reason="there a cache does not see the keywords")
+def test_what_a_cache_does_to_the_keywords_reaches_the_attention_function(stock_and_patched):
+    class Paged(transformers.DynamicCache):
+        def update(self, keys, values, index, kwargs):
+            kwargs["page"] = index
+            return super().update(keys, values, index)
+
+    def paged(module, q, *_, page, **__):
+        pages.append(page)
+        return q.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("pages", paged)
+    pages, (_, ours) = [], stock_and_patched("llama")
+    ours.set_attn_implementation("pages")
+    logits(ours, past_key_values=Paged())
+    assert pages == [0, 1]
 
 
 def test_decoding_rarely_copies_a_dynamic_cache(stock_and_patched):

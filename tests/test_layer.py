@@ -156,6 +156,10 @@ def test_a_full_cache_names_its_size_and_loses_nothing(own):
         layer(x[:, :2], cache=cache)
     with pytest.raises(ValueError, match="mask must have shape"):
         layer(x[:, 5:], cache=cache, mask=torch.ones(2, 1).bool())
+    layer.window = 0
+    with pytest.raises(ValueError, match="window"):
+        layer(x[:, 5:], cache=cache)
+    layer.window = None
     assert torch.equal(layer(x[:, 5:], cache=cache), layer(x)[:, 5:])
 
 
@@ -182,6 +186,35 @@ def test_gradients(cached):
     layer, leaves = case.build(), [case.x.requires_grad_(), case.options["q_norm"].weight]
     out = in_steps(layer, case.x, layer.new_cache()) if cached else layer(case.x)
     contract.assert_gradients([out], lambda dtype: [case.unfused(dtype)], leaves)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_cache_passes_between_modes_and_is_used_again(own):
+    layer, x = dense_layer()[1], torch.randn(2, 6, HIDDEN)
+    cache = layer.new_cache(6) if own else KVCache(*torch.empty(2, 2, 2, 6, 16))
+    for _ in range(2):
+        cache.length, steps = 0, []
+        for i, token in enumerate(x.split(1, 1)):
+            with torch.set_grad_enabled(i not in (0, 3)):
+                steps.append(layer(token, cache=cache))
+        assert torch.equal(torch.cat(steps, 1), layer(x))
+        torch.cat(steps, 1).sum().backward()
+
+
+@pytest.mark.parametrize("positions", ["rotary", "alibi"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_made_on_the_meta_device(positions, assign):
+    layer, x = dense_layer(positions=positions)[1], torch.randn(1, 4, HIDDEN)
+    with torch.device("meta"):
+        other = dense_layer(positions=positions)[1]
+    other = other if assign else other.to_empty(device="cpu")
+    other.load_state_dict(layer.state_dict(), assign=assign)
+    assert torch.equal(other(x), layer(x))
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
 
 
 def dense_layer(**options):
@@ -279,6 +312,7 @@ def test_a_damaged_state_dict_is_named(damage, message):
         ({"qkv": torch.ones(192, 64)}, "qkv must be an nn.Linear.*got Tensor"),
         ({"qkv": [nn.Linear(64, 64)] * 2}, "triple, got 2 items"),
         ({"out": nn.Linear(32, 64)}, r"out must take 64 features.*\(64, 32\)"),
+        ({"out": Doubling(64, 64)}, "out is a Doubling, whose own forward"),
         ({"num_heads": 5}, "num_heads=5"),
         ({"positions": "learned"}, "positions must be.*'learned'"),
         ({"positions": "alibi", "rotary_dim": 8}, "need positions='rotary'"),

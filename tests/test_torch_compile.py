@@ -58,6 +58,9 @@ def test_the_layer(own):
     compiled = whole(layer)
     steps = [compiled(part, cache=cache) for part in x.split([5, 1, 1, 1], 1)]
     torch.testing.assert_close(torch.cat(steps, 1), layer(x))
+    if not own:
+        with pytest.raises(ValueError, match="full: it holds 8 of 8"):
+            compiled(x[:, :1], cache=cache)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +73,7 @@ def test_a_model(stock_and_patched, name):
     with counting() as calls:
         actual = logits(whole(ours), attention_mask=MASK)
     assert calls.count("qkv") == calls.count("attention") == 2
-    assert distance(actual[MASK == 1], logits(theirs, attention_mask=MASK)[MASK == 1]) < CLOSE
+    assert distance(actual, logits(theirs, attention_mask=MASK)) < CLOSE
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

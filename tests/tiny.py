@@ -42,6 +42,7 @@ CONFIGS = {
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
     "gptj": {"rotary_dim": 8},
     "gpt_neox": {"intermediate_size": 128},
+    "gpt_neox-unrotated": {"intermediate_size": 128, "rotary_pct": 0.0},
     "falcon": {},
     "falcon-plain": _PLAIN_FALCON,
     "falcon-new": _NEW_FALCON,

@@ -178,6 +178,30 @@ void attend_tile(const AttentionJob& job, const Block& block, const Query* queri
   }
 }
 
+// Stores the queries' results from scratch.totals.
+void store_block(const AttentionJob& job, const Block& block, const Query* queries,
+                 const BlockScratch& scratch) {
+  const Attention& a = *job.attention;
+  const int64_t D = a.v.shape[3], width = job.width;
+  float* every_value = nullptr;  // a partial that weighs all alike
+  for (int r = 0; r < block.rows; r++) {
+    float* total = scratch.totals + r * (width + kPartialExtra);
+    if (a.averages && total[width + 1] == 0) {
+      if (!every_value) {
+        clear_partial(every_value = scratch.tile, width);
+        for (int64_t key = 0; key < a.length; key++) {
+          read(a.v, offset_of(a.v, block.batch, block.kv_head, key), a.v.stride[3], D,
+               scratch.staged);
+          for (int64_t d = 0; d < D; d++) every_value[d] += scratch.staged[d];
+        }
+        every_value[width + 1] = a.length;
+      }
+      __builtin_memcpy(total, every_value, (width + kPartialExtra) * sizeof(float));
+    }
+    store_result(a.out, queries[r], total, width);
+  }
+}
+
 NF4FUSE_INLINE float* shared_partials(const AttentionJob& job, const Block& block, int64_t tile) {
   const int64_t head = block.batch * job.attention->k.shape[1] + block.kv_head;
   return job.partials + (head * job.tiles + tile) * block.rows * (job.width + kPartialExtra);
@@ -215,24 +239,23 @@ void attend_block(const AttentionJob& job, const Block& block, const BlockScratc
       merge_partial<Isa>(partials + r * stride, scratch.totals + r * stride, D, width);
     }
   }
-  for (int r = 0; r < block.rows && !job.partials; r++) {
-    store_result(a.out, queries[r], scratch.totals + r * stride, width);
-  }
+  if (!job.partials) store_block(job, block, queries, scratch);
 }
 
 template <class Isa>
 void merge_block(const AttentionJob& job, const Block& block, const BlockScratch& scratch) {
-  const Tensor& out = job.attention->out;
+  const int64_t D = job.attention->v.shape[3], stride = job.width + kPartialExtra;
+  Query queries[kBlockRows];
   for (int r = 0; r < block.rows; r++) {
-    const Query query = find_query(job, block, r);
-    clear_partial(scratch.totals, job.width);
+    queries[r] = find_query(job, block, r);
+    float* total = scratch.totals + r * stride;
+    clear_partial(total, job.width);
     for (int64_t index = 0; index < job.tiles; index++) {
-      if (Range::of(query.keys, tile_start(job, block, index)).empty()) continue;
-      const float* part = shared_partials(job, block, index) + r * (job.width + kPartialExtra);
-      merge_partial<Isa>(part, scratch.totals, out.shape[3], job.width);
+      if (Range::of(queries[r].keys, tile_start(job, block, index)).empty()) continue;
+      merge_partial<Isa>(shared_partials(job, block, index) + r * stride, total, D, job.width);
     }
-    store_result(out, query, scratch.totals, job.width);
   }
+  store_block(job, block, queries, scratch);
 }
 
 }  // namespace

@@ -6,9 +6,18 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from . import compiled
 from .autograd import can_write_in_place, project
 from .eager import learns
-from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_storage, check_tensor, integer, positive_int
+from .errors import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_room,
+    check_storage,
+    check_tensor,
+    integer,
+    positive_int,
+)
 from .projection import Rotary, Segment
 
 Shape = tuple[int, int, int, int]  # [B, kv_heads, tokens, D]
@@ -49,13 +58,15 @@ def project_through(
     return q, cache._advance(x.shape[1]) if places else cache._append(k, v)
 
 
-def enlarged(old: Tensor | None, length: int, shape: Shape, like: Tensor) -> Tensor:
+def enlarged(
+    old: Tensor | None, length: int, shape: Shape, like: Tensor, capacity: int | None = None
+) -> Tensor:
     """A buffer that starts with `length` old tokens, and has room for `shape` and then some.
 
     3% of spare room is enough that a step copies 32 tokens on average, whatever the length.
     """
     B, G, T, D = shape
-    buffer = like.new_empty((B, G, length + T + max(32, (length + T) // 32), D))
+    buffer = like.new_empty((B, G, capacity or length + T + max(32, (length + T) // 32), D))
     if old is not None and length:
         buffer[:, :, :length] = old[:, :, :length]
     return buffer
@@ -108,17 +119,23 @@ class KVCache:
 
     def _append(self, keys: Tensor, values: Tensor) -> Cached:
         start, (B, G, T, D) = self._start(), keys.shape
-        for buffer, new in zip(
-            self._make_room(start, (B, G, T, D), keys), (keys, values), strict=True
-        ):
-            if isinstance(start, Tensor):
-                buffer.index_copy_(2, start + torch.arange(T, device=new.device), new)
-            else:
-                buffer.narrow(2, start, T).copy_(new)
-        keys, values, length = self._advance(T)
-        if torch.is_grad_enabled():  # the backward pass needs them as they are now
-            keys, values = keys.clone(), values.clone()
-        return Cached(keys, values, length)
+        buffers, news = self._make_room(start, (B, G, T, D), keys), (keys, values)
+        if isinstance(start, Tensor) and torch.compiler.is_compiling():
+            at = compiled.places(start, T, buffers[0].shape[2]).to(keys.device)
+        else:
+            at = start + torch.arange(T, device=keys.device)
+        if not learns((*buffers, *news)):
+            for buffer, new in zip(buffers, news, strict=True):
+                buffer.index_copy_(2, at, new)
+            return self._advance(T)
+        # The backward pass needs them as they are now, so they are copied.
+        keys, values = (old.index_copy(2, at, new) for old, new in zip(buffers, news, strict=True))
+        if self._owned:
+            self.keys, self.values = keys, values
+        else:  # autograd's history is kept off the caller's tensors
+            for buffer, new in zip(buffers, news, strict=True):
+                buffer.detach().index_copy_(2, at, new.detach())
+        return Cached(keys, values, self._advance(T).length)
 
     def _capacity(self) -> int | None:
         """None if it grows."""
@@ -152,27 +169,23 @@ class KVCache:
         return keys, values
 
     def _make_room(self, start: int | Tensor, shape: Shape, like: Tensor) -> tuple[Tensor, Tensor]:
-        B, G, T, D = shape
         keys, values = self.keys, self.values
-        capacity = 0 if keys is None else keys.shape[2]
         if keys is not None and values is not None:
             check_fit(keys, values, shape, like)
         if not isinstance(start, Tensor):
-            check_room(start, T, self._capacity())
-            if self._owned and (keys is None or capacity < start + T or is_frozen(keys)):
-                room = B, G, T if self._limit is None else self._limit - start, D
-                keys, values = (enlarged(old, start, room, like) for old in (keys, values))
-                self.keys, self.values = keys[:, :, : self._limit], values[:, :, : self._limit]
+            check_room(start, shape[2], self._capacity())
+            if self._owned and self._must_move(start, shape[2]):
+                self.keys, self.values = (
+                    enlarged(old, start, shape, like, self._limit) for old in (keys, values)
+                )
         assert self.keys is not None and self.values is not None
         return self.keys, self.values
 
-
-def check_room(length: int, tokens: int, capacity: int | None) -> None:
-    if capacity is not None and length + tokens > capacity:
-        raise ValueError(
-            f"the cache is full: it holds {length} of {capacity} tokens, and got {tokens} more; "
-            "make a larger one"
-        )
+    def _must_move(self, start: int, tokens: int) -> bool:
+        if self.keys is None or self.keys.shape[2] < start + tokens or is_frozen(self.keys):
+            return True
+        # An earlier call's graph holds them, and this call does not go on from it.
+        return self.keys.requires_grad and not (start and torch.is_grad_enabled())
 
 
 def check_fit(keys: Tensor, values: Tensor, shape: Shape, like: Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .errors import check_storage
+from .errors import check_room, check_storage
 from .nf4 import NestedScales, NF4Weight
 from .projection import Norm, Rotary, Segment, new_outputs
 from .scoring import Scoring, new_output
@@ -116,11 +116,12 @@ def _(tensors: Sequence[Tensor], ints: Sequence[int], dtype: torch.dtype, _: obj
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, scale: float, length_tensor: Tensor | None, length: int,
     causal: bool, mask: Tensor | None, bias: Tensor | None, slopes: Tensor | None,
-    window: int | None, softcap: float | None, backend: str | None,
+    window: int | None, softcap: float | None, averages: bool, backend: str | None,
 ) -> Tensor:  # fmt: skip
     _check_storages(q, k, v, length_tensor, mask, bias, slopes)
     keys = length if length_tensor is None else length_tensor
-    out, scoring = new_output(q), Scoring(scale, keys, causal, mask, bias, slopes, window, softcap)
+    out = new_output(q)
+    scoring = Scoring(scale, keys, causal, mask, bias, slopes, window, softcap, averages)
     backends.choose(backend, q).attend(q, k, v, scoring, out)
     return out
 
@@ -128,3 +129,16 @@ def _attend(
 @_attend.register_fake
 def _(q: Tensor, *_: object) -> Tensor:
     return new_output(q)
+
+
+@torch.library.custom_op("nf4fuse::places", mutates_args=())
+def places(start: Tensor, tokens: int, capacity: int) -> Tensor:
+    """Where new tokens go in a cache. Compiled CPU code would abort the process on a bad index."""
+    if start.is_cpu:
+        check_room(int(start), tokens, capacity)
+    return start + torch.arange(tokens, device=start.device)
+
+
+@places.register_fake
+def _(start: Tensor, tokens: int, capacity: int) -> Tensor:
+    return start.new_empty(tokens, dtype=torch.int64)

@@ -80,6 +80,14 @@ def real(name: str, value: Any, positive: bool = False) -> float:
     return float(value)
 
 
+def check_room(length: int, tokens: int, capacity: int | None) -> None:
+    if capacity is not None and not 0 <= length <= capacity - tokens:
+        raise ValueError(
+            f"the cache is full: it holds {length} of {capacity} tokens, and got {tokens} more; "
+            "make a larger one"
+        )
+
+
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise ImportError(f"{', '.join(missing)} not found: pip install 'nf4fuse[{extra}]'")

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from . import backends
 from . import positions as position_codes
 from .autograd import attend
-from .cache import KVCache, project_through
+from .cache import Cached, KVCache, project_through
 from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, real
 from .ops.attention import describe_scoring
 from .ops.projection import beside, describe_rotary, describe_segments, extend_epilogue, linear
 from .projection import Norm, Rotary, Segment
-from .quantized import NF4Linear, as_bits, from_bits
+from .quantized import NF4Linear
 
 _MASK_DTYPES = (torch.bool, torch.uint8, *INDEX_DTYPES)
 
@@ -34,9 +34,6 @@ class FusedAttention(nn.Module):
         clip: q, k and v are clamped to [-clip, clip].
         q_norm, k_norm: an nn.RMSNorm or nn.LayerNorm over a head, applied before rotary.
     """
-
-    inv_freq: Tensor | None
-    slopes: Tensor | None
 
     def __init__(
         self,
@@ -85,14 +82,13 @@ class FusedAttention(nn.Module):
                 f"out must take {q.heads * q.head_dim} features ({q.heads} heads of {q.head_dim}), "
                 f"got a weight of shape {self.out.shape}"
             )
-        tables = self._position_tables(rotary_dim, rope_theta, inv_freq, alibi_slopes)
-        for name, table in zip(("inv_freq", "slopes"), tables, strict=True):
-            bits = None if table is None else as_bits(table.detach().to(x, copy=True))
-            self.register_buffer(name, bits, persistent=False)
+        # No buffer, which `to` would round and `to_empty` would lose.
+        with torch.device("cpu"):
+            table = self._position_table(rotary_dim, rope_theta, inv_freq, alibi_slopes)
+        self._table = None if table is None else table.detach().to("cpu", torch.float32, copy=True)
+        self._moved_table = self._table
         heads = x.new_empty(0, q.heads, 0, q.head_dim)
-        describe_scoring(
-            heads, heads, heads, None, None, causal, tables[1], window, softcap, scale, 0
-        )
+        describe_scoring(heads, heads, heads, None, None, causal, None, window, softcap, scale, 0)
 
     def new_cache(self, max_length: int | None = None) -> KVCache:
         """An empty cache for this layer. It grows as needed, unless it has a `max_length`."""
@@ -122,18 +118,34 @@ class FusedAttention(nn.Module):
         start = 0 if cache is None else cache._start()
         rotary = self._rotary(x, position_ids, start)
         mask = None if mask is None else self._mask(mask, x, start, cache)
-        q, (k, v, length) = project_through(cache, x, segments, rotary, self.backend)
-        if mask is not None and mask.shape[3] < k.shape[2]:
-            k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
-        slopes = None if self.slopes is None else from_bits(self.slopes)
-        options = self.causal, slopes, self.window, self.softcap, self.scale, length
-        heads = attend(q, k, v, describe_scoring(q, k, v, mask, None, *options), self.backend)
-        merged = heads.transpose(1, 2).flatten(2)
-        return linear(merged, self.out.nf4(), beside(x, self.out.bias), backend=self.backend)
+        q, cached = project_through(cache, x, segments, rotary, self.backend)
+        try:
+            return self._attend(q, cached, mask)
+        except BaseException:
+            if cache is not None:
+                cache.length -= x.shape[1]
+            raise
 
     def extra_repr(self) -> str:
         heads = f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}"
         return f"{heads}, head_dim={self.head_dim}, positions={self.positions!r}"
+
+    def _attend(self, q: Tensor, cached: Cached, mask: Tensor | None) -> Tensor:
+        k, v, length = cached
+        if mask is not None and mask.shape[3] < k.shape[2]:
+            k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
+        slopes = self._table_on(q.device) if self.positions == "alibi" else None
+        options = self.causal, slopes, self.window, self.softcap, self.scale, length
+        heads = attend(q, k, v, describe_scoring(q, k, v, mask, None, *options), self.backend)
+        merged = heads.transpose(1, 2).flatten(2)
+        return linear(merged, self.out.nf4(), beside(q, self.out.bias), backend=self.backend)
+
+    def _table_on(self, device: torch.device) -> Tensor:
+        assert self._table is not None and self._moved_table is not None
+        if self._moved_table.device != device:
+            with torch.inference_mode(False):  # a later call may save it for its backward pass
+                self._moved_table = self._table.to(device)
+        return self._moved_table
 
     def _projections(self) -> Sequence[Any]:
         return [self.qkv] if isinstance(self.qkv, NF4Linear) else list(self.qkv)
@@ -149,10 +161,10 @@ class FusedAttention(nn.Module):
         pairs = zip(segments, norms, strict=True)
         return [extend_epilogue(x, segment, None, self.clip, norm) for segment, norm in pairs]
 
-    def _position_tables(
+    def _position_table(
         self, rotary_dim: int | None, theta: float, inv_freq: Tensor | None, slopes: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The frequencies and the slopes."""
+    ) -> Tensor | None:
+        """The frequencies, or the slopes."""
         if self.positions not in ("rotary", "alibi", None):
             raise ValueError(f"positions must be 'rotary', 'alibi' or None, got {self.positions!r}")
         if self.positions != "rotary" and (rotary_dim is not None or inv_freq is not None):
@@ -161,18 +173,18 @@ class FusedAttention(nn.Module):
             )
         if self.positions == "alibi":
             slopes = position_codes.alibi_slopes(self.num_heads) if slopes is None else slopes
-            return None, _floats("alibi_slopes", slopes, self.num_heads)
+            return _floats("alibi_slopes", slopes, self.num_heads)
         if slopes is not None:
             raise ValueError(f"alibi_slopes needs positions='alibi', got {self.positions!r}")
         if self.positions is None:
-            return None, None
+            return None
         width = position_codes.rotary_width(rotary_dim, self.head_dim)
         if inv_freq is None:
-            return position_codes.rotary_frequencies(width, real("rope_theta", theta, True)), None
-        return _floats("inv_freq", inv_freq, width // 2), None
+            return position_codes.rotary_frequencies(width, real("rope_theta", theta, True))
+        return _floats("inv_freq", inv_freq, width // 2)
 
     def _rotary(self, x: Tensor, position_ids: Tensor | None, start: int | Tensor) -> Rotary | None:
-        if self.inv_freq is None:
+        if self.positions != "rotary":
             return None
         B, T, _ = x.shape
         if position_ids is None:
@@ -181,7 +193,7 @@ class FusedAttention(nn.Module):
         if position_ids.shape not in ((B, T), (1, T)):
             found = tuple(position_ids.shape)
             raise ValueError(f"position_ids must have shape [{B} or 1, {T}], got {found}")
-        cos, sin = position_codes.rotary_tables(position_ids, from_bits(self.inv_freq))
+        cos, sin = position_codes.rotary_tables(position_ids, self._table_on(x.device))
         return describe_rotary(x, self.head_dim, cos, sin, 2 * cos.shape[2], self.interleaved)
 
     def _mask(self, mask: Tensor, x: Tensor, start: int | Tensor, cache: KVCache | None) -> Tensor:

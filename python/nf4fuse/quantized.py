@@ -11,15 +11,16 @@ from .nf4 import CODES, NestedScales, NF4Weight
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _PARTS = ("weight", "weight.absmax", "weight.quant_map", _STATE)
+_PLAIN_FORWARDS = ("torch.nn.modules.linear", "bitsandbytes.nn.modules", "nf4fuse.hf.modules")
 _NESTED_PARTS = ("weight.nested_absmax", "weight.nested_quant_map")
 
 
-def as_bits(tensor: Tensor) -> Tensor:
+def _as_bits(tensor: Tensor) -> Tensor:
     """`Module.to(dtype)` would round a float32 buffer, and leaves one of integers alone."""
     return tensor.view(torch.int32) if tensor.dtype is torch.float32 else tensor
 
 
-def from_bits(tensor: Tensor) -> Tensor:
+def _from_bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.float32) if tensor.dtype is torch.int32 else tensor
 
 
@@ -34,6 +35,11 @@ class NF4Linear(nn.Module):
     def __init__(self, name: str, source: Any) -> None:
         """Shares the bytes of an NF4Weight or a Linear4bit, and quantizes an nn.Linear."""
         super().__init__()
+        if isinstance(source, nn.Linear) and type(source).forward.__module__ not in _PLAIN_FORWARDS:
+            raise TypeError(
+                f"{name} is a {type(source).__name__}, whose own forward would be left out; "
+                "copy its weight and bias to an nn.Linear if that is all it computes"
+            )
         if isinstance(source, NF4Weight):
             self._hold(source)
         elif bnb.is_adapter(source) or hasattr(getattr(source, "weight", None), "quant_state"):
@@ -53,15 +59,15 @@ class NF4Linear(nn.Module):
         names = "packed", "absmax", "group_absmax", "scale_table", "scale_offset"
         for name, tensor in zip(names, tensors, strict=True):
             self.register_buffer(
-                name, None if tensor is None else as_bits(tensor), persistent=False
+                name, None if tensor is None else _as_bits(tensor), persistent=False
             )
 
     def nf4(self) -> NF4Weight:
         nested = None
         if self.group_absmax is not None:
             scales = self.group_absmax, self.scale_table, self.scale_offset
-            nested = NestedScales(*map(from_bits, scales))
-        absmax = from_bits(self.absmax)
+            nested = NestedScales(*map(_from_bits, scales))
+        absmax = _from_bits(self.absmax)
         return NF4Weight(self.packed, absmax, self.shape, self.blocksize, _nested=nested)
 
     def extra_repr(self) -> str:

@@ -20,6 +20,9 @@ class Scoring(NamedTuple):
     slopes: Tensor | None = None  # [heads], float32, contiguous
     window: int | None = None
     softcap: float | None = None
+    # A query whose mask hides every key gives the mean of the values, and not zeros, as in
+    # transformers' eager attention. Only with a mask, and with no other way of hiding keys.
+    averages: bool = False
 
 
 def new_output(q: Tensor) -> Tensor:

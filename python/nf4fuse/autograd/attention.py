@@ -32,14 +32,14 @@ def _forward(backend: Backend, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
 
 
 def _in_pytorch(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, twice: bool = False
 ) -> Iterator[tuple[slice, Tensor]]:
-    """The result of some queries at a time."""
-    if scoring.softcap or scoring.slopes is not None or not k.shape[2]:
+    """The result of some queries at a time. SDPA cannot be differentiated twice."""
+    if twin.suits_sdpa(k, scoring) and not twice:
+        yield slice(None), twin.through_sdpa(q, k, v, scoring)
+    else:
         for queries in twin.query_slices(q, k):
             yield queries, twin.weigh(twin.weights(q, k, scoring, queries), v).to(q.dtype)
-    else:
-        yield slice(None), twin.through_sdpa(q, k, v, scoring)
 
 
 class _Attention(torch.autograd.Function):
@@ -61,7 +61,7 @@ class _Attention(torch.autograd.Function):
             inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
             q, k, v, mask, bias, slopes = inputs
             scoring = ctx.scoring._replace(mask=mask, bias=bias, slopes=slopes)
-            for queries, out in _in_pytorch(q, k, v, scoring):
+            for queries, out in _in_pytorch(q, k, v, scoring, twice):
                 sources = [inputs[i] for i in wanted]
                 parts = torch.autograd.grad(out, sources, grad[:, :, queries], create_graph=twice)
                 for i, part in zip(wanted, parts, strict=True):

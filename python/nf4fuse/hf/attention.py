@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import backends
 from ..autograd import attend
 from ..cache import Cached, project_through
+from ..eager import learns
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.attention import describe_scoring
@@ -21,7 +22,9 @@ from ..scoring import Scoring
 from . import children, direct
 from .caches import ModelCache
 from .children import cast
-from .families import Arguments, Family, other_keywords
+from .families import Arguments, Family
+
+_OWN = ("hidden_states", "position_embeddings", "attention_mask")
 
 
 def why_stock(module: Any, family: Family) -> str | None:
@@ -32,27 +35,29 @@ def why_stock(module: Any, family: Family) -> str | None:
     for name in family.norms:
         if name in found and (reason := children.why_norm_is_called(found[name])):
             return f"{name} {reason}"
-    if module.training and family.keywords is None and family.dropout(module):
+    if family.keywords is None and family.dropout(module):
         return "it is training with attention dropout"
     return family.why_not(module) if family.why_not else None
 
 
-def forward(module: Any, family: Family, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
-    hidden, cache = arguments["hidden_states"], arguments.get("cache")
+def forward(
+    module: Any, family: Family, arguments: Arguments, cache: Any
+) -> tuple[Tensor, Tensor | None]:
+    hidden = arguments["hidden_states"]
+    # What stock hands on to its attention function, after a paged cache has edited it.
+    keywords = {name: value for name, value in arguments.items() if name not in _OWN}
     if cache is not None:
-        cache = ModelCache(cache, module.layer_idx, hidden.dtype, arguments)
+        cache = ModelCache(cache, module.layer_idx, hidden.dtype, keywords)
     is_direct = backends.is_direct(hidden)
-    q, cached = _project(module, family, arguments, cache, is_direct)
+    q, (k, v, _) = _project(module, family, arguments, cache, is_direct)
 
-    function: Any = None  # eager
-    if family.keywords is not None:
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(
-            module.config._attn_implementation, function
-        )
-    if _is_ours(module, family, function, arguments, q):
-        heads, weights = _attend(module, family, arguments, q, cached, function is None, is_direct)
+    function, eager = _attention_function(module, family)
+    if _is_ours(module, family, function, eager, arguments, (q, k, v)):
+        heads, weights = _attend(module, family, arguments, q, k, v, eager, is_direct)
     else:
-        heads, weights = _delegate(module, family, function, arguments, q, cached)
+        heads, weights = _delegate(
+            module, family, function, keywords, q, k, v, arguments.get("attention_mask")
+        )
     out = module._modules[family.out](heads.flatten(2))
     return family.after(module, arguments, out) if family.after else out, weights
 
@@ -85,7 +90,8 @@ def _project(
             rotary = Rotary(cos, sin, family.interleaved)
         else:
             rotary = describe_rotary(x, D, cos, sin, 2 * cos.shape[-1], family.interleaved)
-    clip = (getattr(module, family.clip) or None) if family.clip else None
+    clip = getattr(module, family.clip) if family.clip else None
+    clip = min(clip, 1e30) if clip else None
     if clip or family.norms or any([addend is not None for addend in addends]):
         norms = [*(children.read_norm(found.get(name)) for name in family.norms), None, None, None]
         segments = [
@@ -110,16 +116,39 @@ def _heads(module: Any, family: Family, weights: list[NF4Weight]) -> tuple[int, 
     return G * group, G, D
 
 
-def _is_ours(module: Any, family: Family, function: Any, arguments: Arguments, q: Tensor) -> bool:
-    """Our kernel stands in for eager and sdpa. Whoever chose another function gets that one."""
+def _attention_function(module: Any, family: Family) -> tuple[Any, bool]:
+    """The one that stock would call, and whether that is its own eager code."""
     if family.keywords is None:
+        return None, True
+    eager = module.home.eager_attention_forward
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+    if function is not eager or hasattr(eager, "__wrapped__"):  # people replace it
+        return function, False
+    return function, eager.__module__ == module.home.__name__
+
+
+def _is_ours(
+    module: Any,
+    family: Family,
+    function: Any,
+    eager: bool,
+    arguments: Arguments,
+    qkv: tuple[Tensor, ...],
+) -> bool:
+    """Our kernel stands in for eager and sdpa. Whoever chose another function gets that one."""
+    if function is None:
         return True
-    if (module.training and family.dropout(module)) or q.dtype not in FLOAT_DTYPES:
+    if family.dropout(module) or qkv[0].dtype not in FLOAT_DTYPES:
         return False
-    if function is sdpa_attention_forward:
-        refused = _SDPA_REFUSES_SOFTCAP and family.softcap and getattr(module, family.softcap)
-        return not refused and arguments.get("position_bias") is None
-    return function is None
+    if function is not sdpa_attention_forward:
+        return eager
+    if _SDPA_REFUSES_SOFTCAP and family.softcap and getattr(module, family.softcap):
+        return False
+    # Under a float mask, SDPA has gradients of its own for a query that sees no key.
+    mask = arguments.get("attention_mask")
+    if mask is not None and mask.is_floating_point() and learns(qkv):
+        return False
+    return arguments.get("position_bias") is None
 
 
 def _attend(
@@ -127,19 +156,18 @@ def _attend(
     family: Family,
     arguments: Arguments,
     q: Tensor,
-    cached: Cached,
+    k: Tensor,
+    v: Tensor,
     eager: bool,
     is_direct: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """[B, T, heads, D], and the weights if the stock module's would be looked at."""
-    (k, v, length), mask = cached, arguments.get("attention_mask")
-    causal, softcap = False, None
+    mask, causal, length, softcap = arguments.get("attention_mask"), False, k.shape[2], None
     if mask is None:
-        length = None
         if not eager and q.shape[2] > 1:
             asked = arguments.get("is_causal")
             causal = bool(module.is_causal if asked is None else asked)
-            length = q.shape[2] if causal else None  # a static cache has more keys than that
+            length = q.shape[2] if causal else length  # a static cache has more keys than that
     elif family.mask_hides:
         mask = ~mask
     elif eager and mask.dtype not in FLOAT_DTYPES:  # it is added, whatever it is
@@ -156,9 +184,12 @@ def _attend(
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     scale = getattr(module, family.scale)
     if is_direct and mask is None and bias is None:
-        scoring = Scoring(scale, k.shape[2] if length is None else length, causal, softcap=softcap)
+        scoring = Scoring(scale, length, causal, softcap=softcap)
     else:
         scoring = describe_scoring(q, k, v, mask, bias, causal, None, None, softcap, scale, length)
+    if mask is not None and (eager or mask.is_floating_point()):
+        # The last padding token predicts the first real one, so a loss can tell.
+        scoring = scoring._replace(averages=True)
 
     weights = None
     if eager and _wants_weights(module, arguments):
@@ -180,25 +211,15 @@ def _wants_weights(module: Any, arguments: Arguments) -> bool:
 
 
 def _delegate(
-    module: Any,
-    family: Family,
-    function: Any,
-    arguments: Arguments,
-    q: Tensor,
-    cached: Cached,
+    module: Any, family: Family, function: Any, keywords: Arguments, q: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """`rest` is k, v and the mask."""
     assert family.keywords is not None
-    function = function or module._eager_attention
-    dropout = family.dropout(module) if module.training else 0.0
-    if dropout and not torch.compiler.is_compiling():
-        message = (
-            "nf4fuse leaves the softmax to transformers: it is training with attention dropout"
-        )
+    if (dropout := family.dropout(module)) and not torch.compiler.is_compiling():
+        message = "nf4fuse leaves the softmax to transformers: it is training with dropout"
         warnings.warn(message, FallbackWarning, stacklevel=1)
-    keywords = other_keywords(arguments) | family.keywords(module)
-    keywords |= {"dropout": dropout, "scaling": module.scaling}
-    mask = arguments.get("attention_mask")
-    heads, weights = function(module, q, cached.keys, cached.values, mask, **keywords)
+    keywords = keywords | family.keywords(module) | {"dropout": dropout, "scaling": module.scaling}
+    heads, weights = function(module, q, *rest, **keywords)
     return heads.reshape(q.shape[0], q.shape[2], -1, q.shape[3]), weights
 
 

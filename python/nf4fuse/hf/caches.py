@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from ..cache import Cached, Shape, check_fit, check_room, enlarged, is_frozen
-from ..eager import learns
-from .families import Arguments, other_keywords
+from ..cache import Cached, Shape, check_fit, enlarged, is_frozen
+from ..eager import active_transform, learns
+from ..errors import check_room
 
 # Newer transformers name the argument `cache`, and show the cache the other keywords.
 _SEES_KEYWORDS = "cache" in inspect.signature(LlamaAttention.forward).parameters
@@ -27,8 +27,10 @@ class ModelCache:
     slice, copy or older view that a caller kept is left as it is.
     """
 
-    def __init__(self, cache: Any, index: int, dtype: torch.dtype, arguments: Arguments) -> None:
-        self.cache, self.index, self.dtype, self.arguments = cache, index, dtype, arguments
+    def __init__(
+        self, cache: Any, index: int, dtype: torch.dtype, keywords: dict[str, Any]
+    ) -> None:
+        self.cache, self.index, self.dtype, self.keywords = cache, index, dtype, keywords
 
     def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
         layer = self.layer = self._plain_layer()
@@ -40,27 +42,22 @@ class ModelCache:
         if not layer.is_initialized:
             empty = like.new_empty((*shape[:2], 0, shape[3]))
             layer.lazy_initialization(empty, empty)
-        start, keys, values = int(layer.get_seq_length()), layer.keys, layer.values
-        if not static and _has_room(keys, shape, like) and _has_room(values, shape, like):
-            longer = shape[0], shape[1], start + shape[2], shape[3]
-            keys, values = (
-                keys.as_strided(longer, keys.stride()),
-                values.as_strided(longer, values.stride()),
-            )
-        else:
+        start, T, keys, values = int(layer.get_seq_length()), shape[2], layer.keys, layer.values
+        if static or not (_has_room(keys, shape, like) and _has_room(values, shape, like)):
             if static or start:
                 if keys.dtype is not like.dtype or keys.shape[0] != shape[0]:
                     return ()  # transformers promotes or broadcasts, or else says why not
                 check_fit(keys, values, shape, like)
             if static:
-                check_room(start, shape[2], layer.max_cache_len)
+                check_room(start, T, layer.max_cache_len)
             else:
-                keys, values = (
-                    enlarged(old, start, shape, like)[:, :, : start + shape[2]]
-                    for old in (keys, values)
-                )
-        self.cached = Cached(keys, values, start + shape[2] if static else None)
-        return keys.narrow(2, start, shape[2]), values.narrow(2, start, shape[2])
+                keys, values = (enlarged(old, start, shape, like) for old in (keys, values))
+        if not static:  # detached, or autograd would treat them as views from no_grad mode
+            size = shape[0], shape[1], start + T, shape[3]
+            keys = keys.as_strided(size, keys.stride()).detach()
+            values = values.as_strided(size, values.stride()).detach()
+        self.cached = Cached(keys, values)
+        return keys.narrow(2, start, T), values.narrow(2, start, T)
 
     def _advance(self, tokens: int) -> Cached:
         layer, (keys, values, _) = self.layer, self.cached
@@ -73,15 +70,17 @@ class ModelCache:
         return self.cached
 
     def _append(self, keys: Tensor, values: Tensor) -> Cached:
-        layer = self._plain_layer()
-        static = type(layer) is cache_utils.StaticLayer
-        if static and keys.is_cpu and not torch.compiler.is_compiling():
-            check_room(int(layer.get_seq_length()), keys.shape[2], layer.max_cache_len)
-        extras = {"kwargs": other_keywords(self.arguments)} if _SEES_KEYWORDS else {}
-        keys, values = self.cache.update(
-            keys.to(self.dtype), values.to(self.dtype), self.index, **extras
-        )
-        return Cached(keys, values, layer.cumulative_length if static else None)
+        (B, G, T, D), news = keys.shape, (keys.to(self.dtype), values.to(self.dtype))
+        if not torch.compiler.is_compiling() and not active_transform():
+            # They were computed in another dtype, but can still spare the cache a copy.
+            if not learns(news) and (places := self._reserve((B, G, T, D), news[0])):
+                for place, new in zip(places, news, strict=True):
+                    place.copy_(new)
+                return self._advance(T)
+            if type(layer := self._plain_layer()) is cache_utils.StaticLayer and keys.is_cpu:
+                check_room(int(layer.get_seq_length()), T, layer.max_cache_len)
+        extras = {"kwargs": self.keywords} if _SEES_KEYWORDS else {}
+        return Cached(*self.cache.update(*news, self.index, **extras))
 
     def _plain_layer(self) -> Any:
         cache = self.cache

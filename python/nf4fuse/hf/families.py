@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .plain import why_watched
+
 Arguments = dict[str, Any]  # of one call of the module's forward, by name
-
-
-def other_keywords(arguments: Arguments) -> Arguments:
-    """Those that a stock forward hands on to its cache and its attention function."""
-    own = "hidden_states", "position_embeddings", "attention_mask", "cache"
-    return {name: value for name, value in arguments.items() if name not in own}
 
 
 def _doubled_tables(module: Any, arguments: Arguments) -> tuple[Tensor, Tensor] | None:
     """They hold every angle twice, and every kind of rope scaling."""
     cos, sin = arguments["position_embeddings"]
     pairs = cos.shape[-1] // 2
-    return cos[..., :pairs], sin[..., :pairs]
+    return (cos[..., :pairs], sin[..., :pairs]) if pairs else None
 
 
 class Family(NamedTuple):
@@ -39,7 +35,7 @@ class Family(NamedTuple):
     interleaved: bool = False
     bias: Callable[[Any, Arguments, int], Tensor | None] | None = None  # given the count of keys
     mask_hides: bool = False  # True in its mask means hidden
-    dropout: Callable[[Any], float] = lambda module: module.attention_dropout
+    dropout: Callable[[Any], float] = lambda m: m.attention_dropout if m.training else 0.0
     after: Callable[[Any, Arguments, Tensor], Tensor] | None = None  # on the output
     # What it adds to the keywords of an attention function such as flash attention's. None if it
     # takes no such function, and is always eager.
@@ -63,6 +59,15 @@ def _bloom_bias(module: Any, arguments: Arguments, keys: int) -> Tensor:
 def _bloom_residual(module: Any, arguments: Arguments, out: Tensor) -> Tensor:
     residual: Tensor = arguments["residual"]
     return residual + torch.nn.functional.dropout(out, module.hidden_dropout, module.training)
+
+
+def _why_not_bloom(module: Any) -> str | None:
+    if module.slow_but_exact and module.pretraining_tp > 1:
+        return "slow_but_exact is set"
+    if type(module.attention_dropout) is not torch.nn.Dropout:
+        return f"attention_dropout is a {type(module.attention_dropout).__name__}"
+    reason = why_watched(module.attention_dropout)
+    return reason and f"attention_dropout {reason}"
 
 
 def _mpt_bias(module: Any, arguments: Arguments, keys: int) -> Tensor | None:
@@ -115,12 +120,10 @@ FAMILIES = {
         scale="inv_norm_factor",
         tables=lambda *_: None,
         bias=_bloom_bias,
-        dropout=lambda m: m.attention_dropout.p,
+        dropout=lambda m: m.attention_dropout.p if m.attention_dropout.training else 0.0,
         after=_bloom_residual,
         keywords=None,
-        why_not=lambda m: (
-            "slow_but_exact is set" if m.slow_but_exact and m.pretraining_tp > 1 else None
-        ),
+        why_not=_why_not_bloom,
     ),
     ("mpt", "MptAttention"): Family(
         parameters="hidden_states position_bias cache attention_mask",
@@ -131,7 +134,7 @@ FAMILIES = {
         tables=lambda *_: None,
         bias=_mpt_bias,
         mask_hides=True,
-        dropout=lambda m: m.attn_dropout_p,
+        dropout=lambda m: m.attn_dropout_p if m.training else 0.0,
         keywords=None,
     ),
 }

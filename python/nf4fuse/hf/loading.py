@@ -121,7 +121,8 @@ def _load_falcon(name: str, options: dict[str, Any]) -> Any:
 
     members = {"__init__": with_plain_linears, "__module__": falcon.__name__}
     kind: Any = type("FalconForCausalLM", (falcon.FalconForCausalLM,), members)
-    options.pop("trust_remote_code", None)
+    for only_for_auto in ("trust_remote_code", "code_revision"):
+        options.pop(only_for_auto, None)
     return kind.from_pretrained(name, **options)
 
 

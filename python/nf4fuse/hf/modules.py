@@ -9,6 +9,7 @@ import importlib
 import inspect
 import sys
 import warnings
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -78,6 +79,7 @@ class FusedFamily(Fused):
 
     family: ClassVar[Family]
     known_code: ClassVar[bool]
+    home: ClassVar[ModuleType]  # of the stock class
 
     @classmethod
     def why_stock(cls, module: Any) -> str | None:
@@ -85,16 +87,23 @@ class FusedFamily(Fused):
             return "this version of transformers computes it differently; 5.27 is supported"
         return attention.why_stock(module, cls.family)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+
+def _forward_like(stock_forward: Any, names: list[str]) -> Any:
+    """A forward with the signature of the stock one, whose parameters have these names."""
+    cache_name = next((name for name in names if name in _CACHE_NAMES), "cache")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self._stays_stock():
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        arguments = dict(zip(self.family.parameters.split(), args, strict=False)) if args else {}
-        for name, value in kwargs.items():
-            if name not in _CACHE_NAMES:
-                arguments[name] = value
-            elif value is not None:
-                arguments["cache"] = value
-        return attention.forward(self, self.family, arguments)
+            return self.stock_class.forward(self, *args, **kwargs)
+        arguments = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
+        cache = arguments.pop(cache_name, None)
+        if cache is None and cache_name == "cache":  # transformers takes its older name too
+            cache = arguments.pop("past_key_values", None)
+        return attention.forward(self, self.family, arguments, cache)
+
+    forward.__qualname__ = stock_forward.__qualname__
+    forward.__signature__ = inspect.signature(stock_forward)  # type: ignore[attr-defined]
+    return forward
 
 
 class _MptBlock(Fused):
@@ -125,11 +134,14 @@ def fused_class(stock: type) -> Any:
         return None
     if key == _MPT_BLOCK:
         return type(f"Fused{stock.__name__}", (_MptBlock, stock), members)
-    _, *names, _ = inspect.signature(vars(stock)["forward"]).parameters  # self and **kwargs
+    stock_forward = vars(stock)["forward"]
+    _, *names, _ = inspect.signature(stock_forward).parameters  # self and **kwargs
     parameters = " ".join("cache" if name in _CACHE_NAMES else name for name in names)
-    eager = getattr(sys.modules[stock.__module__], "eager_attention_forward", None)
     members |= {"family": FAMILIES[key], "known_code": parameters == FAMILIES[key].parameters}
-    members["_eager_attention"] = eager and staticmethod(eager)
+    members |= {
+        "home": sys.modules[stock.__module__],
+        "forward": _forward_like(stock_forward, names),
+    }
     return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
 
 

@@ -20,20 +20,28 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
 
 def query_slices(q: Tensor, k: Tensor) -> Iterator[slice]:
     B, H, T, _ = q.shape
-    step = max(1, _SCORES_AT_A_TIME // max(1, B * H * k.shape[2]))
+    most = _SCORES_AT_A_TIME * (1 if q.is_cpu else 8)  # a GPU needs more to be kept busy
+    step = max(1, most // max(1, B * H * k.shape[2]))
     return (slice(first, first + step) for first in range(0, max(T, 1), step))
 
 
 def weights(q: Tensor, k: Tensor, scoring: Scoring, queries: slice = _EVERY_QUERY) -> Tensor:
     """[B, heads, queries, S] in float32: the softmax, or zeros for a query that sees no key."""
     added = offsets(q, k, scoring, queries)
-    scores = _by_group(q[:, :, queries].float(), _valid(k, scoring).float().mT) * scoring.scale
-    if scoring.softcap:
-        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     hidden = added == -math.inf
     blind = hidden.all(-1, keepdim=True)
-    scores = (scores + added).masked_fill(hidden, -math.inf).masked_fill(blind, 0)
-    return scores.softmax(-1).masked_fill(blind, 0)
+    # A NaN or an infinity moves to its scores, so that hiding those also hides it from gradients.
+    (q, q_broken), (k, k_broken) = _finite(q[:, :, queries].float()), _finite(k.float())
+    scores = _by_group(q, k.mT) * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    broken = q_broken | k_broken.mT.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    visible = (scores + added).masked_fill(broken, math.nan).masked_fill(hidden, -math.inf)
+    if not scoring.averages:
+        return visible.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    # Where eager attention adds its mask, that swamps the scores but lets their gradient through.
+    adds = scoring.mask is not None and scoring.mask.is_floating_point()
+    return torch.where(blind, scores - scores.detach() if adds else 0, visible).softmax(-1)
 
 
 def weigh(weights: Tensor, v: Tensor) -> Tensor:
@@ -58,24 +66,41 @@ def offsets(q: Tensor, k: Tensor, scoring: Scoring, queries: slice = _EVERY_QUER
         added = added + bias
     if mask is not None and mask.is_floating_point():
         added, mask = added + mask, ~(mask <= torch.finfo(mask.dtype).min)
-    return torch.where(visible if mask is None else visible & mask, added, -math.inf)
+    added = torch.where(visible if mask is None else visible & mask, added, -math.inf)
+    if isinstance(scoring.length, Tensor):  # the host never saw it, so a wrong one gives NaN
+        return added.masked_fill((scoring.length < 0) | (scoring.length > k.shape[2]), math.nan)
+    return added
+
+
+def suits_sdpa(k: Tensor, scoring: Scoring) -> bool:
+    """Its kernels round what is added to q's dtype, and mishandle large offsets in gradients."""
+    if scoring.bias is not None or scoring.slopes is not None or scoring.softcap:
+        return False
+    plain_mask = scoring.mask is None or not (scoring.mask.is_floating_point() or scoring.averages)
+    return plain_mask and scoring.scale > 0 and k.shape[2] > 0
 
 
 def through_sdpa(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-    """Attention with no softcap by torch's own kernels, which have a fast backward pass."""
+    """Attention by torch's own kernels, which have a fast backward pass."""
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    if isinstance(scoring.length, int):
-        extras = scoring.mask, scoring.bias, scoring.slopes, scoring.window
-        if all(extra is None for extra in extras) and scoring.length == q.shape[2]:
-            k, v = k[:, :, : scoring.length], v[:, :, : scoring.length]
-            with without_autocast(q.device):
-                return sdpa(q, k, v, is_causal=scoring.causal, scale=scoring.scale, enable_gqa=True)
+    plain = scoring.mask is None and scoring.window is None and isinstance(scoring.length, int)
+    if plain and scoring.length == q.shape[2]:
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+        with without_autocast(q.device):
+            return sdpa(q, k, v, is_causal=scoring.causal, scale=scoring.scale, enable_gqa=True)
     added = offsets(q, k, scoring)
-    blind = (added == -math.inf).all(-1, keepdim=True)
-    # With a mask, its fused kernels take no grouped queries.
-    k, v = (_valid(x, scoring).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    hidden = added == -math.inf
+    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
+    # With a mask, its fused kernels take no grouped queries. Padding may hold anything.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).masked_fill(unseen, 0) for x in (k, v))
     with without_autocast(q.device):
-        out = sdpa(q, k, v, added.masked_fill(blind, 0).to(q.dtype), scale=scoring.scale)
+        out = sdpa(
+            q.masked_fill(blind, 0),
+            k,
+            v,
+            added.masked_fill(blind, 0).to(q.dtype),
+            scale=scoring.scale,
+        )
     return out.masked_fill(blind, 0)
 
 
@@ -83,11 +108,10 @@ def _rows(tensor: Tensor | None, queries: slice) -> Tensor | None:
     return tensor if tensor is None or tensor.shape[2] == 1 else tensor[:, :, queries]
 
 
-def _valid(x: Tensor, scoring: Scoring) -> Tensor:
-    """Keys or values with zeros past the length, where a cache may hold anything."""
-    if isinstance(scoring.length, int) and scoring.length == x.shape[2]:
-        return x
-    return x.masked_fill(torch.arange(x.shape[2], device=x.device)[:, None] >= scoring.length, 0)
+def _finite(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x with zeros for NaN and infinity, and which of its rows had one."""
+    broken = ~x.isfinite()
+    return x.masked_fill(broken, 0), broken.any(-1, keepdim=True)
 
 
 def _by_group(a: Tensor, b: Tensor) -> Tensor:
