@@ -119,7 +119,7 @@ void attend(const Attention& a, const Machine& whole_machine) {
   const int64_t pieces =
       machine.threads > 1 ? ceil_div(kBlocksAThread * machine.threads, B * G) : 1;
   const bool few_rows = T * job.group <= (T == 1 ? kBlockRows : kFewestRows);
-  if (few_rows && pieces > 1 && job.tiles > 1) {
+  if (few_rows && pieces > 1 && job.tiles > 2) {  // two tiles do not repay the merge
     split_keys(job, std::min(pieces, job.tiles), machine);
   } else {
     split_rows(job, pieces, machine);
