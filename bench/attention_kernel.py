@@ -57,7 +57,15 @@ def entries(shape: Heads, T: int, S: int, dtype: torch.dtype, device: torch.devi
         error = error_of(name, way(*copies[0])[:, :, last], exact, ERROR_LIMITS[dtype])
         calls = [functools.partial(way, k, v) for k, v in copies]
         found.append(Entry(name, calls, cache.nbytes, error))
+    if T == 1:
+        sums = [functools.partial(_read, *halves) for halves in copies]
+        found.append(Entry("reading the bytes", sums, cache.nbytes, None))
     return found
+
+
+def _read(k: Tensor, v: Tensor) -> None:
+    k.view(torch.float32).sum()
+    v.view(torch.float32).sum()
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

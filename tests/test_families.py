@@ -13,7 +13,6 @@ from tiny import (
     CONFIGS,
     MASK,
     OLD_CODE,
-    OLD_TRANSFORMERS,
     TOKENS,
     counting,
     distance,
@@ -127,9 +126,10 @@ def test_on_the_triton_kernels(stock_and_patched, triton_device, name):
         )
 
 
-@pytest.mark.skipif(not OLD_TRANSFORMERS, reason="needs transformers 5.17")
-@pytest.mark.parametrize("name", OLD_CODE)
+@pytest.mark.parametrize("name", ["gptj", "falcon"])
 def test_older_code_is_skipped_with_a_reason(tmp_path, name):
+    if name not in OLD_CODE:
+        pytest.skip("needs an older transformers")
     model = stock(save_model(tmp_path, name))
     expected, report = padded_logits(model), patch(model)
     assert report.fused == [] and report.linears

@@ -12,8 +12,8 @@ from nf4fuse.reference import attention as reference
 from tiny import (
     CLOSE,
     MASK,
-    OLD_TRANSFORMERS,
     TOKENS,
+    VERSION,
     counting,
     distance,
     logits,
@@ -95,7 +95,7 @@ def test_only_the_mask_limits_a_static_cache(stock_and_patched):
     assert distance(*map(run, stock_and_patched("llama"))) < CLOSE
 
 
-@pytest.mark.skipif(OLD_TRANSFORMERS, reason="there a cache does not see the keywords")
+@pytest.mark.skipif(VERSION < (5, 24), reason="there a cache does not see the keywords")
 def test_what_a_cache_does_to_the_keywords_reaches_the_attention_function(stock_and_patched):
     class Paged(transformers.DynamicCache):
         def update(self, keys, values, index, kwargs):

@@ -6,7 +6,7 @@ import torch
 import contract
 from nf4fuse import NF4Weight, linear, load, patch
 from tiny import (
-    OLD_TRANSFORMERS,
+    OLD_CODE,
     add_lora,
     distance,
     logits,
@@ -48,7 +48,7 @@ def test_a_quantized_checkpoint_is_taken_as_it_is(tmp_path):
     assert distance(logits(model), logits(saved)) < 1e-3
 
 
-@pytest.mark.filterwarnings("ignore:part of the model" if OLD_TRANSFORMERS else "error:part")
+@pytest.mark.filterwarnings("ignore:part of the model" if OLD_CODE else "error:part")
 def test_falcon_is_quantized_and_can_be_saved_and_loaded_again(tmp_path):
     folder = save_model(tmp_path / "float", "falcon-new")
     model = load(folder)

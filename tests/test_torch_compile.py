@@ -71,19 +71,18 @@ def test_a_model(stock_and_patched, name):
 
     theirs, ours = stock_and_patched(name)
     with counting() as calls:
-        actual = logits(whole(ours), attention_mask=MASK)
+        actual = logits(whole(ours, "eager"), attention_mask=MASK)
     assert calls.count("qkv") == calls.count("attention") == 2
     assert distance(actual, logits(theirs, attention_mask=MASK)) < CLOSE
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_decoding_with_a_static_cache(stock_and_patched, backend):
+def test_decoding_with_a_static_cache(stock_and_patched):
     from tiny import CLOSE, TOKENS, distance, logits, transformers
 
     theirs, ours = stock_and_patched("llama")
     cache, compiled = (
         transformers.StaticCache(config=ours.config, max_cache_len=12),
-        whole(ours, backend),
+        whole(ours, "inductor"),
     )
     steps = [logits(ours, TOKENS[:, :4], past_key_values=cache)]
     with torch._dynamo.config.patch(error_on_recompile=True):

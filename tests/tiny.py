@@ -52,9 +52,11 @@ CONFIGS = {
     "mpt": _SIX_HEADS,
     "mpt-clip": {"attn_config": {"clip_qkv": 0.1, "softmax_scale": 20.0}},
 }
-# In 5.17 the attention of these two is other code, which `patch` skips.
-OLD_TRANSFORMERS = transformers.__version__.startswith("5.17.")
-OLD_CODE = ("gptj", "falcon")
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+# Before these versions their attention is other code, which `patch` skips.
+OLD_CODE = tuple(
+    name for name, since in (("gptj", (5, 24)), ("falcon", (5, 25))) if since > VERSION
+)
 
 
 def save_model(folder, name="llama", dtype=torch.float32, **changes):

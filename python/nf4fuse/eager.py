@@ -30,6 +30,7 @@ def learns(tensors: Iterable[Tensor | None]) -> bool:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """The kernels compute in x's dtype whatever autocast says, so their torch twins must too."""
-    if torch.amp.is_autocast_available(device.type):
+    # torch 2.11 cannot compile the question.
+    if device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()

@@ -72,9 +72,12 @@ class NF4Weight:
                 _vector("nested table", _nested.table, torch.float32, 256, device, shape),
                 _nested.offset.reshape(()) if _nested.offset.ndim else _nested.offset,
             )
-        self.__dict__.update(
-            packed=packed, absmax=absmax, shape=shape, blocksize=blocksize, _nested=_nested
-        )
+        assign = object.__setattr__  # the one way past `frozen` that torch 2.11 can compile
+        assign(self, "packed", packed)
+        assign(self, "absmax", absmax)
+        assign(self, "shape", shape)
+        assign(self, "blocksize", blocksize)
+        assign(self, "_nested", _nested)
 
     def _check_intact(self) -> None:
         """The tensors are shared, so their owner may have changed them since they were checked."""

@@ -84,7 +84,7 @@ class FusedFamily(Fused):
     @classmethod
     def why_stock(cls, module: Any) -> str | None:
         if not cls.known_code:
-            return "this version of transformers computes it differently; 5.27 is supported"
+            return "this version of transformers computes it differently; use 5.25 to 5.27"
         return attention.why_stock(module, cls.family)
 
 
