@@ -21,11 +21,15 @@ _TENSORS, _INTS, _FLOATS = _WEIGHT_TENSORS + 4, _WEIGHT_INTS + 7, 3
 
 
 class Deferred(NamedTuple):
+    """Unlike a Backend, it returns its results. torch 2.11 would compile an autograd.Function that
+    fills its outputs in place to gradients of zero.
+    """
+
     name: str | None
 
     def project(
-        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
-    ) -> None:
+        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None
+    ) -> list[Tensor]:
         tensors: list[Tensor | None] = []
         ints: list[int] = []
         floats: list[float] = []
@@ -35,19 +39,18 @@ class Deferred(NamedTuple):
             ints += [*s.weight.shape, s.weight.blocksize, s.heads, s.head_dim, s.first_row]
             ints += [s.run, s.run_stride, int(s.rotates), int(centers)]
             floats += [s.clip or 0.0, eps, offset]
-        results = _project(x, tensors, ints, floats, *(rotary or (None, None, False)), self.name)
-        for out, result in zip(outs, results, strict=True):
-            out.copy_(result)
+        return list(_project(x, tensors, ints, floats, *(rotary or (None, None, False)), self.name))
 
     def dequantize(self, weight: NF4Weight, dtype: torch.dtype) -> Tensor:
         ints = [*weight.shape, weight.blocksize]
         dense: Tensor = _dequantize(_weight_tensors(weight), ints, dtype, self.name)
         return dense
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> None:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         scale, length, *rest = scoring
         lengths = (length, 0) if isinstance(length, Tensor) else (None, length)
-        out.copy_(_attend(q, k, v, scale, *lengths, *rest, self.name))
+        out: Tensor = _attend(q, k, v, scale, *lengths, *rest, self.name)
+        return out
 
 
 def _weight_tensors(weight: NF4Weight) -> list[Tensor | None]:
@@ -88,7 +91,8 @@ def _project(
     ]
     rotary = None if cos is None or sin is None else Rotary(cos, sin, interleaved)
     outs = new_outputs(x, [(s.heads, s.head_dim) for s in segments])
-    backends.choose(backend, x).project(x, segments, rotary, outs)
+    if x.numel():
+        backends.choose(backend, x).project(x, segments, rotary, outs)
     return outs
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import Backend
+from ..compiled import Deferred
 from ..eager import active_transform, learns
 from ..reference import attention as twin
 from ..scoring import Scoring, new_output
-from .choice import choose
+from .choice import Chosen, choose
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend_name: str | None) -> Tensor:
@@ -25,7 +25,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backend_name: str 
     return out
 
 
-def _forward(backend: Backend, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def _forward(backend: Chosen, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    if isinstance(backend, Deferred):
+        return backend.attend(q, k, v, scoring)
     out = new_output(q)
     backend.attend(q, k, v, scoring, out)
     return out
@@ -44,7 +46,7 @@ def _in_pytorch(
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, scoring: Scoring, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, backend: Chosen, scoring: Scoring, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
         # A cache moves its length on in place. The tensors are autograd's alone to keep.
         length = scoring.length.clone() if isinstance(scoring.length, Tensor) else scoring.length

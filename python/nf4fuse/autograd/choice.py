@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from .. import backends, compiled, reference
-from ..backends import Backend
 from ..errors import warn_of_reference
 
+Chosen = backends.Backend | compiled.Deferred
 
-def choose(name: str | None, x: Tensor, unsupported: str | None) -> Backend:
+
+def choose(name: str | None, x: Tensor, unsupported: str | None) -> Chosen:
     """With something unsupported it is the reference, every step of which torch can follow."""
     if torch.compiler.is_compiling():  # where a warning would break the graph
         return reference if unsupported else compiled.Deferred(name)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..backends import Backend
+from ..compiled import Deferred
 from ..eager import active_transform, learns, without_autocast
 from ..projection import Rotary, Segment, new_outputs
 from ..reference.projection import finish, rotate
-from .choice import choose
+from .choice import Chosen, choose
 
 
 def project(
@@ -59,12 +59,14 @@ def _first_with_bias(segments: Sequence[Segment], segment: Segment) -> int:
 
 
 def _forward(
-    backend: Backend,
+    backend: Chosen,
     x: Tensor,
     segments: Sequence[Segment],
     rotary: Rotary | None,
     last_outs: Sequence[Tensor] = (),
 ) -> list[Tensor]:
+    if isinstance(backend, Deferred):
+        return backend.project(x, segments, rotary)
     outs = new_outputs(x, [s[2:4] for s in segments[: len(segments) - len(last_outs)]])
     outs += last_outs
     if x.numel() or backend is reference:
@@ -78,7 +80,7 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        backend: Backend,
+        backend: Chosen,
         segments: Sequence[Segment],
         rotary: Rotary | None,
         x: Tensor,
