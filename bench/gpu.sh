@@ -58,7 +58,7 @@ if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses
 step check 70 "$python" -m nf4fuse check --dtype float16
 step tests 240 "${pytest[@]}" "${workers[@]}" -m triton
 step qkv 120 "$python" "$root/bench/qkv.py" --seconds 0.2 --json "$out/qkv.json"
-step attention 120 "$python" "$root/bench/attention.py" --seconds 0.1 --json "$out/attention.json"
+step attention 180 "$python" "$root/bench/attention.py" --seconds 0.1 --json "$out/attention.json"
 if command -v compute-sanitizer >/dev/null; then
   # Without torch's caching allocator, each tensor's own bounds are checked.
   step sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \

@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import contract
 from contract import assert_gradients, gradients
-from nf4fuse import FallbackWarning, linear
-from problems import QKV, Linear, run_qkv, to, unfused_qkv
+from nf4fuse import FallbackWarning, attention, linear
+from problems import QKV, Attention, Linear, run_qkv, to, unfused_qkv
 
 
 @pytest.mark.parametrize(
@@ -89,3 +89,11 @@ def test_float16_under_bfloat16_autocast(backend):
     with torch.autocast(backend.device, torch.bfloat16):
         actual = gradients(run_qkv(x, weight, options, *backend), leaves)
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_attention_under_a_transform_falls_back_and_says_so(mode):
+    q, k, v, options = Attention(alibi=True).inputs()
+    with mode(), pytest.warns(FallbackWarning, match="torch.func"):
+        out = torch.func.vmap(lambda q: attention(q, k, v, **options))(q[None])[0]
+    contract.assert_accurate(out, lambda dtype: contract.attention(q, k, v, dtype, **options))
