@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import cpu, reference
-from .eager import active_transform
+from .eager import is_traced
 from .errors import warn_of_reference
 from .nf4 import NF4Weight
 from .projection import Rotary, Segment
@@ -64,9 +64,9 @@ def is_direct(x: Tensor) -> bool:
     A small call takes longer to check in Python than to compute. The binding checks all that safety
     needs, so such a call may leave that to it.
     """
-    if not x.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if not x.is_cpu or torch.is_grad_enabled() or is_traced():
         return False
-    return not active_transform() and choose(None, x) is cpu
+    return choose(None, x) is cpu
 
 
 def describe(x: Tensor) -> str:

@@ -23,6 +23,11 @@ def active_transform() -> str | None:
     return None
 
 
+def is_traced() -> bool:
+    """Whether torch.compile or a transform is following the call."""
+    return torch.compiler.is_compiling() or active_transform() is not None
+
+
 def learns(tensors: Iterable[Tensor | None]) -> bool:
     """Whether autograd would record an operation on these."""
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..compiled import Deferred
-from ..eager import active_transform, learns, without_autocast
+from ..eager import active_transform, is_traced, learns, without_autocast
 from ..projection import Rotary, Segment, new_outputs
 from ..reference.projection import finish, rotate
 from .choice import Chosen, choose
@@ -26,7 +26,7 @@ def project(
     if rotary and learns(rotary[:2]):
         unsupported = "a gradient for cos and sin"
     backend = choose(backend_name, x, unsupported)
-    if unsupported or not torch.is_grad_enabled() or not learns(_inputs(x, segments)):
+    if unsupported or not learns(_inputs(x, segments)):
         return _forward(backend, x, segments, rotary, last_outs)
 
     # Segments of one weight share a bias, which torch.compile wants listed once.
@@ -43,7 +43,7 @@ def project(
 
 def can_write_in_place(x: Tensor, segments: Sequence[Segment], rotary: Rotary | None) -> bool:
     """Whether nothing needs to see the projection's stores."""
-    if torch.compiler.is_compiling() or active_transform():
+    if is_traced():
         return False
     return not torch.is_grad_enabled() or not learns((*_inputs(x, segments), *(rotary or ())[:2]))
 

@@ -10,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import backends
 from ..autograd import attend
-from ..cache import Cached, project_through
+from ..cache import project_through
 from ..eager import learns
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..nf4 import NF4Weight
@@ -49,7 +49,7 @@ def forward(
     if cache is not None:
         cache = ModelCache(cache, module.layer_idx, hidden.dtype, keywords)
     is_direct = backends.is_direct(hidden)
-    q, (k, v, _) = _project(module, family, arguments, cache, is_direct)
+    q, k, v = _project(module, family, arguments, cache, is_direct)
 
     function, eager = _attention_function(module, family)
     if _is_ours(module, family, function, eager, arguments, (q, k, v)):
@@ -64,7 +64,7 @@ def forward(
 
 def _project(
     module: Any, family: Family, arguments: Arguments, cache: ModelCache | None, is_direct: bool
-) -> tuple[Tensor, Cached]:
+) -> tuple[Tensor, Tensor, Tensor]:
     hidden, found = arguments["hidden_states"], module._modules
     read = direct.borrow if is_direct else NF4Weight.from_bitsandbytes
     weights, biases, addends = [], [], []
@@ -99,11 +99,10 @@ def _project(
             for i, segment in enumerate(segments)
         ]
 
-    q, cached = project_through(cache, x, segments, rotary, None)
+    q, (k, v, _) = project_through(cache, x, segments, rotary, None)
     if x is hidden:
-        return q, cached
-    k, v = cached.keys.to(hidden.dtype), cached.values.to(hidden.dtype)
-    return q.to(hidden.dtype), Cached(k, v, cached.length)
+        return q, k, v
+    return q.to(hidden.dtype), k.to(hidden.dtype), v.to(hidden.dtype)
 
 
 def _heads(module: Any, family: Family, weights: list[NF4Weight]) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from transformers import cache_utils
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ..cache import Cached, Shape, check_fit, enlarged, is_frozen
-from ..eager import active_transform, learns
+from ..eager import is_traced, learns
 from ..errors import check_room
 
 # Newer transformers name the argument `cache`, and show the cache the other keywords.
@@ -71,7 +71,7 @@ class ModelCache:
 
     def _append(self, keys: Tensor, values: Tensor) -> Cached:
         (B, G, T, D), news = keys.shape, (keys.to(self.dtype), values.to(self.dtype))
-        if not torch.compiler.is_compiling() and not active_transform():
+        if not is_traced():
             # They were computed in another dtype, but can still spare the cache a copy.
             if not learns(news) and (places := self._reserve((B, G, T, D), news[0])):
                 for place, new in zip(places, news, strict=True):
