@@ -1,11 +1,14 @@
 // nf4fuse._C. It takes the tuples of projection.py and scoring.py as they are. Python explains bad
 // input to the user; the checks here are all that memory safety needs.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <cstdlib>
 
 #include "attention.h"
 #include "dispatch.h"
+#include "id_reader.h"
+#include "packer.h"
 #include "projection.h"
 #include "reader.h"
 
@@ -198,6 +201,42 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py:
   attend(a, machine);
 }
 
+using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+
+Plan py_plan(const Int64Array& array, int64_t size, int64_t budget, int64_t multiple) {
+  const auto from = [](int64_t low, int64_t n) { return low <= n && n <= kMaxPaddedTokens; };
+  std::vector<int64_t> lengths(array.data(), array.data() + array.size());
+  require(from(0, size) && from(0, budget) && from(1, multiple), "grouping", "is out of range");
+  require(array.size() < kMaxPaddedTokens, "lengths", "are too many");
+  for (const int64_t length : lengths) require(from(1, length), "a length", "is out of range");
+  py::gil_scoped_release release;
+  return make_plan(std::move(lengths), {size, budget, multiple});
+}
+
+// Ids go straight to their places. `convert(index)` gives a list for a prompt that cannot be read
+// as it is, or raises the error that explains why.
+Int64Array py_fill(const Plan& plan, const py::tuple& prompts, const py::function& convert,
+                   int64_t largest, int64_t pad_id, bool left) {
+  require(prompts.size() == plan.lengths.size(), "prompts", "do not match the plan");
+  require(padded_tokens(plan) <= kMaxPaddedTokens, "the plan", "is too large");
+  Int64Array array(3 * padded_tokens(plan));
+  int64_t* data = array.mutable_data();
+  const std::vector<int64_t> places = places_of_ids(plan, left);
+  for (size_t i = 0; i < places.size(); i++) {
+    const auto copy = [&](py::handle prompt) {
+      return copy_ids(prompt, plan.lengths[i], largest, data + places[i]);
+    };
+    if (!copy(PyTuple_GET_ITEM(prompts.ptr(), i)) && !copy(convert(i))) {
+      throw py::value_error("prompt " + std::to_string(i) + " changed while it was being packed");
+    }
+  }
+  {
+    py::gil_scoped_release release;
+    fill_around_ids(plan, left, pad_id, data);
+  }
+  return array;
+}
+
 py::list instruction_sets() {
   py::list names;
   for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);
@@ -212,6 +251,15 @@ PYBIND11_MODULE(_C, module) {
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
+  using nf4fuse::Plan;
+  pybind11::class_<Plan>(module, "Plan")
+      .def(pybind11::init(&nf4fuse::py_plan))
+      .def_readonly("order", &Plan::order)
+      .def_readonly("starts", &Plan::starts)
+      .def_readonly("rows", &Plan::rows)
+      .def_readonly("widths", &Plan::widths)
+      .def_property_readonly("padded_tokens", &nf4fuse::padded_tokens)
+      .def("fill", &nf4fuse::py_fill);
   module.def("instruction_set", [] { return nf4fuse::chosen_kernels().name; });
   module.def("instruction_sets", &nf4fuse::instruction_sets);
   module.def("has_spare_adders", &nf4fuse::has_spare_adders);

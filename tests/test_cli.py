@@ -96,7 +96,7 @@ def test_a_tokenizer_that_outgrows_the_model_is_named(folder, capsys):
     from tiny import save_llama
 
     assert generate(save_llama(folder)) == 1
-    assert "the model has only 96" in capsys.readouterr().err
+    assert "outside the vocabulary of 96 tokens" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("default::nf4fuse.FallbackWarning")

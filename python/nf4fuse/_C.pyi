@@ -1,10 +1,29 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from .nf4 import NF4Weight
 from .projection import Rotary, Segment
 from .scoring import Scoring
+
+class Plan:
+    # Each read makes a new list.
+    order: list[int]
+    starts: list[int]
+    rows: list[int]
+    widths: list[int]
+    padded_tokens: int
+    def __init__(self, lengths: np.ndarray, size: int, budget: int, multiple: int, /) -> None: ...
+    def fill(
+        self,
+        prompts: tuple[object, ...],
+        convert: Callable[[int], list[int]],
+        largest: int,
+        pad_id: int,
+        left: bool,
+        /,
+    ) -> np.ndarray: ...
 
 def introduce(tensor_class: type[Tensor], /) -> None: ...
 def project(

@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, generate
+from . import check, generate, score
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nf4fuse", description="Run NF4 language models fast.")
     parser.add_argument("--version", action="version", version=f"nf4fuse {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    generate.add_arguments(commands.add_parser("generate", help="continue a prompt"))
+    generate.add_arguments(commands.add_parser("generate", help="continue prompts"))
+    score.add_arguments(commands.add_parser("score", help="give prompts' log-probabilities"))
     check.add_arguments(commands.add_parser("check", help="test the kernels on this machine"))
     args = parser.parse_args(argv)
     try:
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (ImportError, OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError, FloatingPointError) as error:
         _say(f"error: {error}")
         return 1
 

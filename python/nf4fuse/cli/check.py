@@ -13,6 +13,8 @@ from torch import Tensor
 from .. import __version__, backends, reference
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..hf.patching import CPU_KERNEL, patch, unpatch
+from ..inference.model import Model
+from ..packing.prompts import checked_ids
 from . import check_ops
 from . import model as model_arguments
 
@@ -97,8 +99,10 @@ def _check_model(args: argparse.Namespace) -> bool:
         print("  FAILED: it has no NF4 layer; quantize it with bnb_4bit_quant_type='nf4'")
         return False
 
-    tokens = tokenizer(_TEXT, return_tensors="pt").input_ids[:, :32].to(model.device)
-    model_arguments.check_vocabulary(model, int(tokens.max()))
+    limits = Model(model, args.max_length)
+    ids = tokenizer(_TEXT).input_ids[: max(1, min(32, limits.context - 1))]
+    ids = checked_ids("the tokenizer's output", ids, limits.vocabulary - 1)
+    tokens = torch.tensor([ids], device=model.device)
     ours = _logits(model, tokens)
     unpatch(model)
     for module in model.modules():

@@ -2,13 +2,18 @@
 
 import argparse
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .. import backends
 from ..errors import require_extra
 from ..hf.loading import adapter_base, load
+from ..hf.patching import is_patched
+from ..inference.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -23,20 +28,45 @@ def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> No
         "--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's"
     )
     parser.add_argument("--device", type=_device, help="default: the GPU, if there is one")
+    parser.add_argument(
+        "--max-length", type=int, metavar="N", help="in tokens; default: the model's context length"
+    )
+    parser.add_argument(
+        "--no-quantize", action="store_true", help="run a float checkpoint as it is"
+    )
 
 
 def load_model(args: argparse.Namespace) -> Any:
-    options = {"device_map": {"": args.device}} if args.device else {}
+    device = args.device
+    if device is None and torch.cuda.is_available():  # each of a machine's ranks takes its own
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    options = {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
+    if device:
+        options["device_map"] = {"": device}
     with _naming(args.model):
-        return load(args.model, adapter=args.adapter, dtype=args.dtype, **options)
+        return load(args.model, **options)
+
+
+def sources(args: argparse.Namespace) -> list[str]:
+    """The names of the base model and of any adapter."""
+    return list(filter(None, [adapter_base(args.model), args.model, args.adapter]))
+
+
+def kernels(model: Model) -> str:
+    probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)
+    return backends.describe(probe) if is_patched(model.module) else "stock"
 
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
     """An adapter's own if it has one, since it may add tokens or a chat template."""
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     from transformers import AutoTokenizer
+    from transformers.utils import logging
     from transformers.utils.hub import cached_file
 
+    if not sys.stderr.isatty():  # a log would get every state of the loading bar
+        logging.disable_progress_bar()
     with _naming(args.model):
         base = adapter_base(args.model)
         adapter = args.model if base else args.adapter
@@ -44,11 +74,6 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
             adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
         )
         return AutoTokenizer.from_pretrained(adapter if own else base or args.model)
-
-
-def check_vocabulary(model: Any, largest: int) -> None:
-    if largest >= (known := model.get_input_embeddings().weight.shape[0]):
-        raise ValueError(f"the tokenizer gives token {largest}, and the model has only {known}")
 
 
 @contextlib.contextmanager

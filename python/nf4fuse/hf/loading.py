@@ -19,6 +19,7 @@ def load(
     name_or_path: str | os.PathLike[str],
     *,
     adapter: str | os.PathLike[str] | None = None,
+    quantize: bool = True,
     **from_pretrained_kwargs: Any,
 ) -> Any:
     """A causal language model in NF4, patched and in eval mode.
@@ -29,6 +30,7 @@ def load(
     Args:
         name_or_path: a hub name or a folder, of a model or of a LoRA adapter.
         adapter: a PEFT adapter to put on the model.
+        quantize: False leaves a float checkpoint as it is, and so unpatched.
     """
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     import transformers
@@ -47,7 +49,7 @@ def load(
     asked_for_format = options.get("quantization_config") is not None
     if not asked_for_format:
         options.pop("quantization_config", None)
-        if getattr(config, "quantization_config", None) is None:
+        if quantize and getattr(config, "quantization_config", None) is None:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4"
             )
@@ -67,6 +69,8 @@ def load(
 
         model = PeftModel.from_pretrained(model, os.fspath(adapter), **adapter_options)
 
+    if not quantize and not getattr(model, "is_quantized", False):
+        return model.eval()
     report = patch(model.eval())
     if report.skipped and report.linears:
         warnings.warn(f"part of the model runs stock code: {report}", FallbackWarning, stacklevel=2)

@@ -1,0 +1,45 @@
+"""From a record to its ids, through the chat template if that is asked for."""
+
+from typing import Any
+
+from ..inference.batcher import Batcher
+from ..jobs.records import Record
+from ..packing.prompts import check_text
+
+
+def check_template(tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        raise ValueError(f"--chat needs a chat template, and {tokenizer.name_or_path} has none")
+
+
+def encode(batcher: Batcher, chat: bool, record: Record) -> list[int]:
+    name, prompt = record.name, record.prompt
+    try:
+        if prompt == "" and record.may_be_empty:
+            if not chat:
+                return batcher.read_text(name, prompt)
+        elif not chat:
+            return batcher.read(name, prompt)
+        elif isinstance(prompt, str):
+            check_text(name, prompt, batcher.tokenizer)
+        text = _render(batcher, name, prompt)
+        check_text(name, text, batcher.tokenizer)
+        return batcher.read_text(name, text, special_tokens=False)  # the template has them
+    except TypeError as error:  # a file's fault, and no program's
+        raise ValueError(str(error)) from error
+
+
+def _render(batcher: Batcher, name: str, prompt: Any) -> str:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
+        raise ValueError(f"with --chat, {name} must be a string, or messages with role and content")
+    wants_answer = batcher.new_tokens > 0 or messages[-1]["role"] != "assistant"
+    try:
+        options = {"add_generation_prompt": wants_answer, "tokenize": False}
+        return str(batcher.tokenizer.apply_chat_template(messages, **options))
+    except Exception as error:  # a template is a program, and may raise anything
+        raise ValueError(f"the chat template refuses {name}: {error}") from error
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(type(value.get(k)) is str for k in ("role", "content"))

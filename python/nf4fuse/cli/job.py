@@ -1,0 +1,167 @@
+"""What `score` and `generate` share: their files, their ranks, and the way through both."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..inference.batcher import Batcher
+from ..inference.model import Model
+from ..jobs import link, ranks, records, tasks
+from ..jobs.fingerprint import fingerprint
+from ..jobs.journal import Journal
+from ..jobs.outputs import JsonLines, Output
+from ..jobs.records import Record
+from ..packing.packer import checked_size
+from . import chat
+from . import model as model_arguments
+from .progress import Progress
+
+Request = dict[str, Any]  # a batch's "prompts", their "indices" and "names", and the "seed"
+
+
+class Command(NamedTuple):
+    settings: dict[str, Any]  # of its own, as far as they change the rows
+    compute: Callable[[Batcher, Request], list[dict[str, Any]]]
+    new_tokens: int = 0
+    seed: int | None = None
+    prompts: Sequence[Record] | None = None  # in place of --input
+    screen: Output | None = None  # in place of JSON Lines on standard output
+
+
+def add_arguments(parser: argparse.ArgumentParser, sources: Any = None) -> None:
+    """`sources` is a group of flags that exclude each other, for --input to join."""
+    (sources or parser).add_argument(
+        "--input",
+        metavar="FILE",
+        required=sources is None,
+        help="a prompt on each line, JSON Lines or CSV; - is standard input",
+    )
+    model_arguments.add_arguments(parser)
+    add = parser.add_argument
+    add("--format", choices=records.FORMATS, help="default: by the suffix, or else the first line")
+    add("--field", metavar="NAME", help="the prompt's field; default: prompt, or else text")
+    add("--encoding", default="utf-8", help="of an input with no byte-order mark; default: utf-8")
+    add("--output", metavar="FILE", help="JSON Lines; a job that was stopped continues")
+    add("--overwrite", action="store_true", help="replace an output that exists")
+    add("--chat", action="store_true", help="send each prompt as a user's chat message")
+    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
+    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+
+
+def run(args: argparse.Namespace, command: Command) -> None:
+    for flag in ("micro_batch_size", "token_budget", "max_length"):
+        if getattr(args, flag) is not None:
+            checked_size(f"--{flag.replace('_', '-')}", getattr(args, flag))
+    rank, count = link.rank_and_count()
+    if count > 1:
+        link.connect()
+    if rank:
+        ranks.follow(functools.partial(_prepare_to_follow, args, command))
+    else:
+        with contextlib.closing(ranks.Leader(count)) as leader, _output(args, command) as output:
+            _lead(args, command, leader, output, count)
+    if count > 1:
+        link.disconnect()
+
+
+def _lead(
+    args: argparse.Namespace, command: Command, leader: ranks.Leader, output: Output, count: int
+) -> None:
+    progress = Progress(command.new_tokens > 0, args.micro_batch_size)
+    source = command.prompts or records.read_records(
+        args.input, args.format, args.field, args.encoding, progress.note_share_read
+    )
+    windows = tasks.windows(source, args.micro_batch_size)
+    windows = itertools.chain([next(windows, [])], windows)  # a bad file fails before the loading
+    batcher = _load(args, command)
+    settings = _settings(args, command, batcher) if count > 1 or type(output) is Journal else {}
+    tuning = {"--micro-batch-size": batcher.size, "--token-budget": batcher.budget}
+    tuning |= {"device": batcher.model.device.type}  # type: ignore[dict-item]
+    seed = secrets.randbits(53) if command.seed is None else command.seed  # JSON holds 53 bits
+    seed = output.begin(settings, tuning, seed)
+
+    def request(task: tasks.Task) -> Request:
+        indices, names = [i.index for i in task.items], [i.record.name for i in task.items]
+        return {"prompts": task.prompts, "indices": indices, "names": names, "seed": seed}
+
+    def record(task: tasks.Task, results: list[dict[str, Any]]) -> None:
+        items, rows = [], []
+        for item, result in zip(task.items, results, strict=True):
+            if item.index not in task.done:
+                others = {"input": item.record.others} if item.record.others else {}
+                items.append(item)
+                rows.append({"index": item.index, **result, **others})
+        output.add(items, rows)
+        progress.note_batch(task.prompts, rows)
+
+    encode = functools.partial(chat.encode, batcher, args.chat)
+    left = tasks.tasks(windows, batcher, encode, output, progress.note_window)
+    work = ranks.Work(_shared(settings, batcher), left, request, record)
+    with progress.shown(bar=args.output is not None or not (command.screen or sys.stdout.isatty())):
+        leader.run(work, functools.partial(_compute, command, batcher))
+    output.finish(progress.rows_read)
+    print(f"{progress}; kernels: {model_arguments.kernels(batcher.model)}", file=sys.stderr)
+
+
+def _prepare_to_follow(
+    args: argparse.Namespace, command: Command
+) -> tuple[ranks.Settings, ranks.Compute]:
+    batcher = _load(args, command)
+    settings = _shared(_settings(args, command, batcher), batcher)
+    return settings, functools.partial(_compute, command, batcher)
+
+
+def _load(args: argparse.Namespace, command: Command) -> Batcher:
+    tokenizer = model_arguments.load_tokenizer(args)
+    if args.chat:
+        chat.check_template(tokenizer)
+    model = Model(model_arguments.load_model(args), args.max_length)
+    return Batcher(model, tokenizer, args.micro_batch_size, args.token_budget, command.new_tokens)
+
+
+def _compute(command: Command, batcher: Batcher, request: Request) -> list[dict[str, Any]]:
+    with torch.inference_mode():
+        return command.compute(batcher, request)
+
+
+def _settings(args: argparse.Namespace, command: Command, batcher: Batcher) -> dict[str, Any]:
+    """Working files hold these, so a key keeps its name and its meaning."""
+    return command.settings | {
+        "the model's files": fingerprint(model_arguments.sources(args)),
+        "--dtype": str(batcher.model.inner.dtype).removeprefix("torch."),
+        "--no-quantize": args.no_quantize,
+        "--chat": args.chat,
+    }
+
+
+def _shared(settings: dict[str, Any], batcher: Batcher) -> ranks.Settings:
+    return settings | {"--micro-batch-size": batcher.size, "--max-length": batcher.model.context}
+
+
+@contextlib.contextmanager
+def _output(args: argparse.Namespace, command: Command) -> Iterator[Output]:
+    if args.output in (None, "-"):
+        screen = command.screen if args.output is None else None
+        yield screen or JsonLines(sys.stdout.buffer)
+        return
+    path = Path(args.output)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--output must be a file in a folder that exists, got {args.output!r}")
+    if path.exists() and args.input not in (None, "-") and path.samefile(args.input):
+        raise ValueError(f"--output is the input, {args.input}")
+    # A pipe or a device takes rows as they come. /dev/stdout may lead to a file, and is one too.
+    if (path.exists() and not path.is_file()) or args.output.startswith(("/dev/std", "/dev/fd/")):
+        with path.open("ab") as file:
+            yield JsonLines(file)
+    else:
+        target = path.resolve() if path.is_symlink() else path
+        with contextlib.closing(Journal(target, args.overwrite)) as journal:
+            yield journal

@@ -1,0 +1,118 @@
+"""What differs between causal models from transformers, as far as running batches goes."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import positive_int, require_extra
+from .rope import Rope
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_DEFAULT_CONTEXT = 2048
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# They take no position ids, and need none: ALiBi depends on distances alone.
+_ALIBI_TYPES = ("bloom", "mpt")
+# transformers lists them as causal, but what follows a token changes its logits.
+_NOT_CAUSAL = ("cpmant", "prophetnet", "reformer", "xlnet")
+
+
+class Model:
+    """`module` is what the caller gave, and `inner` the transformers model within any wrappers."""
+
+    def __init__(self, module: Any, max_length: int | None = None) -> None:
+        self.module, self.inner = module, _causal_model(module)
+        self.config = self.inner.config.get_text_config(decoder=True)
+        self.rope = Rope(self.inner, self.config)
+        self.context = _context(self.config, max_length)
+        embedding = self.inner.get_input_embeddings().weight
+        self.vocabulary: int = min(len(embedding), getattr(self.config, "vocab_size", 2**63))
+        # accelerate's hooks move the input of an offloaded model.
+        self.device = torch.device("cpu") if embedding.is_meta else embedding.device
+
+        self._parameters = inspect.signature(type(self.inner).forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+        adapters = getattr(module, "peft_config", {}).values()
+        if any(a.is_prompt_learning or getattr(a, "alora_invocation_tokens", 0) for a in adapters):
+            self._cache_name = None  # these adapters look at the whole sequence on every call
+        self.may_pad_left = self._cache_name is not None and self._ignores_left_padding()
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        settings = getattr(self.inner, "generation_config", self.config)
+        ids = settings.eos_token_id
+        return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
+
+    def _ignores_left_padding(self) -> bool:
+        if self.config.model_type in _ALIBI_TYPES:
+            return True
+        if getattr(self.inner, "_is_stateful", False):  # padding may leak into a recurrent state
+            return False
+        # RoBERTa and its kin count their positions from the pad id.
+        if any(hasattr(m, "create_position_ids_from_input_ids") for m in self.inner.modules()):
+            return False
+        return {"attention_mask", "position_ids"} <= self._parameters.keys()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turns dropout off for a while."""
+        training = [module for module in self.module.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def read(self, ids: Tensor, mask: Tensor, last_only: bool) -> Tensor:
+        """The logits of a batch that is padded on the right. No cache is kept."""
+        self.rope.reset(self.device)
+        options = {"attention_mask": mask.to(self.device), "use_cache": False}
+        logits: Tensor = self._call(ids, options | {"logits_to_keep": int(last_only)}).logits
+        return logits
+
+    def step(
+        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any
+    ) -> tuple[Tensor, Any]:
+        """The next token's logits, and the cache. That is None for a model which keeps none."""
+        if cache is None:
+            self.rope.reset(self.device)
+        options = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
+        options["use_cache"] = self._cache_name is not None
+        output = self._call(ids, options | {self._cache_name or "": cache})
+        return output.logits[:, -1], self._cache_name and getattr(output, self._cache_name, None)
+
+    def _call(self, ids: Tensor, options: dict[str, Any]) -> Any:
+        given = {k: v for k, v in options.items() if v is not None and k in self._parameters}
+        if not getattr(self.config, "return_dict", True):
+            given["return_dict"] = True
+        return self.module(input_ids=ids.to(self.device), **given)
+
+
+def _causal_model(module: object) -> Any:
+    require_extra("hf", "transformers")
+    from transformers import PreTrainedModel
+
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    inner: Any = next((part for part in parts if isinstance(part, PreTrainedModel)), None)
+    if inner is None or inner.config.is_encoder_decoder or not inner.can_generate():
+        found = type(module).__name__
+        raise TypeError(f"model must be a causal language model from transformers, got {found}")
+    if inner.config.model_type in _NOT_CAUSAL:
+        raise ValueError(f"{type(inner).__name__} is not strictly causal, so it cannot be batched")
+    return inner
+
+
+def _context(config: Any, max_length: int | None) -> int:
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    own: int | None = next((limit for limit in limits if limit and limit > 0), None)
+    if max_length is None:
+        return own or _DEFAULT_CONTEXT
+    max_length = positive_int("max_length", max_length)
+    if own and max_length > own and not getattr(config, "rope_parameters", None):
+        raise ValueError(f"the model has positions for {own} tokens, got max_length={max_length}")
+    return max_length

@@ -1,0 +1,38 @@
+"""Two kinds of rotary scaling choose their frequencies by a batch's longest row."""
+
+from typing import Any
+
+import torch
+
+
+class Rope:
+    def __init__(self, model: Any, config: Any) -> None:
+        settings = getattr(config, "rope_parameters", None) or {}
+        by_layer_type = {key: value for key, value in settings.items() if isinstance(value, dict)}
+        # Longrope has a second table for rows past such a length.
+        self.switches: list[int] = []
+        # Dynamic scaling has one for each length past the model's own.
+        self._dynamic_from: int | None = None
+        self._dynamic_layer_types: list[str | None] = []
+        for layer_type, own in (by_layer_type or {None: settings}).items():
+            if own.get("rope_type") == "longrope":
+                self.switches.append(own["original_max_position_embeddings"])
+            elif "dynamic" in own.get("rope_type", ""):
+                self._dynamic_from = config.max_position_embeddings
+                self._dynamic_layer_types.append(layer_type)
+        self._embeddings = [m for m in model.modules() if hasattr(m, "max_seq_len_cached")]
+
+    def kind(self, first: int, last: int) -> int:
+        """Rows of one kind may share a batch. The model sees this one at lengths first to last."""
+        if self._dynamic_from is not None and last > self._dynamic_from:
+            return first
+        if any(first <= switch < last for switch in self.switches):
+            return first  # so that all switch in the same step
+        return -sum(first > switch for switch in self.switches)
+
+    def reset(self, device: torch.device) -> None:
+        """Dynamic scaling keeps the table of the longest row so far, until it sees a short one."""
+        for layer_type in self._dynamic_layer_types:
+            zero = torch.zeros(1, 1, device=device)
+            for embedding in self._embeddings:
+                embedding(zero, zero.long(), *[layer_type] * (layer_type is not None))

@@ -1,0 +1,77 @@
+"""Picks a row's next token from its logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import integer, real
+
+_FIRST_CANDIDATES = 256  # for top-p. They mostly hold enough, and spare a sort of the vocabulary.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Top-k comes before top-p. Both keep all tokens that tie with the last one kept."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @classmethod
+    def checked(cls, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
+        if real("temperature", temperature) < 0:
+            raise ValueError(f"temperature must not be negative, got {temperature}")
+        if integer("top_k", top_k) < 0:
+            raise ValueError(f"top_k must not be negative, got {top_k}")
+        if not 0 < real("top_p", top_p) <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+        return cls(float(temperature), int(top_k), float(top_p))
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+
+def checked_seed(seed: Any) -> int:
+    if (number := integer("seed", seed)) < 0:
+        raise ValueError(f"seed must not be negative, got {seed}")
+    return number
+
+
+class Sampler:
+    """The random stream of one prompt. It depends on the seed and the prompt's index alone."""
+
+    def __init__(self, sampling: Sampling, seed: int, index: int) -> None:
+        self.sampling, self._seed, self._index = sampling, seed, index
+        self._generator: torch.Generator | None = None
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """The largest of the logits plus Gumbel noise.
+
+        Inverting the cumulative distribution would need one random number only. But there the
+        rounding of all earlier logits adds up, so that a batch's shape would often change a token.
+        """
+        if self._generator is None:
+            # Hashed, or prompt 1 of seed 0 would be prompt 0 of seed 1.
+            start = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])
+            self._generator = torch.Generator(logits.device)
+            self._generator.manual_seed((start + self._index) % 2**64)
+        scores = logits.double()
+        scores = (scores - scores.max()) / self.sampling.temperature
+        if self.sampling.top_k or self.sampling.top_p < 1:
+            scores = scores.masked_fill(scores < self._lowest_kept(scores), -torch.inf)
+        uniform = torch.empty_like(scores).uniform_(generator=self._generator)
+        return (scores - uniform.log_().neg_().log_()).argmax()
+
+    def _lowest_kept(self, scores: Tensor) -> Tensor:
+        top_k, top_p, size = self.sampling.top_k, self.sampling.top_p, len(scores)
+        best = scores.topk(min(top_k or _FIRST_CANDIDATES, size)).values
+        if top_p == 1:
+            return best[-1]
+        needed = top_p * (best if top_k else scores).exp().sum()
+        if not top_k and best.exp().sum() < needed:
+            best = scores.sort(descending=True).values
+        return best[(best.exp().cumsum(0)[:-1] < needed).sum()]

@@ -1,0 +1,58 @@
+"""The text of a completion, as its tokens arrive."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ..packing.prompts import as_list
+
+_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+
+
+def checked_stops(stop: Any) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else as_list("stop", () if stop is None else stop)
+    for each in stops:
+        if not isinstance(each, str):
+            raise TypeError(f"stop must hold strings, got {each!r}")
+        if not each:
+            raise ValueError("stop must not hold an empty string")
+    return tuple(stops)
+
+
+class Text:
+    """Tokens are decoded behind earlier ones, since many tokenizers drop a text's first space."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._longest_stop = max(map(len, stops), default=0)
+        self._behind, self._open = list(prompt), list[int]()  # open: no whole characters yet
+        self._closed = ""  # the text of all tokens before the open ones
+        self.whole = ""  # so far, and without a stop string
+        self.has_stopped = False
+
+    def add(self, token: int) -> None:
+        if self._tokenizer is None:
+            return
+        self._open.append(token)
+        before, after = self._decode(self._behind), self._decode(self._behind + self._open)
+        shared = os.path.commonprefix([before, after])  # noqa: RUF071  (these are no paths)
+        new, searched = after[len(shared) :], max(0, len(self._closed) - self._longest_stop)
+        self.whole = self._closed + new
+        if new and not new.endswith(_UNFINISHED):
+            self._closed, self._behind, self._open = self.whole, self._open, []
+        places = [at for stop in self._stops if (at := self.whole.find(stop, searched)) >= 0]
+        if places:
+            self.whole, self.has_stopped = self.whole[: min(places)], True
+
+    @property
+    def certain(self) -> str:
+        """The start of the text that no later token can change or cut."""
+        text = self._closed[: len(self.whole)]
+        for start in range(max(0, len(text) - self._longest_stop), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return text[:start]
+        return text
+
+    def _decode(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(ids, **options))

@@ -1,0 +1,44 @@
+"""Identifies a model by the contents of its files, wherever they lie."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+# From each group, the first pattern that matches counts, as transformers reads no more. So one
+# machine may have downloaded more of a repository than another.
+_GROUPS = (
+    ("config.json",), ("generation_config.json",), ("adapter_config.json",),
+    ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin"),
+    ("tokenizer.json", "*.model", "vocab.*"), ("tokenizer_config.json",), ("chat_template.*",),
+)  # fmt: skip
+
+
+def fingerprint(names: Iterable[str]) -> str:
+    """Of hub names or folders that have been loaded: a model's, and any adapter's."""
+    whole = hashlib.sha256()
+    for folder in map(_folder, names):
+        for patterns in _GROUPS:
+            matches = (sorted(folder.glob(pattern)) for pattern in patterns)
+            for path in next(filter(None, matches), []):
+                whole.update(_digest(path).encode())
+    return whole.hexdigest()[:16]
+
+
+def _folder(name: str) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).is_dir():
+        return Path(name)
+    for file in ("config.json", "adapter_config.json"):
+        if isinstance(path := try_to_load_from_cache(name, file), str):
+            return Path(path).parent
+    raise FileNotFoundError(f"cannot find the files of {name}, to tell if they change")
+
+
+def _digest(path: Path) -> str:
+    stored = path.resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # the hub's cache names large files by this very hash
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,160 @@
+"""An output file that survives a kill. docs/jobs.md gives the working file's format.
+
+Rows are appended to OUTPUT.partial as they finish. Only when all are there does OUTPUT appear.
+"""
+
+import contextlib
+import fcntl
+import filecmp
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .outputs import InOrder, Item, Output, Row, json_line
+
+VERSION = 1
+_START = b'{"nf4fuse_job": '
+_MAX_HEADER_BYTES = 2**24
+
+
+class Journal(Output):
+    def __init__(self, output: Path, overwrite: bool) -> None:
+        self.output, self._overwrite = output, overwrite
+        self.path = output.with_name(f"{output.name}.partial")
+        self._file = self.path.open("a+b", buffering=0)
+        try:
+            self._lock()
+            self._header = self._read_header()
+        except BaseException:
+            self._file.close()
+            raise
+        self._earlier = self._entries()
+        self._unchecked: dict[int, str] = {}  # digests by index, of rows read ahead
+        self._next = next(self._earlier, None)
+        self._has_rows = self._next is not None
+        # With rows, the output may be this job's own, from a kill just before the end.
+        if not self._has_rows and self._is_taken():
+            self.close()
+            raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
+
+    def close(self) -> None:
+        if not self._has_rows:
+            self.path.unlink(missing_ok=True)
+        self._file.close()
+
+    def _is_taken(self) -> bool:
+        return not self._overwrite and self.output.exists() and self.output.stat().st_size > 0
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(f"another job is writing {self.path}") from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+
+    def _read_header(self) -> Any:
+        with self.path.open("rb") as file:
+            line = file.readline(_MAX_HEADER_BYTES)
+        if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
+            return None  # new, or killed while it wrote this line
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            header = json.loads(line)
+            version = header["nf4fuse_job"]
+            if version != VERSION:
+                raise OSError(f"{self.path} has format version {version}; upgrade nf4fuse")
+            kinds = {"settings": dict, "tuning": dict, "seed": int}
+            if all(type(header[key]) is kind for key, kind in kinds.items()):
+                return header
+        raise OSError(f"{self.path} is no working file of nf4fuse, or is damaged; move it away")
+
+    def _entries(self) -> Iterator[tuple[int, str, Row]]:
+        """A line that a kill or a full disk cut short is passed over, so its row is run again."""
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    entry = json.loads(line)
+                    index, digest = int(entry["row"]["index"]), entry["digest"]
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    continue
+                yield index, digest, entry["row"]
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise OSError(f"cannot write {self.path}: {error.strerror}") from error
+
+    def _changed(self, what: str) -> ValueError:
+        return ValueError(
+            f"{what} since {self.path} was written; undo that, or delete that file to start again"
+        )
+
+    def begin(self, settings: dict[str, Any], tuning: dict[str, Any], seed: int) -> int:
+        """Rows of other `settings` would be wrong. Another `tuning` only rounds otherwise."""
+        if not self._has_rows:
+            self._file.truncate(0)
+            header = {"nf4fuse_job": VERSION, "settings": settings, "tuning": tuning, "seed": seed}
+            self._write(json_line(header))
+            return seed
+        if change := differences(self._header["settings"], settings):
+            raise self._changed(f"the job has changed ({change})")
+        if change := differences(self._header["tuning"], tuning):
+            message = f"the job has changed ({change}), so the rows to come may round otherwise"
+            warnings.warn(message, stacklevel=1)
+        self._file.seek(-1, os.SEEK_END)
+        if self._file.read(1) != b"\n":
+            self._write(b"\n")
+        return int(self._header["seed"])
+
+    def done(self, items: Sequence[Item]) -> set[int]:
+        found = set()
+        for item in items:
+            while item.index not in self._unchecked and self._next is not None:
+                self._unchecked[self._next[0]] = self._next[1]
+                self._next = next(self._earlier, None)
+            if item.index in self._unchecked:
+                if self._unchecked.pop(item.index) != item.digest:
+                    raise self._changed(f"the input has changed at or before {item.record.name}")
+                found.add(item.index)
+        return found
+
+    def has_unchecked_rows(self) -> bool:
+        return bool(self._unchecked) or self._next is not None
+
+    def add(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
+        self._has_rows = True
+        entries = ({"digest": i.digest, "row": row} for i, row in zip(items, rows, strict=True))
+        self._write(b"".join(map(json_line, entries)))
+
+    def finish(self, count: int) -> None:
+        if self.has_unchecked_rows():
+            raise self._changed(f"the input has become shorter, with {count} prompts,")
+        ready, order = self.path.with_name(f"{self.path.name}.sorted"), InOrder()
+        try:
+            with ready.open("wb") as file:
+                for _, _, row in self._entries():
+                    file.writelines(map(json_line, order.release([row])))
+                file.flush()
+                os.fsync(file.fileno())
+            if order.next_index != count:
+                raise OSError(f"{self.path} has lost row {order.next_index}; run the job again")
+            if self._is_taken() and not filecmp.cmp(ready, self.output, shallow=False):
+                raise FileExistsError(
+                    f"{self.output} exists; run the job again with --overwrite to replace it with "
+                    f"the rows in {self.path}"
+                )
+            ready.replace(self.output)
+        finally:
+            ready.unlink(missing_ok=True)
+        self._has_rows = False
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Over the keys of `old` only, so that a later release may add settings."""
+    changed = [key for key in old if old[key] != new.get(key)]
+    return "; ".join(f"{key} from {old[key]!r} to {new.get(key)!r}" for key in changed)

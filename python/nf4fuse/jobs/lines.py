@@ -1,0 +1,67 @@
+"""The numbered lines of a file or of standard input."""
+
+import codecs
+import io
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+MAX_LINE_BYTES = 16 * 2**20
+# UTF-32's marks come first, since one of them starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
+}  # fmt: skip
+
+
+def describe(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_lines(
+    path: str, encoding: str, on_share: Callable[[float], None]
+) -> Iterator[tuple[int, str]]:
+    """Lines end at LF, CRLF or CR, each of which becomes LF; not at U+2028 and its kin.
+
+    `on_share` hears how much of the file has been read, if it has a size.
+    """
+    if path == "-":
+        yield from _decode(sys.stdin.buffer, describe(path), encoding)  # type: ignore[arg-type]
+        return
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size if file.seekable() else 0
+        for line in _decode(file, path, encoding):
+            if size:
+                on_share(min(file.tell() / size, 1))
+            yield line
+
+
+def _decode(file: io.BufferedReader, source: str, encoding: str) -> Iterator[tuple[int, str]]:
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+    # Bad bytes become surrogates. An error from the decoder would not tell their line.
+    try:
+        text = io.TextIOWrapper(file, encoding, "surrogateescape")
+    except LookupError:
+        raise ValueError(f"--encoding must name a text encoding, got {encoding!r}") from None
+    advice = f"is not {encoding} text; save it as UTF-8, or name its encoding with --encoding"
+    try:
+        for number in itertools.count(1):
+            try:
+                line = text.readline(MAX_LINE_BYTES + 2)
+                size = len(line.removesuffix("\n").encode())
+            except UnicodeEncodeError:
+                raise ValueError(f"line {number} of {source} {advice}") from None
+            except UnicodeError:
+                raise ValueError(f"{source}, at or after line {number}, {advice}") from None
+            if not line:
+                return
+            if "\0" in line:
+                raise ValueError(f"line {number} of {source} holds a NUL byte, so it {advice}")
+            if size > MAX_LINE_BYTES:
+                raise ValueError(f"line {number} of {source} is longer than the limit of 16 MiB")
+            yield number, line.lstrip("\ufeff")  # files that were joined have a mark each
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close standard input
