@@ -111,6 +111,16 @@ def stock_and_patched(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    """The folder of a miniature Llama, with a tokenizer of bytes."""
+    import tiny
+
+    folder = tmp_path_factory.mktemp("bytes")
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return tiny.save_llama(folder, vocab_size=tiny.BYTE_VOCABULARY, max_position_embeddings=64)
+
+
+@pytest.fixture(scope="session")
 def real_model():
     """The folder of a small trained model, downloaded once."""
     for module in ("transformers", "accelerate", "bitsandbytes"):

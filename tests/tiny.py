@@ -18,10 +18,12 @@ ATTENTIONS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
 
 
 CLOSE = 1e-3
+BYTE_VOCABULARY = 259
 MASK = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [1] * 8])
 
 _COMMON = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _COMMON |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+_COMMON |= {"tie_word_embeddings": False}  # a tied random model only repeats its last token
 _LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2}
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 32, "query_pre_attn_scalar": 20}
@@ -59,7 +61,7 @@ OLD_CODE = tuple(
 )
 
 
-def save_model(folder, name="llama", dtype=torch.float32, **changes):
+def _build(name, **changes):
     torch.manual_seed(0)
     settings = _COMMON | CONFIGS.get(name, {}) | changes
     config = transformers.AutoConfig.for_model(name.split("-")[0], **settings)
@@ -67,12 +69,48 @@ def save_model(folder, name="llama", dtype=torch.float32, **changes):
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms
             parameter.data += torch.randn_like(parameter) / 3
-    model.to(dtype).save_pretrained(folder)
+    return model
+
+
+def save_model(folder, name="llama", dtype=torch.float32, **changes):
+    _build(name, **changes).to(dtype).save_pretrained(folder)
     return folder
 
 
 def save_llama(folder, dtype=torch.float32, **changes):
     return save_model(folder, "llama", dtype, **changes)
+
+
+def dense(name="llama", **changes):
+    """A float model that is never saved, with the vocabulary of `byte_tokenizer`."""
+    return _build(name, vocab_size=BYTE_VOCABULARY, **changes).eval()
+
+
+def byte_tokenizer(adds_start=False):
+    """A token for each byte, so that characters span tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    names = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    if adds_start:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    template = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}{% endfor %}"
+    template += "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, **specials
+    )
+
+
+@contextlib.contextmanager
+def watching(model):
+    """Collects the ids of each call of the model."""
+    seen = []
+    embedding = model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        yield seen
 
 
 def nf4(**changes):

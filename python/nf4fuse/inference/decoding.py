@@ -45,7 +45,10 @@ class Row:
 
 
 def steps(model: Model, rows: Sequence[Row], size: int | None) -> Iterator[None]:
-    """Each step gives every live row one token. With a size, the model sees that many rows."""
+    """Each step gives every live row one token. With a size, the model sees that many rows.
+
+    The rows must be a batch that `Batcher.plan` made.
+    """
     batch = None
     while live := [row for row in rows if row.is_live]:
         with torch.no_grad():  # not around the yield, where the caller's code runs
@@ -63,12 +66,8 @@ class _Batch:
         self.model, self.is_fixed = model, size is not None
         self.rows = [rows[index] for index in batch.indices]
         self.width, self.cache = batch.input_ids.shape[1], None
-        self.mask: Tensor | None = None
-        self.positions: Tensor | None = None
-        if model.may_pad_left:
-            self.positions = batch.position_ids.to(model.device)
-            if not batch.attention_mask.all():
-                self.mask = batch.attention_mask.to(model.device)
+        self.mask = None if batch.attention_mask.all() else batch.attention_mask.to(model.device)
+        self.positions = batch.position_ids.to(model.device) if model.takes_positions else None
         self._run(batch.input_ids)
 
     def _run(self, ids: Tensor) -> None:

@@ -13,7 +13,8 @@ from .rope import Rope
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEFAULT_CONTEXT = 2048
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Not RWKV's "state": its cached step mixes the rows of a batch.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # They take no position ids, and need none: ALiBi depends on distances alone.
 _ALIBI_TYPES = ("bloom", "mpt")
 # transformers lists them as causal, but what follows a token changes its logits.
@@ -38,7 +39,12 @@ class Model:
         adapters = getattr(module, "peft_config", {}).values()
         if any(a.is_prompt_learning or getattr(a, "alora_invocation_tokens", 0) for a in adapters):
             self._cache_name = None  # these adapters look at the whole sequence on every call
-        self.may_pad_left = self._cache_name is not None and self._ignores_left_padding()
+        # RoBERTa and its kin count their positions from the pad id, so they must make their own.
+        self.takes_positions = (
+            self._cache_name is not None
+            and "position_ids" in self._parameters
+            and not any(hasattr(m, "create_position_ids_from_input_ids") for m in module.modules())
+        )
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -46,15 +52,13 @@ class Model:
         ids = settings.eos_token_id
         return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
 
-    def _ignores_left_padding(self) -> bool:
-        if self.config.model_type in _ALIBI_TYPES:
-            return True
+    @property
+    def may_pad_left(self) -> bool:
+        if self._cache_name is None or "attention_mask" not in self._parameters:
+            return False
         if getattr(self.inner, "_is_stateful", False):  # padding may leak into a recurrent state
             return False
-        # RoBERTa and its kin count their positions from the pad id.
-        if any(hasattr(m, "create_position_ids_from_input_ids") for m in self.inner.modules()):
-            return False
-        return {"attention_mask", "position_ids"} <= self._parameters.keys()
+        return self.takes_positions or self.config.model_type in _ALIBI_TYPES
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

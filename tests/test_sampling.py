@@ -1,0 +1,93 @@
+"""From logits to a token, and from tokens to text."""
+
+import random
+
+import pytest
+import torch
+
+from nf4fuse.inference.sampling import Sampler, Sampling
+from nf4fuse.inference.text import Text
+from tiny import byte_tokenizer, transformers
+
+
+def stock_probabilities(logits, sampling):
+    scores = logits[None].double() / sampling.temperature
+    if sampling.top_k:
+        scores = transformers.TopKLogitsWarper(sampling.top_k)(None, scores)
+    return transformers.TopPLogitsWarper(sampling.top_p)(None, scores)[0].softmax(0)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(1.0), Sampling(0.5, 3), Sampling(2.0, 0, 0.7), Sampling(1.0, 5, 0.8)],
+    ids=str,
+)
+def test_draws_follow_the_distribution_of_transformers(sampling):
+    logits, count = torch.randn(8), 2000
+    expected = stock_probabilities(logits, sampling)
+    # Half are steps of one prompt, and half the first steps of many.
+    samplers = [Sampler(sampling, 0, 0)] * 1000 + [Sampler(sampling, 1, i) for i in range(1000)]
+    found = (
+        torch.stack([sampler.draw(logits) for sampler in samplers]).bincount(minlength=8) / count
+    )
+    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.99])
+@pytest.mark.parametrize("top_k", [0, 300, 5000])
+def test_the_kept_tokens_are_those_of_transformers(top_k, top_p):
+    logits, sampling = torch.randn(1000).double(), Sampling(1.0, top_k, top_p)
+    kept = logits >= Sampler(sampling, 0, 0)._lowest_kept(logits)
+    assert torch.equal(kept, stock_probabilities(logits, sampling) > 0)
+
+
+def test_a_tiny_temperature_is_greedy():
+    logits = torch.tensor([1e4, -torch.inf, 3e4, 0.0])
+    assert Sampler(Sampling(1e-300), 0, 0).draw(logits) == 2
+
+
+def sentencepiece_like():
+    """It drops a text's first space, and spells rare characters in bytes."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary = {name: i for i, name in enumerate(names)}
+    core = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_streamed_text_is_the_start_of_the_whole(make):
+    tokenizer = make()
+    for seed in range(200):
+        rng = random.Random(seed)
+        prompt = rng.choice(["b", "b語"])
+        text = rng.choice(" é") + "".join(rng.choices("ab .é語😀\n", k=12))
+        stops = ["".join(rng.choices("ab é語", k=rng.randint(1, 3))) for _ in range(seed % 3)]
+        ids, split = tokenizer(prompt + text).input_ids, len(tokenizer(prompt).input_ids)
+        stream, shown = Text(tokenizer, ids[:split], stops), []
+        for token in ids[split:]:
+            stream.add(token)
+            shown.append(stream.certain)
+            if stream.has_stopped:
+                break
+        ends = sorted((at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0)
+        assert (stream.whole, stream.has_stopped) == (
+            text[: ends[0][1]] if ends else text,
+            bool(ends),
+        )
+        assert all(stream.whole.startswith(start) for start in shown), seed
+        assert stops or shown[-1] == text
+
+
+def test_a_character_that_is_cut_short_is_replaced_but_never_streamed():
+    tokenizer = byte_tokenizer()
+    stream = Text(tokenizer, [5], ())
+    for token in tokenizer("a語").input_ids[:-1]:
+        stream.add(token)
+    assert (stream.certain, stream.whole) == ("a", "a\ufffd")
