@@ -72,3 +72,30 @@ def test_wrong_attention_is_not_timed(attention, monkeypatch):
     )
     with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
         attention("kernel")
+
+
+@pytest.fixture
+def packer(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+    arguments = ["--prompts", "70", "--sizes", "5", "--seconds", "0.01", "--json", "out.json"]
+
+    def run(*more):
+        monkeypatch.setattr("sys.argv", ["packer.py", *arguments, "--device", "cpu", *more])
+        importlib.import_module("packer").main()
+        return json.loads(Path("out.json").read_text())["results"]
+
+    return run
+
+
+def test_every_padder_and_loop_gives_the_same_prompts(packer, byte_model):
+    rows = packer("--parts", "lists", "model", "--model", str(byte_model))
+    assert len({row["contender"] for row in rows}) == 9
+    assert len({row["padding"] for row in rows[2:6]}) == 1
+
+
+def test_a_wrong_packing_is_not_timed(packer, monkeypatch):
+    pack = nf4fuse.pack
+    monkeypatch.setattr(nf4fuse, "pack", lambda prompts, **options: pack(prompts[1:], **options))
+    with pytest.raises(ArithmeticError, match="nf4fuse has lost"):
+        packer("--parts", "lists")
