@@ -88,7 +88,8 @@ def packer(monkeypatch, tmp_path):
     return run
 
 
-def test_every_padder_and_loop_gives_the_same_prompts(packer, byte_model):
+def test_every_padder_and_loop_gives_the_same_prompts(packer, byte_model, monkeypatch):
+    monkeypatch.setattr("packer_model.PROMPTS", 6)
     rows = packer("--parts", "lists", "model", "--model", str(byte_model))
     assert len({row["contender"] for row in rows}) == 9
     assert len({row["padding"] for row in rows[2:6]}) == 1

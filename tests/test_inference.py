@@ -91,7 +91,10 @@ def test_unpatched_models_of_other_kinds(name):
 def test_adapters_and_training_mode():
     peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    check_both(peft.get_peft_model(dense(), config).eval())
+    tuned = peft.get_peft_model(dense(max_position_embeddings=16), config).eval()
+    check_both(tuned if torch.cuda.is_available() else torch.nn.DataParallel(tuned), tuned)
+    with pytest.raises(ValueError, match="context length of 13"):
+        score(tuned, None, [[1] * 14])
 
     model = tiny.add_lora(dense(), lora_dropout=0.5)
     expected = score(model, None, PROMPTS)
@@ -108,14 +111,28 @@ def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     shapes = []
     with model.lm_head.register_forward_hook(lambda *call: shapes.append(call[2].shape[:2])):
         found = score(model, None, PROMPTS[:3])
-    assert shapes == [(3, 1), (1, 4), (1, 4), (1, 4)]
+    assert shapes == [(3, 1), (3, 1), (1, 4), (1, 4), (1, 4)]
     check_scores(model, PROMPTS[:3], found)
 
 
-def test_a_hook_on_the_model_has_its_effect_on_scores():
-    model = dense()
-    model.register_forward_hook(lambda _, __, output: output.logits.mul_(2) is None or None)
-    check_scores(model, PROMPTS, score(model, None, PROMPTS))
+def test_hooks_and_compilers_around_the_model_have_their_effect_on_scores():
+    def double(_module, _inputs, output):
+        output.logits.mul_(2)
+
+    hooked, compiled = tiny.add_lora(dense(), task_type="CAUSAL_LM"), dense()
+    hooked.register_forward_hook(double)
+    check_scores(hooked, PROMPTS, score(hooked, None, PROMPTS))
+    compiled.forward = torch.compile(compiled.forward, fullgraph=True, backend="eager")
+    for model in (compiled, torch.compile(dense(), fullgraph=True, backend="eager")):
+        assert Model(model).computes_own_logits
+    check_scores(dense(), PROMPTS, score(compiled, None, PROMPTS))
+
+
+def test_models_that_are_not_causal_are_refused():
+    both_ways = dense("gemma3_text", use_bidirectional_attention=True)
+    for model in (both_ways, dense("bert", intermediate_size=32)):
+        with pytest.raises(ValueError, match="is not causal"):
+            score(model, None, PROMPTS)
 
 
 def test_longrope_does_not_follow_a_batch_mate():
@@ -249,6 +266,10 @@ def test_the_context_may_be_filled_exactly():
         generate(model, None, [[1] * 12], max_new_tokens=5)
     with pytest.raises(ValueError, match="positions for 16 tokens, got max_length=17"):
         score(model, None, [[1]], max_length=17)
+    with pytest.raises(ValueError, match="its batch has 2 x 5, past the token budget of 9"):
+        generate(model, None, [[1]], max_new_tokens=4, micro_batch_size=2, token_budget=9)
+    with pytest.raises(ValueError, match="context length of 15"):
+        score(dense("roberta", max_position_embeddings=16, **OTHERS["roberta"]), None, [[2] * 16])
     with pytest.raises(ValueError, match="context length of 2048"):
         score(dense("bloom"), None, [[1] * 2049])
 
@@ -259,6 +280,7 @@ def test_the_context_may_be_filled_exactly():
         {"max_new_tokens": 0}, {"temperature": -1}, {"temperature": float("nan")}, {"top_k": -1},
         {"top_k": 1.5}, {"top_p": 0}, {"top_p": 1.1}, {"stop": [""]}, {"stop": [1]}, {"seed": -1},
         {"micro_batch_size": 0}, {"token_budget": "9"}, {"prompts": "text"}, {"model": None},
+        {"tokenizer": "gpt2"},
     ],
     ids=str,
 )  # fmt: skip

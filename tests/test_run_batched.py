@@ -1,6 +1,7 @@
 """`run_batched`."""
 
 import threading
+from collections import UserDict
 from types import SimpleNamespace
 
 import pytest
@@ -20,15 +21,16 @@ def test_every_call_gets_a_whole_batch_and_every_prompt_its_result(count):
     assert sizes == [4] * -(-count // 4)
 
 
-def test_padding_in_place_reaches_neither_the_caller_nor_another_row():
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_padding_in_place_reaches_neither_the_caller_nor_another_row(kind):
     def pad(batch):
-        for prompt in batch:
+        for (prompt,) in batch:
             prompt["ids"].append(0)
-        return [prompt["ids"] for prompt in batch]
+        return [prompt["ids"] for (prompt,) in batch]
 
-    prompts = [{"ids": [1]}, {"ids": [2]}]
+    prompts = [(kind(ids=[1]),), [kind(ids=[2])]]
     assert run_batched(pad, prompts, 4) == [[1, 0], [2, 0]]
-    assert prompts == [{"ids": [1]}, {"ids": [2]}]
+    assert prompts == [({"ids": [1]},), [{"ids": [2]}]]
 
 
 def test_a_filler_is_no_second_name_for_a_real_request():

@@ -85,9 +85,24 @@ def test_streamed_text_is_the_start_of_the_whole(make):
         assert stops or shown[-1] == text
 
 
-def test_a_character_that_is_cut_short_is_replaced_but_never_streamed():
-    tokenizer = byte_tokenizer()
-    stream = Text(tokenizer, [5], ())
-    for token in tokenizer("a語").input_ids[:-1]:
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_a_character_that_is_cut_short_is_replaced_but_never_streamed(make):
+    tokenizer = make()
+    ids = tokenizer("語語é語").input_ids
+    stream = Text(tokenizer, ids[:-5], ())
+    for token in ids[-5:-2]:
         stream.add(token)
-    assert (stream.certain, stream.whole) == ("a", "a\ufffd")
+    assert (stream.certain, stream.whole) == ("é", "é\ufffd")
+
+
+@pytest.mark.parametrize(
+    ("stops", "text"),
+    [([], "abuc"), (["<s>"], "a"), (["<s>u"], "a<s>b"), (["b<s>"], "a<s>"), (["s>", "bu"], "a")],
+)
+def test_special_tokens_show_only_where_a_stop_string_has_them(stops, text):
+    tokenizer = byte_tokenizer()
+    stream = Text(tokenizer, [5], stops)
+    for token in tokenizer("a<s><pad>b<s>uc").input_ids:
+        if not stream.has_stopped:
+            stream.add(token)
+    assert (stream.whole, stream.has_stopped) == (text, bool(stops))

@@ -21,6 +21,7 @@ class Batcher:
     def __init__(
         self, model: Model, tokenizer: Any, size: int | None, budget: int | None, new_tokens: int
     ) -> None:
+        forms.check_tokenizer(tokenizer)
         self.model, self.tokenizer, self.new_tokens = model, tokenizer, new_tokens
         self.size, self.budget = packer.checked_limits(size, budget)
 
@@ -32,7 +33,9 @@ class Batcher:
         forms.check_length(name, len(vector))
         if len(vector) + self.new_tokens > self.model.context:
             raise self._too_long(name, str(len(vector)))
-        packer.check_budget(name, len(vector), self.size, self.budget)
+        # Without a fixed size, a row that only its new tokens take past the budget runs alone.
+        new_tokens = self.new_tokens if self.size else 0
+        packer.check_budget(name, len(vector), self.size, self.budget, len(vector) + new_tokens)
         return forms.checked_ids(name, vector, self.model.vocabulary - 1)
 
     def read_text(self, name: str, text: str, special_tokens: bool = True) -> list[int]:
@@ -65,7 +68,7 @@ class Batcher:
             batches += [[places[i] for i in b] for b in packer.group(costs, self.size, budget)]
         return sorted(batches, key=lambda batch: -len(prompts[batch[0]]))
 
-    def _kind(self, length: int) -> int:
+    def _kind(self, length: int) -> tuple[str, int]:
         if self.new_tokens and not self.model.may_pad_left:
-            return length
+            return "length", length
         return self.model.rope.kind(length, length + max(self.new_tokens - 1, 0))

@@ -28,23 +28,32 @@ class Model:
         self.module, self.inner = module, _causal_model(module)
         self.config = self.inner.config.get_text_config(decoder=True)
         self.rope = Rope(self.inner, self.config)
-        self.context = _context(self.config, max_length)
         embedding = self.inner.get_input_embeddings().weight
         self.vocabulary: int = min(len(embedding), getattr(self.config, "vocab_size", 2**63))
         # accelerate's hooks move the input of an offloaded model.
         self.device = torch.device("cpu") if embedding.is_meta else embedding.device
 
+        # A compiled model may skip a new hook, so scoring cannot get at its hidden states.
+        self.computes_own_logits = any(
+            map(_is_compiled, (module, self.inner, self.inner.base_model))
+        )
+
         self._parameters = inspect.signature(type(self.inner).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
-        adapters = getattr(module, "peft_config", {}).values()
-        if any(a.is_prompt_learning or getattr(a, "alora_invocation_tokens", 0) for a in adapters):
+        adapter = _active_adapter(module)
+        virtual_tokens = getattr(adapter, "num_virtual_tokens", 0)
+        if virtual_tokens or getattr(adapter, "alora_invocation_tokens", None):
             self._cache_name = None  # these adapters look at the whole sequence on every call
+
         # RoBERTa and its kin count their positions from the pad id, so they must make their own.
-        self.takes_positions = (
-            self._cache_name is not None
-            and "position_ids" in self._parameters
-            and not any(hasattr(m, "create_position_ids_from_input_ids") for m in module.modules())
+        counts_from_pad = any(
+            hasattr(part, "create_position_ids_from_input_ids") for part in self.inner.modules()
         )
+        self.takes_positions = bool(
+            self._cache_name and "position_ids" in self._parameters and not counts_from_pad
+        )
+        taken = virtual_tokens + ((self.config.pad_token_id or 0) + 1 if counts_from_pad else 0)
+        self.context = _context(self.config, taken, max_length)
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -86,14 +95,13 @@ class Model:
         if cache is None:
             self.rope.reset(self.device)
         options = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
-        options["use_cache"] = self._cache_name is not None
-        output = self._call(ids, options | {self._cache_name or "": cache})
-        return output.logits[:, -1], self._cache_name and getattr(output, self._cache_name, None)
+        if self._cache_name is None:
+            return self._call(ids, options | {"use_cache": False}).logits[:, -1], None
+        output = self._call(ids, options | {"use_cache": True, self._cache_name: cache})
+        return output.logits[:, -1], getattr(output, self._cache_name, None)
 
     def _call(self, ids: Tensor, options: dict[str, Any]) -> Any:
         given = {k: v for k, v in options.items() if v is not None and k in self._parameters}
-        if not getattr(self.config, "return_dict", True):
-            given["return_dict"] = True
         return self.module(input_ids=ids.to(self.device), **given)
 
 
@@ -106,14 +114,39 @@ def _causal_model(module: object) -> Any:
     if inner is None or inner.config.is_encoder_decoder or not inner.can_generate():
         found = type(module).__name__
         raise TypeError(f"model must be a causal language model from transformers, got {found}")
-    if inner.config.model_type in _NOT_CAUSAL:
-        raise ValueError(f"{type(inner).__name__} is not strictly causal, so it cannot be batched")
+    if _looks_ahead(inner):
+        raise ValueError(f"this {type(inner).__name__} is not causal: its tokens see later ones")
+    if not inner.config.return_dict:
+        raise ValueError("model.config.return_dict must be True, got False")
     return inner
 
 
-def _context(config: Any, max_length: int | None) -> int:
+def _looks_ahead(model: Any) -> bool:
+    config = model.config.get_text_config(decoder=True)
+    if config.model_type in _NOT_CAUSAL or getattr(config, "is_causal", None) is False:
+        return True
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return True
+    # BERT and its kin are causal only as decoders. Others have that setting too, and ignore it.
+    flags = {part.is_causal for part in model.modules() if hasattr(part, "is_causal")}
+    return flags == {False} and not getattr(config, "is_decoder", True)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    replaced = hasattr(module.forward, "_torchdynamo_orig_callable")
+    return replaced or module._compiled_call_impl is not None
+
+
+def _active_adapter(module: nn.Module) -> Any:
+    """PEFT's settings for it, or None."""
+    found = (getattr(part, "active_peft_config", None) for part in module.modules())
+    return next(filter(None, found), None)
+
+
+def _context(config: Any, taken: int, max_length: int | None) -> int:
+    """`taken` counts the positions that no token of the caller's can have."""
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    own: int | None = next((limit for limit in limits if limit and limit > 0), None)
+    own: int | None = next((limit - taken for limit in limits if limit and limit > 0), None)
     if max_length is None:
         return own or _DEFAULT_CONTEXT
     max_length = positive_int("max_length", max_length)

@@ -22,13 +22,13 @@ class Rope:
                 self._dynamic_layer_types.append(layer_type)
         self._embeddings = [m for m in model.modules() if hasattr(m, "max_seq_len_cached")]
 
-    def kind(self, first: int, last: int) -> int:
+    def kind(self, first: int, last: int) -> tuple[str, int]:
         """Rows of one kind may share a batch. The model sees this one at lengths first to last."""
         if self._dynamic_from is not None and last > self._dynamic_from:
-            return first
+            return "length", first
         if any(first <= switch < last for switch in self.switches):
-            return first  # so that all switch in the same step
-        return -sum(first > switch for switch in self.switches)
+            return "length", first  # so that all switch in the same step
+        return "switches passed", sum(first > switch for switch in self.switches)
 
     def reset(self, device: torch.device) -> None:
         """Dynamic scaling keeps the table of the longest row so far, until it sees a short one."""

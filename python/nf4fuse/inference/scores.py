@@ -59,7 +59,7 @@ def _score_row(
     score, chunk = Score(tokens, [], []), max(1, _CHUNK_LOGITS // vocabulary)
     for start in range(0, len(tokens) - 1, chunk):
         following = tokens[start + 1 : start + 1 + chunk]
-        logits = head(states[start : start + len(following)]).float()
+        logits = head(states[None, start : start + len(following)])[0].float()
         targets = torch.tensor(following, device=logits.device)
         score.logprobs.extend(logits.log_softmax(1).gather(1, targets[:, None])[:, 0].tolist())
         score.is_greedy.extend((logits.argmax(1) == targets).tolist())
@@ -72,12 +72,23 @@ def _states_and_head(
     """[rows, width, any], and the function that turns a run of one row into its logits."""
     kind = type(model.inner)
     is_listed = kind.__name__ in HEADS and kind.__module__.startswith("transformers.models.")
-    # A compiled model may skip a new hook, and a hook on the model may change its logits.
-    is_compiled = hasattr(model.module, "_orig_mod") or model.inner._compiled_call_impl
-    if not is_listed or is_compiled or model.inner._forward_hooks:
-        return model.read(ids, mask, last_only=False), lambda logits: logits
+    if is_listed and not model.computes_own_logits:
+        layer, softcap = model.inner.lm_head, getattr(model.config, HEADS[kind.__name__], None)
 
-    # The whole model is called, and not its decoder alone, so that every wrapper has its effect.
+        def head(hidden: Tensor) -> Tensor:
+            logits: Tensor = layer(hidden)
+            return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+        states, last = _states_and_last_logits(model, ids, mask)
+        # A hook or a wrapper, such as autocast's, may stand between the head and the caller.
+        if len(states) == 1 and torch.equal(head(states[0][:, -1:]).to(last.device), last):
+            return states[0], head
+        model.computes_own_logits = True
+    return model.read(ids, mask, last_only=False), lambda logits: logits
+
+
+def _states_and_last_logits(model: Model, ids: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
+    """It calls the whole model, and not its decoder alone, so that adapters prepare the input."""
     states, thread = [], threading.get_ident()
 
     def keep(_module: Any, _inputs: Any, output: Any) -> None:
@@ -85,11 +96,4 @@ def _states_and_head(
             states.append(output[0])
 
     with model.inner.base_model.register_forward_hook(keep):
-        model.read(ids, mask, last_only=True)
-    layer, softcap = model.inner.lm_head, getattr(model.config, HEADS[kind.__name__], None)
-
-    def head(hidden: Tensor) -> Tensor:
-        logits: Tensor = layer(hidden[None])[0]
-        return torch.tanh(logits / softcap) * softcap if softcap else logits
-
-    return states[0], head
+        return states, model.read(ids, mask, last_only=True)

@@ -1,6 +1,5 @@
 """The text of a completion, as its tokens arrive."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,13 +32,14 @@ class Text:
     def add(self, token: int) -> None:
         if self._tokenizer is None:
             return
-        self._open.append(token)
-        before, after = self._decode(self._behind), self._decode(self._behind + self._open)
-        shared = os.path.commonprefix([before, after])  # noqa: RUF071  (these are no paths)
-        new, searched = after[len(shared) :], max(0, len(self._closed) - self._longest_stop)
-        self.whole = self._closed + new
-        if new and not new.endswith(_UNFINISHED):
-            self._closed, self._behind, self._open = self.whole, self._open, []
+        searched = max(0, len(self._closed) - self._longest_stop)
+        if not self._decode([token]) and (special := self._decode([token], skip_special=False)):
+            # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.
+            if any(special in stop for stop in self._stops):
+                self.whole = self._closed = self.whole + special
+                self._behind, self._open = self._open or self._behind, []
+        else:
+            self._extend(token)
         places = [at for stop in self._stops if (at := self.whole.find(stop, searched)) >= 0]
         if places:
             self.whole, self.has_stopped = self.whole[: min(places)], True
@@ -53,6 +53,15 @@ class Text:
                 return text[:start]
         return text
 
-    def _decode(self, ids: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    def _extend(self, token: int) -> None:
+        self._open.append(token)
+        before, after = self._decode(self._behind), self._decode(self._behind + self._open)
+        # With byte fallback, one stray byte spoils the whole run of bytes that it follows.
+        new = after[len(before) :] if after.startswith(before) else self._decode(self._open)
+        self.whole = self._closed + new
+        if new and not new.endswith(_UNFINISHED):
+            self._closed, self._behind, self._open = self.whole, self._open, []
+
+    def _decode(self, ids: list[int], skip_special: bool = True) -> str:
+        options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(ids, **options))

@@ -1,6 +1,7 @@
 """Split, fill, run and recombine, for prompts of any kind."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -29,10 +30,12 @@ def run_batched(
 
 
 def _with_own_containers(prompt: Any) -> Any:
-    if type(prompt) is list:
-        return [_with_own_containers(item) for item in prompt]
-    if type(prompt) is dict:
-        return {key: _with_own_containers(item) for key, item in prompt.items()}
+    if type(prompt) in (list, tuple):
+        return type(prompt)(map(_with_own_containers, prompt))
+    if isinstance(prompt, (dict, UserDict)):  # a tokenizer's output is the latter
+        own = copy.copy(prompt)
+        own.update({key: _with_own_containers(item) for key, item in prompt.items()})
+        return own
     return prompt
 
 

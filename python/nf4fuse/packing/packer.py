@@ -103,13 +103,14 @@ def pack(
     if side not in ("left", "right"):
         raise ValueError(f"side must be 'left' or 'right', got {side!r}")
 
+    forms.check_tokenizer(tokenizer)
     rows = _vectors(prompts, tokenizer)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if rows:
         forms.check_length(f"prompt {lengths.argmin()}", lengths.min())
         name, longest = f"prompt {lengths.argmax()}", int(lengths.max())
         _check_total(longest)
-        check_budget(name, longest, size, budget, multiple)
+        check_budget(name, longest, size, budget, longest + -longest % multiple)
     plan = _C.Plan(lengths, size or 0, budget or 0, multiple)
     _check_total(plan.padded_tokens)
 
@@ -141,10 +142,8 @@ def checked_limits(size: Any, budget: Any) -> tuple[int | None, int | None]:
     return None if size is None else checked_size("micro_batch_size", size), budget
 
 
-def check_budget(
-    name: str, length: int, size: int | None, budget: int | None, multiple: int = 1
-) -> None:
-    rows, width = size or 1, length + -length % multiple
+def check_budget(name: str, length: int, size: int | None, budget: int | None, width: int) -> None:
+    rows = size or 1
     if budget is not None and rows * width > budget:
         batch = f", so its batch has {rows} x {width}" if rows * width > length else ""
         raise ValueError(f"{name} has {length} tokens{batch}, past the token budget of {budget}")

@@ -27,6 +27,11 @@ def _is_iterable(items: object) -> bool:
     return isinstance(items, Iterable) or hasattr(items, "__getitem__")  # as a torch Dataset is
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if tokenizer is not None and (not callable(tokenizer) or isinstance(tokenizer, type)):
+        raise TypeError(f"tokenizer must be one from transformers, got {reprlib.repr(tokenizer)}")
+
+
 def check_text(name: str, text: str, tokenizer: Any) -> None:
     if tokenizer is None:
         raise TypeError(f"{name} is a string, so it needs a tokenizer")
@@ -40,8 +45,6 @@ def check_text(name: str, text: str, tokenizer: Any) -> None:
 
 
 def tokenize(tokenizer: Any, texts: list[str], special_tokens: bool = True) -> list[list[int]]:
-    if not callable(tokenizer):
-        raise TypeError(f"tokenizer must be one from transformers, got {type(tokenizer).__name__}")
     # Not verbose, or it warns of lengths by a limit of its own.
     options = {"add_special_tokens": special_tokens, "verbose": False}
     return list(tokenizer(texts, **options)["input_ids"])
