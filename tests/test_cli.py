@@ -31,7 +31,7 @@ def folder(tiny_model, tmp_path):
 
 
 def generate(folder):
-    return main(["generate", str(folder), "--prompt", "Hello", "--max-new-tokens", "8"])
+    return main(["generate", str(folder), "--prompt", "Hello", "--max", "8"])
 
 
 def test_a_trained_model_answers_paris(real_model):

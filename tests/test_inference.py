@@ -168,6 +168,12 @@ def test_a_budget_bounds_each_batch_and_needs_no_fillers(budget):
     check_both(model, token_budget=budget)
 
 
+def test_short_prompts_are_sorted_for_generation_too():
+    with watching(model := dense()) as seen:
+        generate(model, None, [[1], [2] * 9, [3], [4] * 9], micro_batch_size=2, max_new_tokens=1)
+    assert [ids.shape for ids in seen] == [(2, 9), (2, 1)]
+
+
 def test_a_prompt_past_the_default_budget_runs_alone():
     with watching(model := dense()) as seen:
         score(model, None, [[1], [2] * 600, [3] * 700])

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import nf4fuse
 import tiny
@@ -152,7 +153,7 @@ def test_mending_a_later_line_keeps_the_work_done(run, uninterrupted, line, mess
 @pytest.mark.parametrize(
     ("prompts", "message"),
     [
-        (["other", *PROMPTS[1:]], "the input has changed at or before line 1 of in.jsonl"),
+        (["other", *PROMPTS[1:]], "the input has changed at line 1 of in.jsonl"),
         ([json.dumps({"text": PROMPTS[0], "id": 1}), *PROMPTS[1:]], "the input has changed"),
         (PROMPTS[:3], "the input has become shorter"),
     ],
@@ -165,13 +166,26 @@ def test_changed_input_is_noticed_and_nothing_is_lost(run, prompts, message):
     assert (WORKING.read_bytes(), run.batches, OUTPUT.exists()) == (before, 0, False)
 
 
+def test_a_line_that_is_still_to_be_run_may_change(run):
+    run(stop_after=1)
+    write(["o", *PROMPTS[1:]])
+    assert "warning: the input has changed before line 2 of in.jsonl" in run()
+    run("--output", "-")
+    assert run.out == OUTPUT.read_text()
+
+
+def test_running_out_of_memory_gives_advice(run, monkeypatch):
+    monkeypatch.setattr("nf4fuse.cli.score.score_batch", lambda *_: torch.empty(2**60))
+    assert "out of memory in the batch of line 2" in run(command="score", code=1)
+
+
 def test_nothing_runs_until_rows_far_ahead_have_met_their_input(run):
     """As when one rank was slow, and another went on."""
     run(stop_after=4)
     header, _, *rest = WORKING.read_text().splitlines(keepends=True)
     WORKING.write_text("".join([header, *rest]))
     write([*PROMPTS[:7], "other", *PROMPTS[8:]])
-    assert "has changed at or before line 8" in run(code=1)
+    assert "has changed at line 8" in run(code=1)
     assert run.batches == 0
 
 
@@ -195,6 +209,9 @@ def test_a_model_is_known_by_its_contents(run, byte_model):
     )
     assert "the model's files from" in run(model=moved, code=1)
     (moved / "model.safetensors").write_bytes(weights)
+    (moved / "added_tokens.json").write_text('{"</s>": 2}')
+    assert "the model's files from" in run(model=moved, code=1)
+    (moved / "added_tokens.json").unlink()
     assert "2 resumed" in run(model=moved)
 
 
@@ -239,9 +256,10 @@ def test_a_working_file_of_version_1_opens(run):
         "--chat": False,
     }
     header = {"nf4fuse_job": 1, "settings": settings, "tuning": {"--token-budget": None}, "seed": 7}
-    entry = {"digest": "8c9140d5df9eeff0", "row": {"index": 0, "logprob": 1.5}}
+    entry = {"digest": "8c9140d5df9eeff0", "before": "e3b0c44298fc1c14"}
+    entry["row"] = {"index": 0, "logprob": 1.5}
     WORKING.write_text(f"{json.dumps(header)}\n{json.dumps(entry)}\n")
-    run(command="score")
+    assert "warning" not in run(command="score")
     assert [row["logprob"] for row in rows()] == [1.5, 0]
 
     (folder := Path("model")).mkdir()

@@ -80,6 +80,16 @@ def test_cells_keep_their_breaks_and_a_lone_column_its_commas(read):
     assert read("a.csv", "prompt\n" + "a" * 200_000) == [("a" * 200_000, {})]
 
 
+def test_what_could_be_misread_is_not(read):
+    assert read("a.csv", 'prompt\na\n""\n') == [("a", {}), ("", {})]
+    assert read("a.csv", '"a, b",text\nc,  d\n') == [("  d", {"a, b": "c"})]
+    with pytest.warns(UserWarning, match="line 2 of a.tsv has a quoted cell with tabs"):
+        read("a.tsv", 'id\ttext\n1\t"Stop\n2\t5"\n')
+    for start in ("user name,prompt\n", "sep=,\nuser name,prompt\n"):
+        with pytest.warns(UserWarning, match="standard input is read as CSV"):
+            assert read("-", start + "a,b\n") == [("b", {"user name": "a"})]
+
+
 def test_fields_formats_and_encodings_can_be_named(read):
     line = '{"text": "b", "Prompt": [1, 2], "q": "c"}'
     assert read("a.jsonl", line) == [([1, 2], {"text": "b", "q": "c"})]
@@ -111,8 +121,15 @@ def test_an_empty_file_has_no_prompts(read, name):
         (
             "a.csv",
             "id;q\n1;a\n",
-            "line 1 of a.csv has no field 'prompt' or 'text' among ['id', 'q']",
+            "line 1 of a.csv, has no field 'prompt' or 'text' among ['id', 'q']",
         ),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "text": "b"}\n{"text": "c"}',
+            "line 2 of a.jsonl has no field",
+        ),
+        ("-", '[{"text": "a"}]', "JSON Lines has one object on each line"),
+        ("a.csv", "text,\na, b\n", "line 2 of a.csv has 2 cells, and the header 1"),
         ("a.csv", "id,text,id\n", "has a name twice"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4 of a.csv has 3 cells, and the header 2"),
         ("a.csv", "text,id\na\n", "line 2 of a.csv has 1 cells"),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..inference.batcher import Batcher
-from ..jobs.records import Record
+from ..jobs.fields import Record
 from ..packing.prompts import check_text
 
 
@@ -15,16 +15,12 @@ def check_template(tokenizer: Any) -> None:
 def encode(batcher: Batcher, chat: bool, record: Record) -> list[int]:
     name, prompt = record.name, record.prompt
     try:
-        if prompt == "" and record.may_be_empty:
-            if not chat:
-                return batcher.read_text(name, prompt)
-        elif not chat:
-            return batcher.read(name, prompt)
-        elif isinstance(prompt, str):
+        if isinstance(prompt, str) and (prompt or not record.may_be_empty):
             check_text(name, prompt, batcher.tokenizer)
-        text = _render(batcher, name, prompt)
-        check_text(name, text, batcher.tokenizer)
-        return batcher.read_text(name, text, special_tokens=False)  # the template has them
+        if chat:
+            check_text(name, text := _render(batcher, name, prompt), batcher.tokenizer)
+            return batcher.read_text(name, text, special_tokens=False)  # the template has them
+        return (batcher.read_text if isinstance(prompt, str) else batcher.read)(name, prompt)
     except TypeError as error:  # a file's fault, and no program's
         raise ValueError(str(error)) from error
 

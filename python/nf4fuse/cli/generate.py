@@ -9,9 +9,9 @@ from ..inference.batcher import Batcher
 from ..inference.decoding import steps
 from ..inference.sampling import Sampler, Sampling, checked_seed
 from ..inference.text import checked_stops
+from ..jobs.fields import Record
 from ..jobs.link import rank_and_count
 from ..jobs.outputs import PlainText
-from ..jobs.records import Record
 from . import job
 
 
@@ -21,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_arguments(parser, sources)
     add = parser.add_argument
     add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    # Abbreviations of it that scripts may use, and that other flags would make ambiguous.
+    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, help=argparse.SUPPRESS)
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +16,10 @@ import torch
 from ..inference.batcher import Batcher
 from ..inference.model import Model
 from ..jobs import link, ranks, records, tasks
+from ..jobs.fields import Record
 from ..jobs.fingerprint import fingerprint
 from ..jobs.journal import Journal
 from ..jobs.outputs import JsonLines, Output
-from ..jobs.records import Record
 from ..packing.packer import checked_size
 from . import chat
 from . import model as model_arguments
@@ -128,8 +129,17 @@ def _load(args: argparse.Namespace, command: Command) -> Batcher:
 
 
 def _compute(command: Command, batcher: Batcher, request: Request) -> list[dict[str, Any]]:
-    with torch.inference_mode():
-        return command.compute(batcher, request)
+    try:
+        with torch.inference_mode():
+            return command.compute(batcher, request)
+    except (MemoryError, RuntimeError) as error:
+        is_memory = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        if not is_memory and "can't allocate memory" not in str(error):  # the CPU's has no class
+            raise
+        raise OSError(
+            f"out of memory in the batch of {request['names'][0]}; run the job again with a "
+            "smaller --token-budget or --micro-batch-size"
+        ) from error
 
 
 def _settings(args: argparse.Namespace, command: Command, batcher: Batcher) -> dict[str, Any]:
@@ -153,7 +163,7 @@ def _output(args: argparse.Namespace, command: Command) -> Iterator[Output]:
         yield screen or JsonLines(sys.stdout.buffer)
         return
     path = Path(args.output)
-    if path.is_dir() or not path.parent.is_dir():
+    if path.is_dir() or args.output.endswith(os.sep) or not path.parent.is_dir():
         raise ValueError(f"--output must be a file in a folder that exists, got {args.output!r}")
     if path.exists() and args.input not in (None, "-") and path.samefile(args.input):
         raise ValueError(f"--output is the input, {args.input}")
@@ -162,6 +172,6 @@ def _output(args: argparse.Namespace, command: Command) -> Iterator[Output]:
         with path.open("ab") as file:
             yield JsonLines(file)
     else:
-        target = path.resolve() if path.is_symlink() else path
+        target = Path(os.path.realpath(path)) if path.is_symlink() else path
         with contextlib.closing(Journal(target, args.overwrite)) as journal:
             yield journal

@@ -37,10 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> No
 
 
 def load_model(args: argparse.Namespace) -> Any:
-    device = args.device
-    if device is None and torch.cuda.is_available():  # each of a machine's ranks takes its own
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    device = args.device or _gpu_of_this_rank()
     options = {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
     if device:
         options["device_map"] = {"": device}
@@ -84,9 +81,15 @@ def _naming(model: str) -> Iterator[None]:
         raise ValueError(f"cannot load {model}: {' '.join(str(error).split())}") from error
 
 
+def _gpu_of_this_rank() -> torch.device | None:
+    if "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
+        return None
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
 def _device(text: str) -> torch.device:
     try:
-        probe = torch.zeros(1, device=text)
+        probe = torch.zeros(1, device=(text == "cuda" and _gpu_of_this_rank()) or text)
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]

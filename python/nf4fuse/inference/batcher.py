@@ -60,8 +60,9 @@ class Batcher:
             budget = budgets[self.new_tokens > 0]
             least = _LEAST_ROW_COST if self.new_tokens else 1
         kinds = defaultdict(list)
-        for place, prompt in enumerate(prompts):
-            kinds[self._kind(len(prompt))].append(place)
+        # Sorted here, since the least cost makes short prompts look alike.
+        for place in sorted(range(len(prompts)), key=lambda place: -len(prompts[place])):
+            kinds[self._kind(len(prompts[place]))].append(place)
         batches = []
         for places in kinds.values():
             costs = [max(len(prompts[place]) + self.new_tokens, least) for place in places]

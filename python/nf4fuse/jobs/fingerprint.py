@@ -10,7 +10,8 @@ from pathlib import Path
 _GROUPS = (
     ("config.json",), ("generation_config.json",), ("adapter_config.json",),
     ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin"),
-    ("tokenizer.json", "*.model", "vocab.*"), ("tokenizer_config.json",), ("chat_template.*",),
+    ("tokenizer.json", "*.model", "vocab.*"), ("merges.txt",), ("tokenizer_config.json",),
+    ("added_tokens.json",), ("special_tokens_map.json",), ("chat_template.*",),
 )  # fmt: skip
 
 

@@ -8,16 +8,24 @@ import fcntl
 import filecmp
 import json
 import os
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .outputs import InOrder, Item, Output, Row, json_line
 
 VERSION = 1
 _START = b'{"nf4fuse_job": '
 _MAX_HEADER_BYTES = 2**24
+
+
+class _Entry(NamedTuple):
+    index: int  # type: ignore[assignment]
+    digest: str
+    before: str
+    row: Row
 
 
 class Journal(Output):
@@ -32,16 +40,17 @@ class Journal(Output):
             self._file.close()
             raise
         self._earlier = self._entries()
-        self._unchecked: dict[int, str] = {}  # digests by index, of rows read ahead
+        self._unchecked: dict[int, _Entry] = {}  # read ahead of the input
         self._next = next(self._earlier, None)
         self._has_rows = self._next is not None
+        self._has_warned = self._is_finished = False
         # With rows, the output may be this job's own, from a kill just before the end.
         if not self._has_rows and self._is_taken():
             self.close()
             raise FileExistsError(f"{output} exists; pass --overwrite to replace it")
 
     def close(self) -> None:
-        if not self._has_rows:
+        if self._is_finished or not self._has_rows:
             self.path.unlink(missing_ok=True)
         self._file.close()
 
@@ -71,16 +80,16 @@ class Journal(Output):
                 return header
         raise OSError(f"{self.path} is no working file of nf4fuse, or is damaged; move it away")
 
-    def _entries(self) -> Iterator[tuple[int, str, Row]]:
+    def _entries(self) -> Iterator[_Entry]:
         """A line that a kill or a full disk cut short is passed over, so its row is run again."""
         with self.path.open("rb") as file:
             for line in file:
                 try:
-                    entry = json.loads(line)
-                    index, digest = int(entry["row"]["index"]), entry["digest"]
+                    fields = json.loads(line)
+                    entry = _Entry(int(fields["row"]["index"]), **fields)
                 except (ValueError, KeyError, TypeError, RecursionError):
                     continue
-                yield index, digest, entry["row"]
+                yield entry
 
     def _write(self, data: bytes) -> None:
         try:
@@ -115,20 +124,29 @@ class Journal(Output):
         found = set()
         for item in items:
             while item.index not in self._unchecked and self._next is not None:
-                self._unchecked[self._next[0]] = self._next[1]
+                self._unchecked[self._next.index] = self._next._replace(row={})
                 self._next = next(self._earlier, None)
-            if item.index in self._unchecked:
-                if self._unchecked.pop(item.index) != item.digest:
-                    raise self._changed(f"the input has changed at or before {item.record.name}")
+            if entry := self._unchecked.pop(item.index, None):
+                self._check(item, entry)
                 found.add(item.index)
         return found
+
+    def _check(self, item: Item, entry: _Entry) -> None:
+        if entry.digest != item.digest:
+            raise self._changed(f"the input has changed at {item.record.name}")
+        # Batches run widest first, so a line that the model failed on lies among finished ones.
+        if entry.before != item.before and not self._has_warned:
+            self._has_warned = True
+            message = f"the input has changed before {item.record.name}, in lines still to be run"
+            warnings.warn(message, stacklevel=1)
 
     def has_unchecked_rows(self) -> bool:
         return bool(self._unchecked) or self._next is not None
 
     def add(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
         self._has_rows = True
-        entries = ({"digest": i.digest, "row": row} for i, row in zip(items, rows, strict=True))
+        pairs = zip(items, rows, strict=True)
+        entries = ({"digest": i.digest, "before": i.before, "row": row} for i, row in pairs)
         self._write(b"".join(map(json_line, entries)))
 
     def finish(self, count: int) -> None:
@@ -137,8 +155,8 @@ class Journal(Output):
         ready, order = self.path.with_name(f"{self.path.name}.sorted"), InOrder()
         try:
             with ready.open("wb") as file:
-                for _, _, row in self._entries():
-                    file.writelines(map(json_line, order.release([row])))
+                for entry in self._entries():
+                    file.writelines(map(json_line, order.release([entry.row])))
                 file.flush()
                 os.fsync(file.fileno())
             if order.next_index != count:
@@ -148,10 +166,12 @@ class Journal(Output):
                     f"{self.output} exists; run the job again with --overwrite to replace it with "
                     f"the rows in {self.path}"
                 )
+            if self.output.exists():
+                shutil.copymode(self.output, ready)
             ready.replace(self.output)
         finally:
             ready.unlink(missing_ok=True)
-        self._has_rows = False
+        self._is_finished = True
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -14,14 +14,14 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
 }  # fmt: skip
 
+Lines = Iterator[tuple[int, str]]
+
 
 def describe(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def read_lines(
-    path: str, encoding: str, on_share: Callable[[float], None]
-) -> Iterator[tuple[int, str]]:
+def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> Lines:
     """Lines end at LF, CRLF or CR, each of which becomes LF; not at U+2028 and its kin.
 
     `on_share` hears how much of the file has been read, if it has a size.
@@ -37,7 +37,7 @@ def read_lines(
             yield line
 
 
-def _decode(file: io.BufferedReader, source: str, encoding: str) -> Iterator[tuple[int, str]]:
+def _decode(file: io.BufferedReader, source: str, encoding: str) -> Lines:
     start = file.peek(4)
     encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
     # Bad bytes become surrogates. An error from the decoder would not tell their line.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from .records import Record
+from .fields import Record
 
 Row = dict[str, Any]  # of the output, with its "index"
 _BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them, and many readers split lines there
@@ -14,7 +14,8 @@ _BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them, and many readers
 class Item(NamedTuple):
     index: int  # type: ignore[assignment]
     record: Record
-    digest: str  # of this record and all before it
+    digest: str  # of the record
+    before: str  # the digest of all earlier ones
 
 
 def json_line(value: Any) -> bytes:

@@ -4,7 +4,10 @@ Rank 0 alone reads the input and writes the output, so machines need no shared d
 too, and has a thread for each other rank, which hands it the next batch as soon as it is free.
 """
 
+import atexit
+import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -67,8 +70,12 @@ class Leader:
     def close(self) -> None:
         self._given_up.set()
         self._start.abort()
+        deadline = time.monotonic() + 3  # a thread notices at its next heartbeat
         for thread in self._threads:
-            thread.join(5)  # it notices at the next heartbeat
+            thread.join(max(0, deadline - time.monotonic()))
+        # One that waits for input, or for a silent rank, would abort Python's own shutdown.
+        if any(thread.is_alive() for thread in self._threads):
+            atexit.register(os._exit, 1)
 
     def _feed(self, link: Link) -> None:
         try:

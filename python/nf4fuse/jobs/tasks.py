@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..inference.batcher import Batcher
+from .fields import Record
 from .outputs import Item, Output
-from .records import Record
 
 WINDOW_ROWS = 1024
 _WINDOW_BYTES = 2**22
@@ -30,8 +30,9 @@ def windows(records: Iterable[Record], size: int | None) -> Iterator[list[Item]]
     window, held, so_far = [], 0, hashlib.sha256()
     for index, record in enumerate(records):
         content = json.dumps([record.prompt, record.others]).encode()
+        digest = hashlib.sha256(content).hexdigest()[:16]
+        window.append(Item(index, record, digest, so_far.hexdigest()[:16]))
         so_far.update(content)
-        window.append(Item(index, record, so_far.hexdigest()[:16]))
         held += len(content)
         if len(window) == rows or held >= _WINDOW_BYTES:
             yield window
