@@ -9,6 +9,7 @@
 #include "dispatch.h"
 #include "id_reader.h"
 #include "packer.h"
+#include "parallel.h"
 #include "projection.h"
 #include "reader.h"
 
@@ -215,16 +216,30 @@ Plan py_plan(const Int64Array& array, int64_t size, int64_t budget, int64_t mult
 
 // Ids go straight to their places. `convert(index)` gives a list for a prompt that cannot be read
 // as it is, or raises the error that explains why.
-Int64Array py_fill(const Plan& plan, const py::tuple& prompts, const py::function& convert,
-                   int64_t largest, int64_t pad_id, bool left) {
+py::tuple py_fill(const Plan& plan, const py::tuple& prompts, const py::function& convert,
+                  int64_t largest, int64_t pad_id, bool left, int threads) {
   require(prompts.size() == plan.lengths.size(), "prompts", "do not match the plan");
   require(padded_tokens(plan) <= kMaxPaddedTokens, "the plan", "is too large");
-  Int64Array array(3 * padded_tokens(plan));
-  int64_t* data = array.mutable_data();
-  const std::vector<int64_t> places = places_of_ids(plan, left);
+  // One array for all would be fresh pages on every call, and any batch would keep it alive.
+  py::tuple arrays(plan.rows.size());
+  Places batches;
+  for (size_t b = 0; b < plan.rows.size(); b++) {
+    Int64Array array({int64_t{3}, plan.rows[b], plan.widths[b]});
+    batches.push_back(array.mutable_data());
+    arrays[b] = array;
+  }
+  const Places places = places_of_ids(plan, batches, left);
+  std::vector<char> is_read(places.size());
+  parallel_chunks(places.size(), kPromptsPerTask, threads, [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; i++) {
+      PyObject* prompt = PyTuple_GET_ITEM(prompts.ptr(), i);
+      is_read[i] = copy_list(prompt, plan.lengths[i], largest, places[i]);
+    }
+  });
   for (size_t i = 0; i < places.size(); i++) {
+    if (is_read[i]) continue;
     const auto copy = [&](py::handle prompt) {
-      return copy_ids(prompt, plan.lengths[i], largest, data + places[i]);
+      return copy_ids(prompt, plan.lengths[i], largest, places[i]);
     };
     if (!copy(PyTuple_GET_ITEM(prompts.ptr(), i)) && !copy(convert(i))) {
       throw py::value_error("prompt " + std::to_string(i) + " changed while it was being packed");
@@ -232,9 +247,9 @@ Int64Array py_fill(const Plan& plan, const py::tuple& prompts, const py::functio
   }
   {
     py::gil_scoped_release release;
-    fill_around_ids(plan, left, pad_id, data);
+    fill_around_ids(plan, batches, left, pad_id, threads);
   }
-  return array;
+  return arrays;
 }
 
 py::list instruction_sets() {

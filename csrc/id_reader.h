@@ -26,16 +26,12 @@ bool copy_array(py::handle prompt, int64_t length, int64_t largest, int64_t* out
   return true;
 }
 
-// False unless it is a list or tuple of plain ints, or a vector of a usual dtype, with exactly
-// `length` ids from 0 to `largest`.
-inline bool copy_ids(py::handle prompt, int64_t length, int64_t largest, int64_t* out) {
-  if (!PyList_CheckExact(prompt.ptr()) && !PyTuple_CheckExact(prompt.ptr())) {
-    return copy_array<int64_t>(prompt, length, largest, out) ||
-           copy_array<int32_t>(prompt, length, largest, out) ||
-           copy_array<uint16_t>(prompt, length, largest, out);
-  }
-  if (PySequence_Fast_GET_SIZE(prompt.ptr()) != length) return false;
-  PyObject** items = PySequence_Fast_ITEMS(prompt.ptr());
+// It changes no reference count and sets no error. So other threads may call it, as long as the
+// one that waits for them holds the GIL.
+inline bool copy_list(PyObject* prompt, int64_t length, int64_t largest, int64_t* out) {
+  if (!PyList_CheckExact(prompt) && !PyTuple_CheckExact(prompt)) return false;
+  if (PySequence_Fast_GET_SIZE(prompt) != length) return false;
+  PyObject** items = PySequence_Fast_ITEMS(prompt);
   for (int64_t i = 0; i < length; i++) {
     if (!PyLong_CheckExact(items[i])) return false;
     int overflow;
@@ -43,6 +39,15 @@ inline bool copy_ids(py::handle prompt, int64_t length, int64_t largest, int64_t
     if (out[i] < 0 || out[i] > largest) return false;
   }
   return true;
+}
+
+// False unless it is a list or tuple of plain ints, or a vector of a usual dtype, with exactly
+// `length` ids from 0 to `largest`.
+inline bool copy_ids(py::handle prompt, int64_t length, int64_t largest, int64_t* out) {
+  return copy_list(prompt.ptr(), length, largest, out) ||
+         copy_array<int64_t>(prompt, length, largest, out) ||
+         copy_array<int32_t>(prompt, length, largest, out) ||
+         copy_array<uint16_t>(prompt, length, largest, out);
 }
 
 }  // namespace nf4fuse

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "buffer.h"
+#include "parallel.h"
 
 namespace nf4fuse {
 namespace {
@@ -73,19 +74,26 @@ class BudgetCuts {
   Numbers tokens_, ends_;  // by start: the padded tokens from there on, and its batch's end
 };
 
-// Calls visit(prompt, offset of its row, width, size of a plane, fillers that follow it).
+struct Row {
+  int64_t prompt;
+  int64_t* ids;
+  int64_t width, plane;  // plane: rows x width
+  int64_t fillers;       // that follow it
+};
+
 template <class Visit>
-void for_each_prompt(const Plan& plan, const Visit& visit) {
-  int64_t offset = 0;
-  for (size_t b = 0; b < plan.rows.size(); b++) {
-    const int64_t real = plan.starts[b + 1] - plan.starts[b], width = plan.widths[b];
-    const int64_t plane = plan.rows[b] * width;
-    for (int64_t row = 0; row < real; row++) {
-      const int64_t fillers = row + 1 == real ? plan.rows[b] - real : 0;
-      visit(plan.order[plan.starts[b] + row], offset + row * width, width, plane, fillers);
+void for_each_row(const Plan& plan, const Places& batches, int threads, const Visit& visit) {
+  const Numbers& starts = plan.starts;
+  parallel_chunks(starts.back(), kPromptsPerTask, threads, [&](int64_t first, int64_t end) {
+    int64_t b = std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
+    for (int64_t i = first; i < end; i++) {
+      const int64_t row = i - starts[b], rows = plan.rows[b], width = plan.widths[b];
+      const bool is_last = i + 1 == starts[b + 1];
+      const int64_t fillers = is_last ? rows - row - 1 : 0;
+      visit(Row{plan.order[i], batches[b] + row * width, width, rows * width, fillers});
+      b += is_last;
     }
-    offset += 3 * plane;
-  }
+  });
 }
 
 }  // namespace
@@ -123,29 +131,29 @@ int64_t padded_tokens(const Plan& plan) {
   return std::min<__int128>(tokens, std::numeric_limits<int64_t>::max());
 }
 
-Numbers places_of_ids(const Plan& plan, bool left) {
-  Numbers places(plan.lengths.size());
-  for_each_prompt(plan, [&](int64_t prompt, int64_t offset, int64_t width, int64_t, int64_t) {
-    places[prompt] = offset + (left ? width - plan.lengths[prompt] : 0);
+Places places_of_ids(const Plan& plan, const Places& batches, bool left) {
+  Places places(plan.lengths.size());
+  for_each_row(plan, batches, 1, [&](const Row& row) {
+    places[row.prompt] = row.ids + (left ? row.width - plan.lengths[row.prompt] : 0);
   });
   return places;
 }
 
-void fill_around_ids(const Plan& plan, bool left, int64_t pad_id, int64_t* array) {
-  for_each_prompt(
-      plan, [&](int64_t prompt, int64_t offset, int64_t width, int64_t plane, int64_t fillers) {
-        int64_t *ids = array + offset, *mask = ids + plane, *positions = mask + plane;
-        const int64_t length = plan.lengths[prompt], pads = width - length;
-        const int64_t first = left ? pads : 0, first_pad = left ? 0 : length;
-        std::fill_n(ids + first_pad, pads, pad_id);
-        std::fill_n(mask + first_pad, pads, 0);
-        std::fill_n(positions + first_pad, pads, 0);
-        std::fill_n(mask + first, length, 1);
-        std::iota(positions + first, positions + first + length, int64_t{0});
-        for (int64_t* row : {ids, mask, positions}) {
-          for (int64_t i = 1; i <= fillers; i++) std::copy_n(row, width, row + i * width);
-        }
-      });
+void fill_around_ids(const Plan& plan, const Places& batches, bool left, int64_t pad_id,
+                     int threads) {
+  for_each_row(plan, batches, threads, [&](const Row& row) {
+    int64_t *mask = row.ids + row.plane, *positions = mask + row.plane;
+    const int64_t length = plan.lengths[row.prompt], pads = row.width - length;
+    const int64_t first = left ? pads : 0, first_pad = left ? 0 : length;
+    std::fill_n(row.ids + first_pad, pads, pad_id);
+    std::fill_n(mask + first_pad, pads, 0);
+    std::fill_n(positions + first_pad, pads, 0);
+    std::fill_n(mask + first, length, 1);
+    std::iota(positions + first, positions + first + length, int64_t{0});
+    for (int64_t* real : {row.ids, mask, positions}) {
+      for (int64_t i = 1; i <= row.fillers; i++) std::copy_n(real, row.width, real + i * row.width);
+    }
+  });
 }
 
 }  // namespace nf4fuse

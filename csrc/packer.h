@@ -1,7 +1,7 @@
 // Groups prompts into padded batches, and fills those around the prompts' ids.
 //
-// All batches lie in one array, one after the other. Each is [3, rows, width]: ids, mask and
-// positions. Its real rows come first, longest first, and then any fillers.
+// A batch is one array of [3, rows, width]: ids, mask and positions. Its real rows come first,
+// longest first, and then any fillers.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 namespace nf4fuse {
 
 constexpr int64_t kMaxPaddedTokens = int64_t{1} << 31;
+constexpr int64_t kPromptsPerTask = 256;  // that a thread takes at a time
 
 // Each is at most kMaxPaddedTokens.
 struct Grouping {
@@ -31,10 +32,13 @@ Plan make_plan(std::vector<int64_t> lengths, const Grouping& grouping);
 // Rows x width over all batches. It saturates.
 int64_t padded_tokens(const Plan& plan);
 
-// Where each prompt's first id belongs in the array.
-std::vector<int64_t> places_of_ids(const Plan& plan, bool left);
+using Places = std::vector<int64_t*>;
+
+// Where each prompt's first id belongs.
+Places places_of_ids(const Plan& plan, const Places& batches, bool left);
 
 // Writes all else: padding, masks, positions, and fillers, which copy their batch's last prompt.
-void fill_around_ids(const Plan& plan, bool left, int64_t pad_id, int64_t* array);
+void fill_around_ids(const Plan& plan, const Places& batches, bool left, int64_t pad_id,
+                     int threads);
 
 }  // namespace nf4fuse

@@ -1,6 +1,7 @@
 // A parallel loop on torch's own threads: loaded after torch, we share its OpenMP runtime.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <vector>
@@ -43,6 +44,14 @@ void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body)
   }
 #endif
   for (int64_t index = 0; index < count; index++) body(index, 0);
+}
+
+// Calls body(first, end) for runs of `chunk` indices that cover [0, count).
+template <class Body>
+void parallel_chunks(int64_t count, int64_t chunk, int threads, const Body& body) {
+  parallel_for((count + chunk - 1) / chunk, threads, [&](int64_t index, int) {
+    body(index * chunk, std::min(count, (index + 1) * chunk));
+  });
 }
 
 }  // namespace nf4fuse

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import multiprocessing
 import random
 import re
 
@@ -208,7 +209,7 @@ def test_bad_arguments_are_named(options, message):
 
 
 def test_a_prompt_that_changes_under_the_packer_is_not_read_out_of_bounds():
-    victim = [1, 2, 3]
+    victim = [np.int64(1), 2, 3]  # plain lists are all read before any Python code runs
 
     class Meddler(list):
         def __iter__(self):
@@ -219,11 +220,33 @@ def test_a_prompt_that_changes_under_the_packer_is_not_read_out_of_bounds():
         pack([Meddler([1]), victim])
 
 
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 7}, {"token_budget": 300}], ids=str)
+def test_threads_share_a_long_list(options):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(99), k=rng.randint(1, 30)) for _ in range(1500)]
+    expected = packer_twin.pack(prompts, **options)
+    prompts[700] = np.array(prompts[700])
+    assert as_lists(pack(prompts, **options)) == expected
+    prompts[1400][0] = prompts[300][0] = -1
+    with pytest.raises(ValueError, match="prompt 300 has the id -1"):
+        pack(prompts, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_pack():
+    prompts = [[1, 2]] * 2000
+    pack(prompts)  # starts the threads that the child will lack
+    child = multiprocessing.get_context("fork").Process(target=pack, args=[prompts], daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
 def test_the_binding_checks_for_itself():
     for lengths, size, multiple in [([0], 1, 1), ([2**40], 1, 1), ([1], -1, 1), ([1], 1, 0)]:
         with pytest.raises(ValueError, match="out of range"):
             _C.Plan(np.array(lengths), size, 0, multiple)
     with pytest.raises(ValueError, match="do not match"):
-        _C.Plan(np.array([1]), 0, 0, 1).fill((), print, 9, 0, True)
+        _C.Plan(np.array([1]), 0, 0, 1).fill((), print, 9, 0, True, 1)
     with pytest.raises(ValueError, match="too large"):
-        _C.Plan(np.array([2]), 2**31, 0, 1).fill(([1, 2],), print, 9, 0, True)
+        _C.Plan(np.array([2]), 2**31, 0, 1).fill(([1, 2],), print, 9, 0, True, 1)

@@ -22,8 +22,9 @@ class Plan:
         largest: int,
         pad_id: int,
         left: bool,
+        threads: int,
         /,
-    ) -> np.ndarray: ...
+    ) -> tuple[np.ndarray, ...]: ...
 
 def introduce(tensor_class: type[Tensor], /) -> None: ...
 def project(

@@ -1,7 +1,8 @@
 """The front end of csrc/packer.h."""
 
 import itertools
-from collections.abc import Iterable, Sequence, Sized
+import os
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -15,6 +16,7 @@ from . import prompts as forms
 from .prompts import LARGEST_ID, Prompt
 
 MAX_PADDED_TOKENS = 2**31
+_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -30,15 +32,12 @@ class Batch:
 class Packed(Sequence[Batch]):
     """The batches of `pack`, the widest first. `padding` is the share of padding and fillers."""
 
-    def __init__(self, plan: _C.Plan, array: np.ndarray, real_tokens: int) -> None:
-        self._array, self._order, self._starts = array, plan.order, plan.starts
-        self._rows, self._widths = plan.rows, plan.widths
-        sizes = (3 * rows * width for rows, width in zip(self._rows, self._widths, strict=True))
-        self._offsets = [0, *itertools.accumulate(sizes)]
+    def __init__(self, plan: _C.Plan, arrays: Sequence[np.ndarray], real_tokens: int) -> None:
+        self._arrays, self._order, self._starts = arrays, plan.order, plan.starts
         self.padding = 1 - real_tokens / plan.padded_tokens if real_tokens else 0.0
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._arrays)
 
     @overload
     def __getitem__(self, number: int) -> Batch: ...
@@ -46,15 +45,13 @@ class Packed(Sequence[Batch]):
     def __getitem__(self, number: slice) -> list[Batch]: ...
     def __getitem__(self, number: int | slice) -> Batch | list[Batch]:
         try:
-            b = range(len(self._rows))[number]
+            b = range(len(self))[number]
         except IndexError:
             raise IndexError(f"there are {len(self)} batches, so none is number {number}") from None
-        if isinstance(b, range):
-            return [self[each] for each in b]
-        planes = self._array[self._offsets[b] : self._offsets[b + 1]].reshape(3, self._rows[b], -1)
-        # Unlike a tensor's slices, these have storages of their own size, to save or send.
-        view = torch.from_numpy
-        return Batch(view(planes[0]), view(planes[1]), view(planes[2]), self._indices(b))
+        return [*map(self._batch, b)] if isinstance(b, range) else self._batch(b)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._batch, range(len(self)))
 
     def __repr__(self) -> str:
         return f"<{len(self._order)} prompts in {len(self)} batches, {self.padding:.1%} padding>"
@@ -66,10 +63,15 @@ class Packed(Sequence[Batch]):
             raise ValueError(f"there are {len(self)} batches, and results for {len(batches)}")
         ordered = [None] * len(self._order)
         for b, results in enumerate(batches):
-            rows = results_of_batch(b, results, self._rows[b])
+            rows = results_of_batch(b, results, self._arrays[b].shape[1])
             for index, result in zip(self._indices(b), rows, strict=False):
                 ordered[index] = result
         return ordered
+
+    def _batch(self, b: int) -> Batch:
+        # Unlike a tensor's slices, these have storages of their own size, to save or send.
+        view, planes = torch.from_numpy, self._arrays[b]
+        return Batch(view(planes[0]), view(planes[1]), view(planes[2]), self._indices(b))
 
     def _indices(self, b: int) -> list[int]:
         return self._order[self._starts[b] : self._starts[b + 1]]
@@ -119,8 +121,9 @@ def pack(
     def convert(index: int) -> list[int]:
         return forms.checked_ids(f"prompt {index}", rows[index], largest)
 
-    array = plan.fill(tuple(rows), convert, largest, pad_id, side == "left")
-    return Packed(plan, array, int(lengths.sum()))
+    threads = torch.get_num_threads() if os.getpid() == _PROCESS else 1  # OpenMP hangs after a fork
+    arrays = plan.fill(tuple(rows), convert, largest, pad_id, side == "left", threads)
+    return Packed(plan, arrays, int(lengths.sum()))
 
 
 def group(lengths: Sequence[int], size: int | None, budget: int | None) -> list[list[int]]:
