@@ -1,7 +1,6 @@
-"""`score` and `generate`. The oracle is the model's plain forward, on one prompt, with no cache."""
+"""`score` and `generate`."""
 
 import functools
-import random
 import re
 
 import pytest
@@ -15,32 +14,18 @@ from nf4fuse.inference.api import new_row
 from nf4fuse.inference.batcher import Batcher
 from nf4fuse.inference.model import Model
 from nf4fuse.inference.sampling import Sampler, Sampling
+from solo import NEW, PROMPTS, solo_odds, solo_tokens
 from tiny import dense, watching
 
-_rng = random.Random(0)
-PROMPTS = [_rng.choices(range(96), k=length) for length in (5, 1, 9, 3, 9, 12, 2, 7, 4)]
-NEW = 4
 TOKENIZER = tiny.byte_tokenizer()
-
-
-def solo_logits(model, prompt):
-    return tiny.logits(model, torch.tensor([prompt]), use_cache=False)[0, -len(prompt) :]
-
-
-def solo_tokens(model, prompt, count=NEW):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(solo_logits(model, tokens)[-1].argmax()))
-    return tokens[len(prompt) :]
 
 
 def check_scores(model, prompts, found):
     assert [each.tokens for each in found] == prompts
     for prompt, each in zip(prompts, found, strict=True):
-        logits, targets = solo_logits(model, prompt)[:-1].double(), torch.tensor(prompt)[1:]
-        expected = logits.log_softmax(1)[range(len(targets)), targets]
-        assert each.logprobs == pytest.approx(expected.tolist(), abs=5e-3)
-        assert each.is_greedy == (logits.argmax(1) == targets).tolist()
+        logprobs, is_greedy = solo_odds(model, prompt)
+        assert each.logprobs == pytest.approx(logprobs, abs=5e-3)
+        assert each.is_greedy == is_greedy
 
 
 def check_both(model, oracle=None, prompts=PROMPTS[:5], **options):

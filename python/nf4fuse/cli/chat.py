@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..inference.batcher import Batcher
+from ..inference.chat import read_chat
 from ..jobs.fields import Record
 from ..packing.prompts import check_text
 
@@ -18,23 +19,17 @@ def encode(batcher: Batcher, chat: bool, record: Record) -> list[int]:
         if isinstance(prompt, str) and (prompt or not record.may_be_empty):
             check_text(name, prompt, batcher.tokenizer)
         if chat:
-            check_text(name, text := _render(batcher, name, prompt), batcher.tokenizer)
-            return batcher.read_text(name, text, special_tokens=False)  # the template has them
+            return read_chat(batcher, name, _messages(name, prompt))
         return (batcher.read_text if isinstance(prompt, str) else batcher.read)(name, prompt)
     except TypeError as error:  # a file's fault, and no program's
         raise ValueError(str(error)) from error
 
 
-def _render(batcher: Batcher, name: str, prompt: Any) -> str:
+def _messages(name: str, prompt: Any) -> list[dict[str, str]]:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list) or not messages or not all(map(_is_message, messages)):
         raise ValueError(f"with --chat, {name} must be a string, or messages with role and content")
-    wants_answer = batcher.new_tokens > 0 or messages[-1]["role"] != "assistant"
-    try:
-        options = {"add_generation_prompt": wants_answer, "tokenize": False}
-        return str(batcher.tokenizer.apply_chat_template(messages, **options))
-    except Exception as error:  # a template is a program, and may raise anything
-        raise ValueError(f"the chat template refuses {name}: {error}") from error
+    return messages
 
 
 def _is_message(value: Any) -> bool:

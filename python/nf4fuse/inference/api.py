@@ -9,8 +9,9 @@ import torch
 from ..errors import positive_int
 from ..packing.prompts import Prompt, as_list
 from .batcher import Batcher
-from .decoding import Row, steps
+from .decoding import steps
 from .model import Model
+from .rows import Row
 from .sampling import Sampler, Sampling, checked_seed
 from .scores import Score, score_batch
 from .text import Text, checked_stops

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..packing import packer
 from ..packing import prompts as forms
 from .model import Model
@@ -11,8 +13,12 @@ from .model import Model
 # For (scoring, generation). A CPU is at full speed from a few hundred tokens, so more would only
 # add padding; but decoding needs many rows.
 _CPU_BUDGETS, _GPU_BUDGETS = (512, 4096), (8192, 16384)
-_LEAST_ROW_COST = 32  # in a default budget; each row also has logits over the whole vocabulary
+LEAST_ROW_COST = 32  # in a default budget; each row also has logits over the whole vocabulary
 _MOST_LETTERS_A_TOKEN = 32  # on average, in any text worth tokenizing to its end
+
+
+def default_budget(device: torch.device, generates: bool) -> int:
+    return (_CPU_BUDGETS if device.type == "cpu" else _GPU_BUDGETS)[generates]
 
 
 class Batcher:
@@ -47,6 +53,11 @@ class Batcher:
                 raise self._too_long(name, f"over {2 * context}")
         return self.read(name, forms.tokenize(self.tokenizer, [text], special_tokens)[0])
 
+    def most_new_tokens(self, length: int) -> int:
+        """With which `read` would still take a prompt of that length."""
+        width = self.budget // self.size if self.budget and self.size else self.model.context
+        return min(width, self.model.context) - length
+
     def _too_long(self, name: str, count: str) -> ValueError:
         new = f" and up to {self.new_tokens} new ones" if self.new_tokens else ""
         limit = f"the model's context length of {self.model.context}"
@@ -56,20 +67,14 @@ class Batcher:
         """Each batch as places in `prompts`, the widest batch first."""
         budget, least = self.budget, 1
         if budget is None:
-            budgets = _CPU_BUDGETS if self.model.device.type == "cpu" else _GPU_BUDGETS
-            budget = budgets[self.new_tokens > 0]
-            least = _LEAST_ROW_COST if self.new_tokens else 1
+            budget = default_budget(self.model.device, self.new_tokens > 0)
+            least = LEAST_ROW_COST if self.new_tokens else 1
         kinds = defaultdict(list)
         # Sorted here, since the least cost makes short prompts look alike.
         for place in sorted(range(len(prompts)), key=lambda place: -len(prompts[place])):
-            kinds[self._kind(len(prompts[place]))].append(place)
+            kinds[self.model.kind(len(prompts[place]), self.new_tokens)].append(place)
         batches = []
         for places in kinds.values():
             costs = [max(len(prompts[place]) + self.new_tokens, least) for place in places]
             batches += [[places[i] for i in b] for b in packer.group(costs, self.size, budget)]
         return sorted(batches, key=lambda batch: -len(prompts[batch[0]]))
-
-    def _kind(self, length: int) -> tuple[str, int]:
-        if self.new_tokens and not self.model.may_pad_left:
-            return "length", length
-        return self.model.rope.kind(length, length + max(self.new_tokens - 1, 0))

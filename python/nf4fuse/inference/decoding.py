@@ -1,122 +1,160 @@
 """The one decoding loop."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..packing import pack
+from . import caches
 from .model import Model
-from .sampling import Sampler
-from .scores import not_a_number
-from .text import Text
+from .odds import Odds, not_a_number
+from .rows import Row, pick
+from .scores import read_odds
 
 _DROP_SHARE = 1 / 8  # of finished rows, from which a smaller batch repays copying the cache
 
 
-@dataclass(eq=False)
-class Row:
-    """One prompt, and what has become of it."""
+class Load(NamedTuple):
+    """Of one call of the model."""
 
-    name: str
-    prompt: list[int]
-    max_new_tokens: int
-    end_ids: frozenset[int]
-    sampler: Sampler
-    text: Text
-    tokens: list[int] = field(default_factory=list)
-    finish_reason: str = ""  # "stop" or "length", once it has finished
-    is_cancelled: bool = False  # any thread may set it
-
-    @property
-    def is_live(self) -> bool:
-        return not (self.finish_reason or self.is_cancelled)
-
-    def add(self, token: int) -> None:
-        self.tokens.append(token)
-        if token not in self.end_ids:
-            self.text.add(token)
-        if token in self.end_ids or self.text.has_stopped:
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.max_new_tokens:
-            self.finish_reason = "length"
+    rows: int = 0
+    fillers: int = 0  # of those, with the finished ones
+    places: int = 0  # in the live rows' input
+    padding: int = 0  # of those
+    new_tokens: int = 0
 
 
 def steps(model: Model, rows: Sequence[Row], size: int | None) -> Iterator[None]:
-    """Each step gives every live row one token. With a size, the model sees that many rows.
-
-    The rows must be a batch that `Batcher.plan` made.
-    """
-    batch = None
-    while live := [row for row in rows if row.is_live]:
-        with torch.no_grad():  # not around the yield, where the caller's code runs
-            if batch is None or not batch.advance():
-                batch = _Batch(model, live, size)
-            batch.pick()
+    """For callers to whom one row's error is the batch's. `Batcher.plan` must have made that."""
+    decoding = Decoding(model, rows, size)
+    while any(row.is_live for row in rows):
+        decoding.step()
+        for row in rows:
+            if row.error:
+                raise row.error
         yield
 
 
-class _Batch:
-    """Rows in the order of the model's input, where any fillers follow them."""
+class Decoding:
+    """A running batch. With a size, the model always sees that many rows.
+
+    `rows` are in the order of the model's input, where any fillers follow them. The cache holds
+    all their tokens but the last, and `_sources` says in which of its rows.
+    """
 
     def __init__(self, model: Model, rows: Sequence[Row], size: int | None) -> None:
-        (batch,) = pack([row.prompt + row.tokens for row in rows], size)
-        self.model, self.is_fixed = model, size is not None
-        self.rows = [rows[index] for index in batch.indices]
-        self.width, self.cache = batch.input_ids.shape[1], None
-        self.mask = None if batch.attention_mask.all() else batch.attention_mask.to(model.device)
-        self.positions = batch.position_ids.to(model.device) if model.takes_positions else None
-        self._run(batch.input_ids)
+        self._model, self._size, self.rows = model, size, list(rows)
+        self._cache: Any = None
+        self._mask: Tensor | None = None
+        self._width, self._sources = 0, list[int]()
 
-    def _run(self, ids: Tensor) -> None:
-        self.logits, self.cache = self.model.step(ids, self.mask, self.positions, self.cache)
+    @torch.no_grad()
+    def step(self) -> Load:
+        """Gives every live row one token, and scores its prompt first if that is asked for."""
+        if not (live := [row for row in self.rows if row.is_live]):
+            return Load()
+        lengths, before = [row.length for row in live], sum(len(row.tokens) for row in live)
+        if unscored := [row for row in live if row.awaits_scoring]:
+            self._score(unscored)
+            count = len(live)
+        else:
+            if self._may_continue(live):
+                logits, lengths = self._continue(), [1] * len(live)
+            else:
+                logits = self._start(live)
+            self._sources, count = pick(self.rows, logits), len(logits)
+        count, places = self._size or count, len(live) * max(lengths)
+        made = sum(len(row.tokens) for row in live) - before
+        return Load(count, count - len(live), places, places - sum(lengths), made)
 
-    def pick(self) -> None:
-        largest, tokens = self.logits.max(1)
-        live = [(slot, row) for slot, row in enumerate(self.rows) if row.is_live]
-        for slot, row in live:
-            if not row.sampler.sampling.is_greedy:
-                tokens[slot] = row.sampler.draw(self.logits[slot])
-        peaks, picked = largest.tolist(), tokens.tolist()
-        for slot, row in live:
-            if not math.isfinite(peaks[slot]):
-                raise not_a_number(row.name)
-            row.add(picked[slot])
+    @property
+    def may_pause(self) -> bool:
+        """Whether other batches may run between its steps. A model may keep state of its own."""
+        return self._cache is None or self._is_movable
 
-    def advance(self) -> bool:
-        """Feeds the model the last tokens. False if the live rows must start afresh instead."""
-        lengths = {len(row.prompt) + len(row.tokens) for row in self.rows if row.is_live}
-        has_stale_keys = any(switch + 1 in lengths for switch in self.model.rope.switches)
-        if self.cache is None or has_stale_keys or self.width >= self.model.context:
+    def may_join(self, other: "Decoding") -> bool:
+        """As far as their caches go. The rows must also be fit to share a batch."""
+        return self._is_movable and other._is_movable
+
+    def absorb(self, other: "Decoding") -> None:
+        """Takes over the live rows of another batch, with their past."""
+        self._regroup([self, other])
+
+    @property
+    def _is_movable(self) -> bool:
+        return self._model.keeps_all_in_cache and caches.is_plain(self._cache)
+
+    def _score(self, rows: Sequence[Row]) -> None:
+        """It leaves no cache, but spares a row that wants one token only a second reading."""
+        odds = [Odds(row.odds.alternatives if row.odds else 0) for row in rows]
+        read = read_odds(self._model, [row.prompt for row in rows], odds, self._size, True)
+        for index, logits in read:
+            row = rows[index]
+            row.prompt_odds = odds[index]
+            if row.prompt_odds.has_nan:
+                row.error = not_a_number(row.name)
+            elif row.max_new_tokens:
+                pick([row], logits)
+            else:
+                row.finish_reason = "length"
+
+    def _start(self, live: Sequence[Row]) -> Tensor:
+        (batch,) = pack([row.prompt + row.tokens for row in live], self._size)
+        self.rows = [live[index] for index in batch.indices]
+        self._width, self._cache = batch.input_ids.shape[1], None
+        self._set_mask(batch.attention_mask)
+        return self._run(batch.input_ids, batch.position_ids)
+
+    def _may_continue(self, live: Sequence[Row]) -> bool:
+        """If not, the live rows must be read afresh."""
+        lengths = {row.length for row in live}
+        has_stale_keys = any(switch + 1 in lengths for switch in self._model.rope.switches)
+        if self._cache is None or has_stale_keys or self._width >= self._model.context:
             return False
-        count = len(self.logits) if self.is_fixed else self._drop_finished()
-        slots = self.rows + self.rows[-1:] * (count - len(self.rows))
-        self.width += 1
-        if self.mask is not None:
-            self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        if self.positions is not None:  # a finished row stays put, or it could switch the rope
-            places = [
-                [len(row.prompt) + len(row.tokens) - 1 if row.is_live else 0] for row in slots
-            ]
-            self.positions = torch.tensor(places, device=self.model.device)
-        self._run(torch.tensor([(row.tokens or row.prompt)[-1:] for row in slots]))
-        return True
+        return not self._has_moved or self._is_movable
 
-    def _drop_finished(self) -> int:
-        """Gives the count of rows left."""
-        kept = [slot for slot, row in enumerate(self.rows) if row.is_live]
-        if 0 < len(kept) <= (1 - _DROP_SHARE) * len(self.rows) and _is_plain(self.cache):
-            self.cache.reorder_cache(torch.tensor(kept))  # type: ignore[attr-defined]
-            self.rows = [self.rows[slot] for slot in kept]
-            self.mask = None if self.mask is None else self.mask[kept]
-        return len(self.rows)
+    @property
+    def _has_moved(self) -> bool:
+        return self._sources != list(range(len(self.rows)))
 
+    def _continue(self) -> Tensor:
+        """Feeds the model the last tokens."""
+        live = sum(row.is_live for row in self.rows)
+        is_sparse = not self._size and live <= (1 - _DROP_SHARE) * len(self.rows)
+        if self._has_moved or (is_sparse and self._is_movable):
+            self._regroup([self])
+        self._width += 1
+        if self._mask is not None:
+            self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        slots = self._filled(self.rows)
+        # A finished row stays put, or it could switch the rope.
+        positions = torch.tensor([[row.length - 1 if row.is_live else 0] for row in slots])
+        return self._run(torch.tensor([[row.last_token] for row in slots]), positions)
 
-def _is_plain(cache: object) -> bool:
-    """Whether it holds nothing but keys and values, and may change its number of rows."""
-    from transformers import cache_utils
+    def _regroup(self, batches: Sequence["Decoding"]) -> None:
+        """Leaves their live rows, each in its own row of the cache, and no needless padding."""
+        rows, parts = list[Row](), []
+        for batch in batches:
+            if kept := [slot for slot, row in enumerate(batch.rows) if row.is_live]:
+                rows += [batch.rows[slot] for slot in kept]
+                sources = [batch._sources[slot] for slot in kept]
+                parts.append(caches.Part(batch._cache, batch._width, sources))
+        if not rows:  # another thread has just cancelled them
+            return
+        lengths = [row.length - 1 for row in self._filled(rows)]
+        parts[-1].slots.extend(parts[-1].slots[-1:] * (len(lengths) - len(rows)))
+        self.rows, self._sources, self._width = rows, list(range(len(rows))), max(lengths)
+        self._cache = caches.gather(parts, self._width)
+        self._set_mask((torch.arange(self._width, 0, -1) <= torch.tensor(lengths)[:, None]).long())
 
-    plain = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-    return type(cache) is cache_utils.DynamicCache and all(type(x) in plain for x in cache.layers)
+    def _filled(self, rows: list[Row]) -> list[Row]:
+        return rows + rows[-1:] * ((self._size or 0) - len(rows))
+
+    def _set_mask(self, mask: Tensor) -> None:
+        self._mask = None if mask.all() else mask.to(self._model.device)
+
+    def _run(self, ids: Tensor, positions: Tensor) -> Tensor:
+        logits, self._cache = self._model.step(ids, self._mask, positions, self._cache)
+        return logits

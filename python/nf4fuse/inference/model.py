@@ -17,6 +17,7 @@ _DEFAULT_CONTEXT = 2048
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # They take no position ids, and need none: ALiBi depends on distances alone.
 _ALIBI_TYPES = ("bloom", "mpt")
+_STATE_IN_MODULES = ("recurrent_gemma",)
 # transformers lists them as causal, but what follows a token changes its logits.
 _NOT_CAUSAL = ("cpmant", "prophetnet", "reformer", "xlnet")
 
@@ -49,7 +50,7 @@ class Model:
         counts_from_pad = any(
             hasattr(part, "create_position_ids_from_input_ids") for part in self.inner.modules()
         )
-        self.takes_positions = bool(
+        self._takes_positions = bool(
             self._cache_name and "position_ids" in self._parameters and not counts_from_pad
         )
         taken = virtual_tokens + ((self.config.pad_token_id or 0) + 1 if counts_from_pad else 0)
@@ -67,7 +68,17 @@ class Model:
             return False
         if getattr(self.inner, "_is_stateful", False):  # padding may leak into a recurrent state
             return False
-        return self.takes_positions or self.config.model_type in _ALIBI_TYPES
+        return self._takes_positions or self.config.model_type in _ALIBI_TYPES
+
+    @property
+    def keeps_all_in_cache(self) -> bool:
+        return self.config.model_type not in _STATE_IN_MODULES
+
+    def kind(self, length: int, new_tokens: int) -> tuple[str, int]:
+        """Rows of one kind may share a batch. `new_tokens` is 0 for scoring."""
+        if new_tokens and not self.may_pad_left:
+            return "length", length
+        return self.rope.kind(length, length + max(new_tokens - 1, 0))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -89,12 +100,13 @@ class Model:
         return logits
 
     def step(
-        self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Any
+        self, ids: Tensor, mask: Tensor | None, positions: Tensor, cache: Any
     ) -> tuple[Tensor, Any]:
         """The next token's logits, and the cache. That is None for a model which keeps none."""
-        if cache is None:
-            self.rope.reset(self.device)
-        options = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
+        self.rope.reset(self.device)  # another batch may have run since this one's last step
+        options: dict[str, Any] = {"attention_mask": mask, "logits_to_keep": 1}
+        if self._takes_positions:
+            options["position_ids"] = positions.to(self.device)
         if self._cache_name is None:
             return self._call(ids, options | {"use_cache": False}).logits[:, -1], None
         output = self._call(ids, options | {"use_cache": True, self._cache_name: cache})

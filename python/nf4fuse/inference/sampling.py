@@ -19,6 +19,8 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    top_p_decay: float = 1.0  # multiplies top_p after each token, down to the bound
+    top_p_bound: float = 0.0
 
     @classmethod
     def checked(cls, temperature: Any, top_k: Any, top_p: Any) -> "Sampling":
@@ -46,6 +48,7 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, seed: int, index: int) -> None:
         self.sampling, self._seed, self._index = sampling, seed, index
+        self._top_p = sampling.top_p
         self._generator: torch.Generator | None = None
 
     def draw(self, logits: Tensor) -> Tensor:
@@ -61,13 +64,14 @@ class Sampler:
             self._generator.manual_seed((start + self._index) % 2**64)
         scores = logits.double()
         scores = (scores - scores.max()) / self.sampling.temperature
-        if self.sampling.top_k or self.sampling.top_p < 1:
+        if self.sampling.top_k or self._top_p < 1:
             scores = scores.masked_fill(scores < self._lowest_kept(scores), -torch.inf)
+        self._top_p = max(self._top_p * self.sampling.top_p_decay, self.sampling.top_p_bound)
         uniform = torch.empty_like(scores).uniform_(generator=self._generator)
         return (scores - uniform.log_().neg_().log_()).argmax()
 
     def _lowest_kept(self, scores: Tensor) -> Tensor:
-        top_k, top_p, size = self.sampling.top_k, self.sampling.top_p, len(scores)
+        top_k, top_p, size = self.sampling.top_k, self._top_p, len(scores)
         best = scores.topk(min(top_k or _FIRST_CANDIDATES, size)).values
         if top_p == 1:
             return best[-1]

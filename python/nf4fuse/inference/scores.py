@@ -1,7 +1,7 @@
 """The log-probabilities of one batch of prompts."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..packing import pack
 from .model import Model
+from .odds import Odds, not_a_number
 
 _CHUNK_LOGITS = 2**23  # 32 MB in float32
 
@@ -36,34 +37,35 @@ class Score:
 def score_batch(
     model: Model, prompts: Sequence[list[int]], names: Sequence[str], size: int | None
 ) -> list[Score]:
+    odds = [Odds() for _ in prompts]
+    for index, _ in read_odds(model, prompts, odds, size, with_next=False):
+        if odds[index].has_nan:
+            raise not_a_number(names[index])
+    return [Score(p, each.logprobs, each.is_greedy) for p, each in zip(prompts, odds, strict=True)]
+
+
+def read_odds(
+    model: Model,
+    prompts: Sequence[list[int]],
+    odds: Sequence[Odds],
+    size: int | None,
+    with_next: bool,
+) -> Iterator[tuple[int, Tensor]]:
+    """Fills each prompt's odds, and yields its index and [`with_next`, vocabulary] more logits."""
     # No real token can see padding on its right, so this holds even for a model that has no mask.
-    packed = pack(prompts, size, side="right")
-    (batch,) = packed
+    (batch,) = pack(prompts, size, side="right")
     states, head = _states_and_head(model, batch.input_ids, batch.attention_mask)
     states = states[:, -batch.input_ids.shape[1] :]  # prompt tuning puts its own tokens in front
-    scores = {}
+    chunk = max(1, _CHUNK_LOGITS // model.vocabulary)
     for row, index in enumerate(batch.indices):
-        scores[index] = _score_row(prompts[index], states[row], head, model.vocabulary)
-        if any(logprob != logprob for logprob in scores[index].logprobs):
-            raise not_a_number(names[index])
-    return [scores[index] for index in range(len(prompts))]
-
-
-def not_a_number(name: str) -> FloatingPointError:
-    return FloatingPointError(f"the model's logits for {name} are not finite; try a wider dtype")
-
-
-def _score_row(
-    tokens: list[int], states: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int
-) -> Score:
-    score, chunk = Score(tokens, [], []), max(1, _CHUNK_LOGITS // vocabulary)
-    for start in range(0, len(tokens) - 1, chunk):
-        following = tokens[start + 1 : start + 1 + chunk]
-        logits = head(states[None, start : start + len(following)])[0].float()
-        targets = torch.tensor(following, device=logits.device)
-        score.logprobs.extend(logits.log_softmax(1).gather(1, targets[:, None])[:, 0].tolist())
-        score.is_greedy.extend((logits.argmax(1) == targets).tolist())
-    return score
+        tokens, beyond = prompts[index], torch.empty(0, model.vocabulary)
+        real = states[row, None, : len(tokens) - 1 + with_next]
+        for start in range(0, real.shape[1], chunk):
+            logits = head(real[:, start : start + chunk])[0]
+            if following := tokens[start + 1 : start + 1 + chunk]:
+                odds[index].extend(logits[: len(following)], following)
+            beyond = logits[len(following) :]
+        yield index, beyond
 
 
 def _states_and_head(

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..packing.prompts import as_list
 
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
 def checked_stops(stop: Any) -> tuple[str, ...]:
@@ -18,13 +18,18 @@ def checked_stops(stop: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def decode(tokenizer: Any, ids: Sequence[int], skip_special: bool) -> str:
+    options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
+    return str(tokenizer.decode(ids, **options))
+
+
 class Text:
     """Tokens are decoded behind earlier ones, since many tokenizers drop a text's first space."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._longest_stop = max(map(len, stops), default=0)
-        self._behind, self._open = list(prompt), list[int]()  # open: no whole characters yet
+        self._behind, self._open = prompt, list[int]()  # open: no whole characters yet
         self._closed = ""  # the text of all tokens before the open ones
         self.whole = ""  # so far, and without a stop string
         self.has_stopped = False
@@ -48,10 +53,13 @@ class Text:
     def certain(self) -> str:
         """The start of the text that no later token can change or cut."""
         text = self._closed[: len(self.whole)]
-        for start in range(max(0, len(text) - self._longest_stop), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return text[:start]
-        return text
+        begun = (
+            size
+            for stop in self._stops
+            for size in range(1, min(len(stop), len(text)) + 1)
+            if text.endswith(stop[:size])
+        )
+        return text[: len(text) - max(begun, default=0)]
 
     def _extend(self, token: int) -> None:
         self._open.append(token)
@@ -59,9 +67,8 @@ class Text:
         # With byte fallback, one stray byte spoils the whole run of bytes that it follows.
         new = after[len(before) :] if after.startswith(before) else self._decode(self._open)
         self.whole = self._closed + new
-        if new and not new.endswith(_UNFINISHED):
+        if new and not new.endswith(UNFINISHED):
             self._closed, self._behind, self._open = self.whole, self._open, []
 
     def _decode(self, ids: list[int], skip_special: bool = True) -> str:
-        options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(ids, **options))
+        return decode(self._tokenizer, ids, skip_special)

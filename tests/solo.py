@@ -1,0 +1,29 @@
+"""The oracle for anything that batches: the model's plain forward, on one prompt, with no cache."""
+
+import random
+
+import torch
+
+import tiny
+
+_rng = random.Random(0)
+PROMPTS = [_rng.choices(range(96), k=length) for length in (5, 1, 9, 3, 9, 12, 2, 7, 4)]
+NEW = 4
+
+
+def solo_logits(model, prompt):
+    return tiny.logits(model, torch.tensor([prompt]), use_cache=False)[0, -len(prompt) :]
+
+
+def solo_tokens(model, prompt, count=NEW):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(solo_logits(model, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def solo_odds(model, tokens):
+    """The log-probability of each token after the first, and whether it is the likeliest."""
+    logits, targets = solo_logits(model, tokens)[:-1].double(), torch.tensor(tokens)[1:]
+    logprobs = logits.log_softmax(1)[range(len(targets)), targets]
+    return logprobs.tolist(), (logits.argmax(1) == targets).tolist()

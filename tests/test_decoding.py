@@ -1,0 +1,105 @@
+"""What the server asks of the decoding loop: batches that join, beams, and odds."""
+
+import pytest
+import torch
+
+import tiny
+from nf4fuse.inference import decoding, scores
+from nf4fuse.inference.beams import Search
+from nf4fuse.inference.model import Model
+from nf4fuse.inference.odds import Odds
+from nf4fuse.inference.rows import Row
+from nf4fuse.inference.sampling import Sampler, Sampling
+from nf4fuse.inference.text import Text
+from solo import PROMPTS, solo_logits, solo_odds, solo_tokens
+from tiny import dense, watching
+
+
+def row(prompt, new, ends=(), **options):
+    parts = frozenset(ends), Sampler(Sampling(), 0, 0), Text(None, prompt, ())
+    return Row("", prompt, new, *parts, **options)
+
+
+def run(model, rows, size=None):
+    for _ in decoding.steps(Model(model), rows, size):
+        pass
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "bloom", "mpt", "falcon-alibi"])
+def test_batches_join_without_reading_their_prompts_again(stock_and_patched, name, size):
+    stock, patched = stock_and_patched(name)
+    model = Model(patched)
+    # The longest row ends first, so the last to join finds a cache that is cut on the left.
+    arrivals = {0: [row(PROMPTS[1], 12)], 1: [row(PROMPTS[5], 3), row(PROMPTS[3], 9)]}
+    arrivals[6] = [row(PROMPTS[6], 4)]
+    batch = None
+    with watching(patched) as seen:
+        for step in range(12):
+            if step in arrivals:
+                other, batch = batch, decoding.Decoding(model, arrivals[step], size)
+                batch.step()
+                if other:
+                    assert batch.may_join(other)
+                    batch.absorb(other)
+            batch.step()
+    assert [ids.shape[1] for ids in seen if ids.shape[1] > 1] == [12, 2]
+    assert not size or {len(ids) for ids in seen} == {size}
+    for each in (each for rows in arrivals.values() for each in rows):
+        assert each.tokens == solo_tokens(stock, each.prompt, each.max_new_tokens)
+
+
+def test_batches_that_take_turns_keep_their_own_dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    model = Model(dense(rope_parameters=rope, max_position_embeddings=4), max_length=64)
+    alone, turns = ([row(PROMPTS[5] * 3, 6), row(PROMPTS[0], 6, odds=Odds())] for _ in range(2))
+    for _ in decoding.steps(model, alone[1:], None):
+        pass
+    for _ in zip(*(decoding.steps(model, [each], None) for each in turns), strict=True):
+        pass
+    assert turns[1].odds == alone[1].odds
+
+
+@pytest.mark.parametrize("penalty", [1.0, 0.0, 2.0])
+@pytest.mark.parametrize(("name", "size"), [("llama", None), ("bloom", 7), ("mamba", 6)])
+def test_beams_are_those_of_transformers(name, size, penalty):
+    model, prompts = dense(name), [PROMPTS[2], PROMPTS[4 if name == "mamba" else 3]]
+    ends = [solo_tokens(model, prompts[0], 3)[-1], solo_tokens(model, prompts[1], 2)[-1]]
+    searches = [Search(3, penalty) for _ in prompts]
+    pairs = list(zip(prompts, searches, strict=True))
+    run(model, [row(p, 6, ends, search=search) for p, search in pairs for _ in range(3)], size)
+    options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": penalty}
+    options |= {"return_dict_in_generate": True, "output_scores": True, "use_cache": False}
+    for prompt, search in pairs:
+        ids, mask = torch.tensor([prompt]), torch.ones(1, len(prompt), dtype=torch.long)
+        out = model.generate(
+            ids, attention_mask=mask, max_new_tokens=6, eos_token_id=ends, **options
+        )
+        scores = [beam.score for beam in search.best]
+        assert scores == pytest.approx(out.sequences_scores.tolist(), abs=1e-3)
+        for beam, expected in zip(search.best, out.sequences[:, len(prompt) :], strict=True):
+            assert beam.tokens == expected.tolist()[: len(beam.tokens)]
+            assert len(beam.tokens) == 6 or beam.tokens[-1] in ends
+
+
+@pytest.mark.parametrize(("new", "calls"), [(0, 1), (1, 1), (3, 3)])
+def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
+    monkeypatch.setattr(scores, "_CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
+    model, rows = dense(), [row(p, new, odds=Odds(2), scores_prompt=True) for p in PROMPTS]
+    with watching(model) as seen:
+        run(model, rows)
+    assert len(seen) == calls
+    for each in rows:
+        assert each.tokens == solo_tokens(model, each.prompt, new)
+        tokens, odds = each.prompt + each.tokens, each.prompt_odds.then(each.odds)
+        logprobs, is_greedy = solo_odds(model, tokens)
+        assert (odds.logprobs, odds.is_greedy) == (pytest.approx(logprobs, abs=1e-3), is_greedy)
+        best = solo_logits(model, tokens)[:-1].topk(2).indices.tolist()
+        assert [[token for token, _ in top] for top in odds.top] == best
+
+
+def test_top_p_decays_down_to_its_bound():
+    logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
+    samplers = [Sampler(Sampling(1.0, 0, 1.0, 0.8, 0.45), 0, index) for index in range(200)]
+    seen = [{int(sampler.draw(logits)) for sampler in samplers} for _ in range(7)]
+    assert list(map(len, seen)) == [4, 3, 2, 2, 2, 2, 2]
