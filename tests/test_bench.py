@@ -100,3 +100,17 @@ def test_a_wrong_packing_is_not_timed(packer, monkeypatch):
     monkeypatch.setattr(nf4fuse, "pack", lambda prompts, **options: pack(prompts[1:], **options))
     with pytest.raises(ArithmeticError, match="nf4fuse has lost"):
         packer("--parts", "lists")
+
+
+def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_path):
+    pytest.importorskip("fastapi", reason="needs fastapi: install nf4fuse[serve]")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+    server = importlib.import_module("server")
+    monkeypatch.setattr(server, "random_prompts", lambda count, median: [[5, 9]] * count)
+    arguments = ["--model", str(byte_model), "--clients", "3", "--seconds", "0.01"]
+    monkeypatch.setattr("sys.argv", ["server.py", *arguments, "--json", "out.json"])
+    server.main()
+    assert len(json.loads(Path("out.json").read_text())["results"]) == 4
+    with pytest.raises(ArithmeticError, match="differs"):
+        server.Contender(lambda prompts: [[1]], 2, [([[5]], [[2]])])()

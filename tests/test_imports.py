@@ -14,9 +14,9 @@ import nf4fuse
 PACKAGE = Path(nf4fuse.__file__).parent
 # A module may import from its own folder, and from those to its right.
 ORDER = [
-    "__main__", "cli", "jobs", "__init__", "inference", "packing", "hf", "layer", "quantized",
-    "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu", "reference", "positions",
-    "scoring", "projection", "nf4", "bnb", "eager", "errors", "_C",
+    "__main__", "cli", "server", "jobs", "__init__", "inference", "packing", "hf", "layer",
+    "quantized", "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu", "reference",
+    "positions", "scoring", "projection", "nf4", "bnb", "eager", "errors", "_C",
 ]  # fmt: skip
 
 
@@ -34,7 +34,7 @@ def imported_parts(path):
 
 
 def test_imports_point_one_way():
-    paths = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")}
+    paths = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
     assert PACKAGE / "kernels" / "backend.py" in paths
     for path in paths:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import check, generate, score
+from . import check, generate, score, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_arguments(commands.add_parser("generate", help="continue prompts"))
     score.add_arguments(commands.add_parser("score", help="give prompts' log-probabilities"))
+    serve.add_arguments(commands.add_parser("serve", help="answer over HTTP"))
     check.add_arguments(commands.add_parser("check", help="test the kernels on this machine"))
     args = parser.parse_args(argv)
     try:

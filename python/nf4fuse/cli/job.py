@@ -20,7 +20,6 @@ from ..jobs.fields import Record
 from ..jobs.fingerprint import fingerprint
 from ..jobs.journal import Journal
 from ..jobs.outputs import JsonLines, Output
-from ..packing.packer import checked_size
 from . import chat
 from . import model as model_arguments
 from .progress import Progress
@@ -53,14 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser, sources: Any = None) -> None:
     add("--output", metavar="FILE", help="JSON Lines; a job that was stopped continues")
     add("--overwrite", action="store_true", help="replace an output that exists")
     add("--chat", action="store_true", help="send each prompt as a user's chat message")
-    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
-    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+    model_arguments.add_batch_arguments(parser)
 
 
 def run(args: argparse.Namespace, command: Command) -> None:
-    for flag in ("micro_batch_size", "token_budget", "max_length"):
-        if getattr(args, flag) is not None:
-            checked_size(f"--{flag.replace('_', '-')}", getattr(args, flag))
+    model_arguments.check_sizes(args)
     rank, count = link.rank_and_count()
     if count > 1:
         link.connect()

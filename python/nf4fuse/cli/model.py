@@ -14,6 +14,7 @@ from ..errors import require_extra
 from ..hf.loading import adapter_base, load
 from ..hf.patching import is_patched
 from ..inference.model import Model
+from ..packing.packer import checked_size
 
 
 def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -34,6 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> No
     parser.add_argument(
         "--no-quantize", action="store_true", help="run a float checkpoint as it is"
     )
+
+
+def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
+    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+
+
+def check_sizes(args: argparse.Namespace, *others: str) -> None:
+    for flag in ("micro_batch_size", "token_budget", "max_length", *others):
+        if getattr(args, flag) is not None:
+            checked_size(f"--{flag.replace('_', '-')}", getattr(args, flag))
 
 
 def load_model(args: argparse.Namespace) -> Any:

@@ -1,0 +1,87 @@
+"""`nf4fuse serve`: Megatron's protocol and OpenAI's, over HTTP."""
+
+import argparse
+import ipaddress
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+
+from ..errors import require_extra
+from ..inference.model import Model
+from . import model as model_arguments
+
+_KEY_VARIABLE = "NF4FUSE_API_KEY"
+_LIMITS = {
+    "--max-body-bytes": (2**25, "of a request"),
+    "--max-prompts": (4096, "in one request"),
+    "--max-queue": (16384, "prompts that wait"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_arguments.add_arguments(parser)
+    model_arguments.add_batch_arguments(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, so this machine only")
+    add("--port", type=int, default=5000, help="default: 5000; 0 takes any free one")
+    add("--api-key", metavar="KEY", help=f"that clients must send; default: ${_KEY_VARIABLE}")
+    for flag, (default, meaning) in _LIMITS.items():
+        add(flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "transformers")
+    from ..server.running import Server, bind
+    from ..server.service import Service, Settings
+
+    model_arguments.check_sizes(args, "max_prompts", "max_queue", "max_body_bytes")
+    if not 0 <= args.port <= 65535:
+        raise ValueError(f"--port must be from 0 to 65535, got {args.port}")
+    key = _api_key(args)
+    batches = args.micro_batch_size, args.token_budget
+    limits = args.max_body_bytes, args.max_prompts, args.max_queue
+    with bind(args.host, args.port) as bound:  # first, since loading may take minutes
+        if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+            warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
+        tokenizer = model_arguments.load_tokenizer(args)
+        model = Model(model_arguments.load_model(args), args.max_length)
+        service = Service(model, tokenizer, Settings(args.model, *batches, key, *limits))
+        server = Server(service, bound)
+        _log_to_stderr()
+        _stop_on_signals(server.stop)
+        kernels = model_arguments.kernels(model)
+        print(f"serving {args.model} at {server.url}; kernels: {kernels}", file=sys.stderr)
+        server.run()
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    key: str | None = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not key.strip():  # most likely from a variable that was never set
+        raise ValueError(f"the API key is empty; give one, or omit --api-key and {_KEY_VARIABLE}")
+    return key and key.strip()
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for name, level in (("nf4fuse.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+
+
+def _stop_on_signals(stop: Callable[[], None]) -> None:
+    """The first one lets running requests finish, and a second ends the process at once."""
+    numbers = signal.SIGTERM, signal.SIGINT
+
+    def handle(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        stop()
+
+    for number in numbers:
+        signal.signal(number, handle)

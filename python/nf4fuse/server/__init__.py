@@ -1,0 +1,1 @@
+"""The HTTP server: Megatron's protocol and OpenAI's, in front of one worker."""

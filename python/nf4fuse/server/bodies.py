@@ -1,0 +1,112 @@
+"""JSON in and out, and the one shape of an error."""
+
+import asyncio
+import json
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import pydantic
+from fastapi import HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
+
+CLIENT_GONE = 499  # for the log and the metrics; nobody is left to read it
+_SILENCE_SECONDS = 60  # or a stalled upload would hold up a shutdown for ever
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class Body(pydantic.BaseModel):
+    """Unknown fields are kept in `model_extra`. A null is the same as a missing field."""
+
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+
+Schema = TypeVar("Schema", bound=Body)
+Result = TypeVar("Result")
+
+
+async def read(request: Request, schema: type[Schema], limit: int) -> Schema:
+    """Clients label their JSON in many ways, so the content type is not looked at."""
+    too_large = HTTPException(413, f"the body is past the limit of {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_SILENCE_SECONDS) as deadline:
+            async for chunk in request.stream():
+                if len(data) + len(chunk) > limit:
+                    raise too_large
+                data += chunk
+                deadline.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+    except ClientDisconnect:
+        raise HTTPException(CLIENT_GONE) from None
+    except TimeoutError:
+        raise HTTPException(408, f"the body stopped for {_SILENCE_SECONDS} seconds") from None
+    return await checked(_parse, data, schema)
+
+
+async def checked(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs code that reads a request, off the event loop. What it refuses is a 400."""
+    try:
+        return await asyncio.to_thread(function, *arguments)
+    except (TypeError, ValueError) as error:
+        raise HTTPException(400, str(error)) from error
+
+
+def _parse(data: bytearray, schema: type[Schema]) -> Schema:
+    # Not pydantic's parser, which cannot say in which prompt a lone surrogate is.
+    try:
+        fields = json.loads(data)
+    except RecursionError:
+        raise ValueError("the body's JSON is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"the body must be a JSON object, got {reprlib.repr(fields)}")
+    try:
+        body = schema.model_validate({k: v for k, v in fields.items() if v is not None})
+    except pydantic.ValidationError as error:
+        raise ValueError(_explain(error.errors(include_url=False)[0])) from None
+    for name, value in (body.model_extra or {}).items():
+        try:
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{reprlib.repr(name)} is not valid JSON: {error}") from None
+    return body
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
+    name = "".join(parts).removeprefix(".") or "the body"
+    if error["type"] == "missing":
+        return f"{name} is required"
+    reason = "should be an object" if error["type"] == "model_type" else error["msg"]
+    return f"{name}: {reason.removeprefix('Input ')}, got {reprlib.repr(error['input'])}"
+
+
+def encode(content: Any, ascii_only: bool = False) -> bytes:
+    text = json.dumps(content, ensure_ascii=ascii_only, allow_nan=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # which is JSON's own escape of a surrogate
+
+
+async def reply(build: Callable[[], Any]) -> Response:
+    """A large reply takes seconds to build, so that happens off the event loop."""
+    return Response(await asyncio.to_thread(lambda: encode(build())), media_type="application/json")
+
+
+def error_content(error: HTTPException) -> dict[str, Any]:
+    """Megatron's clients read `message`, and OpenAI's read `error`."""
+    kind = _ERROR_TYPES.get(error.status_code, "invalid_request_error")
+    details = {"message": error.detail, "type": kind, "param": None, "code": None}
+    return {"message": error.detail, "error": details}
+
+
+def error_reply(error: HTTPException) -> Response:
+    content = encode(error_content(error))
+    return Response(content, error.status_code, error.headers, "application/json")
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. OpenAI writes an impossible token like this."""
+    return -9999.0 if logprob == -math.inf else logprob

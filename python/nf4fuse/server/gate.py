@@ -1,0 +1,63 @@
+"""What every request passes through: the API key, the log line and the latency."""
+
+import hmac
+import logging
+import time
+
+from fastapi import HTTPException
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .bodies import CLIENT_GONE, error_reply
+from .metrics import Metrics
+
+_log = logging.getLogger("nf4fuse.server")
+
+
+class Gate:
+    """Handlers may leave a `job`, `is_quiet` and a stream's last `status` in `request.state`."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+        self._app, self._key, self._metrics = app, api_key, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, state = time.perf_counter(), scope.setdefault("state", {})
+        status, is_whole = 0, False
+
+        async def noting(message: Message) -> None:
+            nonlocal status, is_whole
+            status = message.get("status", status)
+            is_whole = "body" in message and not message.get("more_body")
+            await send(message)
+
+        try:
+            if self._admits(scope):
+                await self._app(scope, receive, noting)
+            else:
+                reason = "send the server's API key in the header 'Authorization: Bearer KEY'"
+                refusal = HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+                await error_reply(refusal)(scope, receive, noting)
+        finally:
+            status = state.get("status", status if is_whole else CLIENT_GONE)
+            self._note(scope, status, time.perf_counter() - start)
+
+    def _admits(self, scope: Scope) -> bool:
+        if self._key is None or scope["path"] == "/health":
+            return True
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode())
+        return matches and scheme.lower() == "bearer"
+
+    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+        # Not the client's own path, which may hold any text and would make endless labels.
+        route = scope["route"].path if "route" in scope else "other"
+        self._metrics.note_request(route, status, seconds)
+        if scope["state"].get("is_quiet"):
+            return
+        work = ""
+        if job := scope["state"].get("job"):
+            read = sum(len(group[0].prompt) for group in job.groups)
+            made = sum(len(group[0].tokens) for group in job.groups)
+            work = f" prompts={len(job.groups)} prompt_tokens={read} new_tokens={made}"
+        client = (scope.get("client") or "-")[0]
+        _log.info("%s %s %s %d %.3fs%s", client, scope["method"], route, status, seconds, work)

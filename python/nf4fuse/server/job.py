@@ -1,0 +1,80 @@
+"""One request's rows, and the way by which their progress reaches its handler."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from fastapi import HTTPException
+
+from ..inference.rows import Row
+from .bodies import CLIENT_GONE
+
+
+class Delta(NamedTuple):
+    """What a row has gained. The worker may be further on by the time that this is read."""
+
+    number: int  # of the row
+    text: str
+    tokens: slice
+    offset: int  # the length of the row's earlier text
+    finish_reason: str
+
+
+class Job:
+    """A group is the rows that must share a batch: one, or the beams of one prompt."""
+
+    def __init__(self, groups: Sequence[list[Row]], streams: bool = False) -> None:
+        self.groups, self.rows = groups, [row for group in groups for row in group]
+        self.is_suspect = False  # it was in a batch that failed, and so shares no other
+        self._streams, self._loop = streams, asyncio.get_running_loop()
+        self._news: asyncio.Queue[list[Delta] | HTTPException | None] = asyncio.Queue()
+        self._open = {row: _nothing_yet(number) for number, row in enumerate(self.rows)}
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """Unless the job streams, there is just one list, with the whole of every row."""
+        while (news := await self._news.get()) is not None:
+            if isinstance(news, HTTPException):
+                raise news
+            yield news
+
+    def note(self, rows: Sequence[Row]) -> None:
+        """The worker calls it after each step, with the rows that were in it."""
+        deltas = [delta for row in rows if self._streams and (delta := self._delta(row))]
+        for row in rows:
+            if row.finish_reason:
+                del self._open[row]
+        if not (self._streams or self._open):
+            deltas = [_whole(number, row) for number, row in enumerate(self.rows)]
+        if deltas:
+            self._send(deltas)
+        if not self._open:
+            self._send(None)
+
+    def end(self, error: HTTPException | None = None) -> None:
+        """Any thread may call it. Without an error, the client has gone."""
+        for row in self.rows:
+            row.is_cancelled = True
+        self._send(error or HTTPException(CLIENT_GONE))
+
+    def _delta(self, row: Row) -> Delta | None:
+        last = self._open[row]
+        text = row.text.whole if row.finish_reason else row.text.certain
+        offset = last.offset + len(last.text)
+        # Log-probabilities go out with their tokens' text, and so wait until none is held back.
+        is_ready = len(text) > offset and (row.odds is None or text == row.text.whole)
+        if not (is_ready or row.finish_reason):
+            return None
+        tokens = slice(last.tokens.stop, len(row.tokens))
+        self._open[row] = Delta(last.number, text[offset:], tokens, offset, row.finish_reason)
+        return self._open[row]
+
+    def _send(self, news: list[Delta] | HTTPException | None) -> None:
+        self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+
+def _nothing_yet(number: int) -> Delta:
+    return Delta(number, "", slice(0, 0), 0, "")
+
+
+def _whole(number: int, row: Row) -> Delta:
+    return Delta(number, row.text.whole, slice(0, len(row.tokens)), 0, row.finish_reason)

@@ -1,0 +1,136 @@
+"""`PUT /api`, the text generation route of Megatron-LM."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic import Field
+
+from ..inference.api import new_row
+from ..inference.batcher import Batcher
+from ..inference.beams import Search
+from ..inference.odds import Odds
+from ..inference.rows import Row
+from ..inference.sampling import Sampler, Sampling
+from ..packing.packer import check_budget
+from ..packing.prompts import check_text
+from . import bodies
+from .service import Service, seed_or_random
+
+MAX_BEAM_WIDTH = 64
+_RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
+
+
+class Body(bodies.Body):
+    prompts: list[Any] = []  # noqa: RUF012, for pydantic copies it
+    tokens_to_generate: int = Field(64, ge=0)
+    logprobs: bool = False
+    temperature: float = Field(1.0, gt=0, le=100)
+    top_k: int = Field(0, ge=0)
+    top_p: float = Field(0.0, ge=0, le=1)
+    top_p_decay: float = Field(0.0, ge=0, le=1)
+    top_p_bound: float = Field(0.0, ge=0, le=1)
+    add_BOS: bool = False
+    stop_on_eol: bool = False
+    stop_on_double_eol: bool = False
+    prevent_newline_after_colon: bool = False
+    random_seed: int | None = Field(None, ge=0)
+    no_log: bool = False
+    beam_width: int | None = Field(None, ge=1, le=MAX_BEAM_WIDTH)
+    length_penalty: float = Field(1.0, ge=-20, le=20)
+    stop_token: int | None = None
+
+
+async def answer(service: Service, request: Request) -> Response:
+    body = await service.read(request, Body)
+    request.state.is_quiet = body.no_log
+    job = await service.start(request, lambda: _groups(service, body))
+    async for _ in job.deltas():
+        pass
+    return await bodies.reply(lambda: _reply(service, body, [group[0] for group in job.groups]))
+
+
+def _groups(service: Service, body: Body) -> list[list[Row]]:
+    _check(body)
+    if body.beam_width:
+        _check_beams(service, body, body.beam_width)
+    service.check_prompts("prompts", body.prompts, body.beam_width or 1)
+    batcher, seed = service.batcher(body.tokens_to_generate), seed_or_random(body.random_seed)
+    decay = body.top_p_decay or 1.0, body.top_p_bound
+    sampling = Sampling(body.temperature, body.top_k, body.top_p or 1.0, *decay)
+    stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
+    banned = service.vocabulary.newlines_by_colon if body.prevent_newline_after_colon else {}
+    groups = []
+    for index, prompt in enumerate(body.prompts):
+        name, sampler = f"prompts[{index}]", Sampler(sampling, seed, index)
+        ids = _read(service, batcher, name, prompt, body.add_BOS)
+        rows = [new_row(batcher, name, ids, sampler, stops) for _ in range(body.beam_width or 1)]
+        search = None
+        if body.beam_width:
+            width = len(ids) + body.tokens_to_generate
+            check_budget(name, len(ids), body.beam_width, batcher.budget, width)
+            search = Search(body.beam_width, body.length_penalty)
+        for row in rows:
+            row.search, row.banned_after = search, banned
+            if body.logprobs:
+                row.scores_prompt, row.odds = True, Odds()
+            if search and body.stop_token is not None:
+                row.end_ids = frozenset([body.stop_token])
+        groups.append(rows)
+    return groups
+
+
+def _check(body: Body) -> None:
+    for old, new in _RETIRED.items():
+        if old in (body.model_extra or {}):
+            raise ValueError(f"{old} is retired; use {new}")
+    if "prompts" not in body.model_fields_set:
+        raise ValueError("prompts is required")
+    if not body.tokens_to_generate and not body.logprobs:
+        raise ValueError("tokens_to_generate of 0 is scoring, and needs logprobs to be true")
+    if body.top_k and body.top_p:
+        raise ValueError(f"set top_k or top_p, not both; got {body.top_k} and {body.top_p}")
+    if body.top_p_decay and not body.top_p:
+        raise ValueError(f"top_p_decay of {body.top_p_decay} needs a top_p")
+    if body.top_p_bound > body.top_p:
+        raise ValueError(f"top_p_bound of {body.top_p_bound} is above top_p of {body.top_p}")
+
+
+def _check_beams(service: Service, body: Body, width: int) -> None:
+    if (size := service.worker.size) and width > size:
+        raise ValueError(f"beam_width of {width} is above the micro-batch size of {size}")
+    for option in ("logprobs", "stop_on_eol", "stop_on_double_eol"):
+        if getattr(body, option):
+            raise ValueError(f"{option} cannot be combined with beam_width")
+    if body.stop_token is not None and not 0 <= body.stop_token < service.model.vocabulary:
+        limit = f"the vocabulary of {service.model.vocabulary} tokens"
+        raise ValueError(f"stop_token is {body.stop_token}, outside {limit}")
+
+
+def _read(service: Service, batcher: Batcher, name: str, prompt: Any, add_bos: bool) -> list[int]:
+    if not add_bos:
+        return batcher.read(name, prompt)
+    if service.end_of_document is None:
+        raise ValueError("add_BOS needs an end-of-document token, and this model has none")
+    if isinstance(prompt, str) and prompt:  # it stands in for the tokenizer's own start token
+        check_text(name, prompt, service.tokenizer)
+        prompt = batcher.read_text(name, prompt, special_tokens=False)
+    return batcher.read(name, [service.end_of_document, *prompt])
+
+
+def _reply(service: Service, body: Body, rows: list[Row]) -> dict[str, Any]:
+    vocabulary = service.vocabulary
+    reply: dict[str, Any] = {"text": [], "segments": [], "tokens": []}
+    for prompt, row in zip(body.prompts, rows, strict=True):
+        start = prompt if isinstance(prompt, str) else vocabulary.decode(prompt)
+        for new in [beam.tokens for beam in row.search.best] if row.search else [row.tokens]:
+            reply["text"].append(start + vocabulary.continuation(row.prompt, new, row.end_ids))
+            reply["segments"].append(vocabulary.segments(row.prompt + new))
+            reply["tokens"].append(row.prompt + new)
+    if body.beam_width:
+        return reply | {"scores": [b.score for r in rows if r.search for b in r.search.best]}
+    reply["logprobs"] = reply["is_max_logprobs"] = None
+    if body.logprobs:
+        odds = [row.prompt_odds.then(row.odds) for row in rows if row.odds]
+        reply["logprobs"] = [list(map(bodies.finite, each.logprobs)) for each in odds]
+        reply["is_max_logprobs"] = [each.is_greedy for each in odds]
+    return reply

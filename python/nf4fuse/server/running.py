@@ -1,0 +1,55 @@
+"""The socket, the two threads, and the end of both."""
+
+import socket
+import threading
+
+import uvicorn
+
+from .app import create_app
+from .service import Service
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so clients are refused until the model has loaded."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    return bound
+
+
+class Server:
+    def __init__(self, service: Service, bound: socket.socket) -> None:
+        options = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
+        # Longer than clients keep an idle connection, or they may send on one that is closing.
+        config = uvicorn.Config(create_app(service), timeout_keep_alive=75, **options)  # type: ignore[arg-type]
+        self._http, self._worker, self._socket = uvicorn.Server(config), service.worker, bound
+        bound.listen(config.backlog)
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run(self) -> None:
+        """The model stays on the thread that loaded it.
+
+        Another would get a second team of OpenMP threads. With more of those than cores, they
+        sleep between kernels, and do not spin.
+        """
+        threading.Thread(target=self._answer, name="http", daemon=True).start()
+        self._worker.run()
+        if not self._http.should_exit:
+            raise OSError("the HTTP server has failed")
+
+    def stop(self) -> None:
+        """Closes the socket. `run` returns when the requests already received are answered."""
+        self._http.should_exit = True
+
+    def _answer(self) -> None:
+        try:
+            self._http.run([self._socket])
+        finally:
+            self._worker.stop()

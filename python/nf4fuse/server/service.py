@@ -1,0 +1,92 @@
+"""What the routes share: the model's side of reading a request, and the way to the worker."""
+
+import asyncio
+import reprlib
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+
+from ..inference.batcher import Batcher
+from ..inference.model import Model
+from ..inference.rows import Row
+from . import bodies
+from .bodies import Schema
+from .job import Job
+from .vocabulary import Vocabulary
+from .worker import Worker
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    micro_batch_size: int | None
+    token_budget: int | None
+    api_key: str | None
+    max_body_bytes: int
+    max_prompts: int
+    max_queue: int
+
+
+class Service:
+    def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
+        self.model, self.tokenizer, self.settings = model, tokenizer, settings
+        self.vocabulary = Vocabulary(tokenizer, model.vocabulary)
+        limits = settings.micro_batch_size, settings.token_budget, settings.max_queue
+        self.worker = Worker(model, *limits)
+        self.started = int(time.time())
+        self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks weakly
+
+    @property
+    def end_of_document(self) -> int | None:
+        own: int | None = self.tokenizer.eos_token_id
+        return min(self.model.end_ids, default=None) if own is None else own
+
+    async def read(self, request: Request, schema: type[Schema]) -> Schema:
+        return await bodies.read(request, schema, self.settings.max_body_bytes)
+
+    def batcher(self, new_tokens: int) -> Batcher:
+        return Batcher(self.model, self.tokenizer, self.worker.size, self.worker.budget, new_tokens)
+
+    def check_prompts(self, field: str, prompts: Sequence[Any], copies: int) -> None:
+        """What can be refused before any is tokenized. `copies` counts samples or beams."""
+        limit = min(self.settings.max_prompts, self.settings.max_queue)
+        if not prompts:
+            raise ValueError(f"{field} is empty; it must hold at least one prompt")
+        if len(prompts) * copies > limit:
+            each = f" with {copies} sequences each" if copies > 1 else ""
+            raise ValueError(f"{field} has {len(prompts)} prompts{each}, past the limit of {limit}")
+        for index, prompt in enumerate(prompts):
+            if not isinstance(prompt, (str, list)):
+                found = reprlib.repr(prompt)
+                raise TypeError(f"{field}[{index}] must be a string or a list of ids, got {found}")
+            if type(prompt) is not type(prompts[0]):
+                raise TypeError(
+                    f"{field} must be all strings or all lists of ids, and {field}[{index}] is "
+                    f"unlike {field}[0]"
+                )
+        self.worker.check_room(len(prompts) * copies)
+
+    async def start(
+        self, request: Request, prepare: Callable[[], list[list[Row]]], streams: bool = False
+    ) -> Job:
+        job = Job(await bodies.checked(prepare), streams)
+        self.worker.submit(job)
+        request.state.job = job
+        watcher = asyncio.create_task(self._cancel_when_gone(request, job))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return job
+
+    async def _cancel_when_gone(self, request: Request, job: Job) -> None:
+        """The server also reports a disconnect once the reply is sent, however that went."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.worker.cancel(job)
+
+
+def seed_or_random(seed: int | None) -> int:
+    return secrets.randbits(62) if seed is None else seed

@@ -1,0 +1,83 @@
+"""The text of single tokens, and of sequences as clients want to see them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inference.text import UNFINISHED, Text, decode
+from ..packing.prompts import tokenize
+
+_LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most that many bytes
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self._tokenizer, self._size = tokenizer, size
+        self.largest_id = (
+            max(size, len(tokenizer)) - 1
+        )  # either may have tokens that the other lacks
+        # Many tokenizers add a space to the start of a text, and drop it from the first token.
+        # So tokens are decoded behind these.
+        self._anchor = self._encode("a")
+        self._anchor_length = len(self.decode(self._anchor))
+        self.piece = functools.cache(lambda token: self._within_text([token]))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return decode(self._tokenizer, ids, skip_special=False)
+
+    def segments(self, ids: Sequence[int]) -> list[str]:
+        """A string for each token. A character that spans tokens is in the last of them."""
+        segments = list[str]()
+        while (start := len(segments)) < len(ids):
+            count, text = 1, self.piece(ids[start])
+            while text.endswith(UNFINISHED) and count < min(_LONGEST_CHARACTER, len(ids) - start):
+                count += 1
+                text = self._within_text(ids[start : start + count])
+            if text.endswith(UNFINISHED):  # no character was completed
+                count, text = 1, self.piece(ids[start])
+            segments += [""] * (count - 1) + [text]
+        return segments
+
+    def offsets(self, ids: Sequence[int], text: str, start: int) -> list[int]:
+        """Where each token begins in its text, which may lack special tokens or a first space."""
+        offsets, at = [], 0
+        for segment in self.segments(ids):
+            offsets.append(start + at)
+            forms = (segment, segment.removeprefix(" "), "")
+            at += len(next(form for form in forms if text.startswith(form, at)))
+        return offsets
+
+    def continuation(self, prompt: list[int], ids: Sequence[int], ends: frozenset[int]) -> str:
+        """As a completion's text, but with any stop string left in."""
+        text = Text(self._tokenizer, prompt, ())
+        for token in ids:
+            if token not in ends:
+                text.add(token)
+        return text.whole
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """With no special token, and no space that the text does not have."""
+        ids = self._encode(text)
+        if self._within_text(ids) != text:
+            for anchor in ("\n", "=", "a"):  # one of them will not merge with the text's start
+                behind = self._encode(anchor + text)[len(self._encode(anchor)) :]
+                if self._within_text(behind) == text:
+                    return behind
+        return ids
+
+    @functools.cached_property
+    def newlines_by_colon(self) -> dict[int, Tensor]:
+        """For each token that ends in a colon, all those that begin with a line break."""
+        pieces = list(enumerate(map(self.piece, range(self._size))))
+        newlines = [token for token, piece in pieces if piece.startswith(("\n", "\r\n"))]
+        colons = [token for token, piece in pieces if piece.endswith(":")]
+        return dict.fromkeys(colons, torch.tensor(newlines, dtype=torch.int64))
+
+    def _encode(self, text: str) -> list[int]:
+        return tokenize(self._tokenizer, [text], special_tokens=False)[0]
+
+    def _within_text(self, ids: Sequence[int]) -> str:
+        return self.decode([*self._anchor, *ids])[self._anchor_length :]

@@ -1,0 +1,157 @@
+"""OpenAI's routes, through the clients that people use."""
+
+import math
+
+import pytest
+
+import nf4fuse
+import tiny
+from serving import TOKENIZER, scripted, serving
+from solo import PROMPTS, solo_logits, solo_odds, solo_tokens
+
+openai = pytest.importorskip("openai", reason="needs openai: install nf4fuse[dev]")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # its client says so of completions
+ids_of = TOKENIZER.encode
+MESSAGES = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "é?"}]
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = tiny.dense(max_position_embeddings=64)
+    model.generation_config.eos_token_id = 2
+    return model
+
+
+@pytest.fixture(scope="module")
+def client(model):
+    with (
+        serving(model, micro_batch_size=4, api_key="sesame") as plain,
+        openai.OpenAI(base_url=f"{plain.base_url}/v1", api_key="sesame", max_retries=0) as client,
+    ):
+        yield client
+
+
+def complete(client, prompt, **options):
+    return client.completions.create(model="any", prompt=prompt, **{"temperature": 0} | options)
+
+
+def chat(client, messages=MESSAGES, **options):
+    return client.chat.completions.create(model="any", messages=messages, temperature=0, **options)
+
+
+def test_models(client):
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("a/b").id]
+    with pytest.raises(openai.AuthenticationError, match="API key"):
+        client.with_options(api_key="sesam").models.list()
+
+
+@pytest.mark.parametrize("prompt", ["ab", ["ab"], ids_of("ab"), [ids_of("ab")]], ids=str)
+def test_each_form_of_a_prompt(client, model, prompt):
+    (expected,) = nf4fuse.generate(model, TOKENIZER, ["ab"], max_new_tokens=16)
+    reply = complete(client, prompt, frequency_penalty=0, logit_bias={}, best_of=1, user="u")
+    assert [(c.text, c.finish_reason) for c in reply.choices] == [(expected.text, "length")]
+    assert reply.usage.to_dict() == {
+        "prompt_tokens": 2,
+        "completion_tokens": 16,
+        "total_tokens": 18,
+    }
+
+
+def test_n_samples_of_each_prompt_follow_the_seed(client, model):
+    reply = complete(client, PROMPTS[:2], n=3, temperature=1, seed=5, max_tokens=6)
+    prompts = [PROMPTS[0]] * 3 + [PROMPTS[1]] * 3
+    expected = nf4fuse.generate(model, TOKENIZER, prompts, max_new_tokens=6, temperature=1, seed=5)
+    assert [(c.index, c.text) for c in reply.choices] == list(enumerate(e.text for e in expected))
+    assert len({c.text for c in reply.choices}) == 6
+    assert reply.usage.prompt_tokens == 6
+
+
+@pytest.mark.parametrize("new", [0, 1, 3])
+def test_echo_has_an_entry_for_every_token(client, model, new):
+    prompt = PROMPTS[3] + solo_tokens(model, PROMPTS[3], 5)  # among them, bytes that read alike
+    (choice,) = complete(client, prompt, echo=True, logprobs=20, max_tokens=new).choices
+    tokens, found = prompt + solo_tokens(model, prompt, new), choice.logprobs
+    logprobs, is_greedy = solo_odds(model, tokens)
+    assert found.token_logprobs == [None, *(pytest.approx(each, abs=1e-3) for each in logprobs)]
+    assert found.top_logprobs[0] is None
+    best = [max(top.values()) for top in found.top_logprobs[1:]]
+    assert [a == b for a, b in zip(found.token_logprobs[1:], best, strict=True)] == is_greedy
+    expected = solo_logits(model, tokens)[:-1].log_softmax(1).amax(1).tolist()
+    assert best == pytest.approx(expected, abs=1e-3)
+    assert len(found.tokens) == len(found.text_offset) == len(tokens)
+
+
+def test_an_end_token_has_its_entry_too(client, model):
+    with scripted(model, [*ids_of("a"), 2]):
+        (choice,) = complete(client, "éa", echo=True, logprobs=1, max_tokens=1).choices
+    assert (choice.text, choice.finish_reason) == ("éa", "stop")
+    assert choice.logprobs.tokens[2:] == ["a", "</s>"]
+    assert choice.logprobs.text_offset == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("extra", [{}, {"logprobs": 2}, {"logprobs": 0, "echo": True}], ids=str)
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [([], "b€cd😀e"), ("d😀", "b€c"), (["€cX", "e"], "b€cd😀"), (["", "😀eZ"], "b€cd😀e")],
+)
+def test_a_stream_adds_up_to_the_whole_reply(client, model, stop, text, extra):
+    options = {"stop": stop, "max_tokens": 11, "n": 2} | extra
+    with scripted(model, ids_of("ab€cd😀e")):
+        whole = complete(client, "a", **options)
+        usage = {"include_usage": True}
+        *chunks, last = complete(client, "a", stream=True, stream_options=usage, **options)
+    assert last.usage == whole.usage
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text == "a" * ("echo" in extra) + text
+        *running, ended = [part.finish_reason for part in parts]
+        assert (set(running), ended) == ({None}, choice.finish_reason)
+        for field in ("tokens", "text_offset", "token_logprobs") if extra else ():
+            joined = [entry for part in parts for entry in getattr(part.logprobs, field)]
+            assert joined == getattr(choice.logprobs, field)
+
+
+def test_a_chat_goes_through_the_template_and_on_to_the_contexts_end(client, model):
+    prompt = ids_of("<s>system:Hi<s>user:é?<s>assistant:")
+    (expected,) = nf4fuse.generate(model, TOKENIZER, [prompt], max_new_tokens=64 - len(prompt))
+    parts = [{"type": "text", "text": "é?"}]
+    reply = chat(
+        client, [{"role": "developer", "content": "Hi"}, {"role": "user", "content": parts}]
+    )
+    assert reply.choices[0].message.to_dict() == {"role": "assistant", "content": expected.text}
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(prompt), 64)
+    assert chat(client, [*MESSAGES, reply.choices[0].message.model_copy(update={"content": "a"})])
+
+
+def test_a_chat_streams(client, model):
+    options = {"max_completion_tokens": 9, "stop": "cd", "logprobs": True, "top_logprobs": 2}
+    with scripted(model, ids_of(":b€cd")):
+        (whole,) = chat(client, **options).choices
+        with client.chat.completions.stream(
+            model="any", messages=MESSAGES, temperature=0, **options
+        ) as stream:
+            texts = [event.delta for event in stream if event.type == "content.delta"]
+            (joined,) = stream.get_final_completion().choices
+    assert texts[:2] == ["b", "€"]
+    assert (joined.message.role, joined.message.content) == ("assistant", "b€")
+    assert (whole.message.content, whole.finish_reason) == ("b€", "stop")
+    first = whole.logprobs.content[0]
+    assert (first.token, first.bytes, len(first.top_logprobs)) == ("b", [98], 2)
+    assert [each.logprob for each in joined.logprobs.content[-5:]] == [
+        each.logprob for each in whole.logprobs.content[-5:]
+    ]
+
+
+def test_the_client_shows_what_is_refused(client):
+    with pytest.raises(openai.BadRequestError) as caught:
+        complete(client, "a", presence_penalty=0.5)
+    assert caught.value.body["message"] == "presence_penalty is not supported, got 0.5"
+    assert caught.value.type == "invalid_request_error"
+
+
+def test_a_stream_that_fails_says_so(client, model):
+    def spoil(_module, _inputs, output):
+        output.logits.fill_(math.nan)
+
+    with model.register_forward_hook(spoil), pytest.raises(openai.APIError, match="not finite"):
+        list(complete(client, "a", stream=True))
