@@ -58,6 +58,8 @@ def test_every_family(stock_and_patched, name):
 
 
 _SEQUENCE = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+_LLAMA4 = {"intermediate_size": 32, "intermediate_size_mlp": 32, "num_local_experts": 2}
+_LLAMA4 |= {"num_key_value_heads": 2, "floor_scale": 2, "attn_scale": 3.0, "no_rope_layers": [0, 0]}
 OTHERS = {
     "gpt2": {},  # learned positions
     "granite": {"intermediate_size": 32, "logits_scaling": 4.0},  # changes its head's output
@@ -65,6 +67,8 @@ OTHERS = {
     "roberta": {"intermediate_size": 32, "is_decoder": True},  # its positions start at 2
     "mamba": {},  # recurrent
     "rwkv": {},  # with no cache that we can use
+    "recurrent_gemma": {"intermediate_size": 32, "block_types": ["recurrent", "attention"]},
+    "llama4_text": _LLAMA4,  # scales attention by a position that counts padding
 }
 
 

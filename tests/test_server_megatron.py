@@ -49,6 +49,8 @@ def test_text_and_segments_hold_the_prompt_and_the_generation(client, model):
     assert reply["text"] == ["é a€xy"]
     assert reply["segments"] == [["", "é", " ", "a", "", "", "€", "x", "y"]]
     assert reply["logprobs"] is None
+    with scripted(model, [*ids_of("xé!"), 1]):
+        assert client.api([ids_of("xé")[:2]], tokens_to_generate=3)["text"] == ["xé!<s>"]
 
 
 def test_a_seed_gives_the_samples_of_generate(client, model):

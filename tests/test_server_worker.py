@@ -74,6 +74,30 @@ def test_a_huge_request_does_not_starve_a_small_one(model, later, scores):
     assert small.result()["tokens"] == expected(model, [[9]], 1)
 
 
+@pytest.mark.parametrize(("new", "latest"), [(1, 50), (2, 100)], ids=["brief", "longer"])
+def test_many_large_requests_delay_a_small_one_by_a_batch_at_most(model, later, new, latest):
+    with serving(model, micro_batch_size=2) as client, watching(model) as seen:
+        with held(model) as is_busy:
+            large = [later(client.api, [[7, 7]] * 6, tokens_to_generate=20) for _ in range(4)]
+            is_busy.wait()
+            client.wait_for(queue_depth=22)
+            later(client.api, [[9, 9, 9]], tokens_to_generate=new)
+            client.wait_for(queue_depth=23)
+        assert all(reply.result() for reply in large)
+    assert [ids.shape[1] for ids in seen].index(3) <= latest  # of 240
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+def test_clients_that_stall_do_not_hold_up_the_shutdown(model, monkeypatch):
+    monkeypatch.setattr("nf4fuse.server.bodies.SILENCE_SECONDS", 1)
+    data = request_bytes("PUT /detokenize", {"seqs": [[0] * 2**21]})
+    with socket.socket() as deaf, socket.socket() as mute, serving(model) as client:
+        for connection, sent in ((mute, data[:200]), (deaf, data)):
+            connection.connect(("127.0.0.1", client.base_url.port))
+            connection.sendall(sent)
+        assert (mute.recv(12), deaf.recv(12)) == (b"HTTP/1.1 408", b"HTTP/1.1 200")
+
+
 def test_a_token_budget_holds_across_requests(model, later):
     with serving(model, token_budget=30) as client, watching(model) as seen:
         with held(model) as is_busy:

@@ -71,7 +71,7 @@ class Decoding:
 
     @property
     def may_pause(self) -> bool:
-        """Whether other batches may run between its steps. A model may keep state of its own."""
+        """Whether other batches may run between its steps. Odd models may hide some state."""
         return self._cache is None or self._is_movable
 
     def may_join(self, other: "Decoding") -> bool:
@@ -84,7 +84,7 @@ class Decoding:
 
     @property
     def _is_movable(self) -> bool:
-        return self._model.keeps_all_in_cache and caches.is_plain(self._cache)
+        return caches.is_plain(self._cache)
 
     def _score(self, rows: Sequence[Row]) -> None:
         """It leaves no cache, but spares a row that wants one token only a second reading."""

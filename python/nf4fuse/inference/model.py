@@ -17,7 +17,6 @@ _DEFAULT_CONTEXT = 2048
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # They take no position ids, and need none: ALiBi depends on distances alone.
 _ALIBI_TYPES = ("bloom", "mpt")
-_STATE_IN_MODULES = ("recurrent_gemma",)
 # transformers lists them as causal, but what follows a token changes its logits.
 _NOT_CAUSAL = ("cpmant", "prophetnet", "reformer", "xlnet")
 
@@ -45,6 +44,8 @@ class Model:
         virtual_tokens = getattr(adapter, "num_virtual_tokens", 0)
         if virtual_tokens or getattr(adapter, "alora_invocation_tokens", None):
             self._cache_name = None  # these adapters look at the whole sequence on every call
+        if self.config.model_type == "recurrent_gemma":
+            self._cache_name = None  # its state is in its modules, and padding leaks into it
 
         # RoBERTa and its kin count their positions from the pad id, so they must make their own.
         counts_from_pad = any(
@@ -68,11 +69,9 @@ class Model:
             return False
         if getattr(self.inner, "_is_stateful", False):  # padding may leak into a recurrent state
             return False
+        if getattr(self.config, "attn_temperature_tuning", False):  # Llama 4 counts padding there
+            return False
         return self._takes_positions or self.config.model_type in _ALIBI_TYPES
-
-    @property
-    def keeps_all_in_cache(self) -> bool:
-        return self.config.model_type not in _STATE_IN_MODULES
 
     def kind(self, length: int, new_tokens: int) -> tuple[str, int]:
         """Rows of one kind may share a batch. `new_tokens` is 0 for scoring."""

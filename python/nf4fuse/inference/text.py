@@ -1,5 +1,6 @@
 """The text of a completion, as its tokens arrive."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ def checked_stops(stop: Any) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else as_list("stop", () if stop is None else stop)
     for each in stops:
         if not isinstance(each, str):
-            raise TypeError(f"stop must hold strings, got {each!r}")
+            raise TypeError(f"stop must hold strings, got {reprlib.repr(each)}")
         if not each:
             raise ValueError("stop must not hold an empty string")
     return tuple(stops)

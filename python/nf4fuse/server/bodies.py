@@ -1,6 +1,7 @@
 """JSON in and out, and the one shape of an error."""
 
 import asyncio
+import gc
 import json
 import math
 import reprlib
@@ -12,7 +13,7 @@ from fastapi import HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
 CLIENT_GONE = 499  # for the log and the metrics; nobody is left to read it
-_SILENCE_SECONDS = 60  # or a stalled upload would hold up a shutdown for ever
+SILENCE_SECONDS = 60  # or a stalled client would hold up a shutdown for ever
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
@@ -33,16 +34,16 @@ async def read(request: Request, schema: type[Schema], limit: int) -> Schema:
         raise too_large
     data = bytearray()
     try:
-        async with asyncio.timeout(_SILENCE_SECONDS) as deadline:
+        async with asyncio.timeout(SILENCE_SECONDS) as deadline:
             async for chunk in request.stream():
                 if len(data) + len(chunk) > limit:
                     raise too_large
                 data += chunk
-                deadline.reschedule(asyncio.get_running_loop().time() + _SILENCE_SECONDS)
+                deadline.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
     except ClientDisconnect:
         raise HTTPException(CLIENT_GONE) from None
     except TimeoutError:
-        raise HTTPException(408, f"the body stopped for {_SILENCE_SECONDS} seconds") from None
+        raise HTTPException(408, f"the body stopped for {SILENCE_SECONDS} seconds") from None
     return await checked(_parse, data, schema)
 
 
@@ -56,12 +57,15 @@ async def checked(function: Callable[..., Result], *arguments: Any) -> Result:
 
 def _parse(data: bytearray, schema: type[Schema]) -> Schema:
     # Not pydantic's parser, which cannot say in which prompt a lone surrogate is.
+    gc.disable()  # or millions of empty lists hold the GIL for many seconds
     try:
         fields = json.loads(data)
     except RecursionError:
         raise ValueError("the body's JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"the body is not valid JSON: {error}") from None
+    finally:
+        gc.enable()
     if not isinstance(fields, dict):
         raise ValueError(f"the body must be a JSON object, got {reprlib.repr(fields)}")
     try:

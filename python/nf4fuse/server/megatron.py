@@ -114,6 +114,8 @@ def _read(service: Service, batcher: Batcher, name: str, prompt: Any, add_bos: b
     if isinstance(prompt, str) and prompt:  # it stands in for the tokenizer's own start token
         check_text(name, prompt, service.tokenizer)
         prompt = batcher.read_text(name, prompt, special_tokens=False)
+    elif prompt:
+        prompt = batcher.read(name, prompt)  # so that an error counts the caller's positions
     return batcher.read(name, [service.end_of_document, *prompt])
 
 
@@ -121,11 +123,17 @@ def _reply(service: Service, body: Body, rows: list[Row]) -> dict[str, Any]:
     vocabulary = service.vocabulary
     reply: dict[str, Any] = {"text": [], "segments": [], "tokens": []}
     for prompt, row in zip(body.prompts, rows, strict=True):
-        start = prompt if isinstance(prompt, str) else vocabulary.decode(prompt)
         for new in [beam.tokens for beam in row.search.best] if row.search else [row.tokens]:
-            reply["text"].append(start + vocabulary.continuation(row.prompt, new, row.end_ids))
-            reply["segments"].append(vocabulary.segments(row.prompt + new))
-            reply["tokens"].append(row.prompt + new)
+            tokens = row.prompt + new
+            segments, shown = vocabulary.segments(tokens), len(tokens)
+            if new and new[-1] in row.end_ids:
+                shown -= 1
+            if isinstance(prompt, str):  # as it came, whatever the tokenizer makes of it
+                reply["text"].append(prompt + "".join(segments[len(row.prompt) : shown]))
+            else:
+                reply["text"].append(vocabulary.decode(tokens[body.add_BOS : shown]))
+            reply["segments"].append(segments)
+            reply["tokens"].append(tokens)
     if body.beam_width:
         return reply | {"scores": [b.score for r in rows if r.search for b in r.search.best]}
     reply["logprobs"] = reply["is_max_logprobs"] = None

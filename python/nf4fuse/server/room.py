@@ -40,6 +40,11 @@ class Room:
         return max(row.length + min(new, _MOST_COUNTED_NEW_TOKENS), LEAST_ROW_COST)
 
 
+def is_brief(row: Row) -> bool:
+    """Whether it ends in its next step."""
+    return _steps_left(row) <= 1
+
+
 def _steps_left(row: Row) -> int:
     """Scoring gives a row its first token too, so with no more to come it never decodes."""
     left = row.max_new_tokens - len(row.tokens)

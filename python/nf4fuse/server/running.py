@@ -5,6 +5,7 @@ import threading
 
 import uvicorn
 
+from . import bodies
 from .app import create_app
 from .service import Service
 
@@ -17,6 +18,8 @@ def bind(host: str, port: int) -> socket.socket:
         )[0]
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a client that has stopped reading
+            bound.setsockopt(protocol, socket.TCP_USER_TIMEOUT, 1000 * bodies.SILENCE_SECONDS)
         bound.bind(address)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from error

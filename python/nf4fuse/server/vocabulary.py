@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inference.text import UNFINISHED, Text, decode
+from ..inference.text import UNFINISHED, decode
 from ..packing.prompts import tokenize
 
 _LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most that many bytes
@@ -49,14 +49,6 @@ class Vocabulary:
             forms = (segment, segment.removeprefix(" "), "")
             at += len(next(form for form in forms if text.startswith(form, at)))
         return offsets
-
-    def continuation(self, prompt: list[int], ids: Sequence[int], ends: frozenset[int]) -> str:
-        """As a completion's text, but with any stop string left in."""
-        text = Text(self._tokenizer, prompt, ())
-        for token in ids:
-            if token not in ends:
-                text.add(token)
-        return text.whole
 
     def encode_continuation(self, text: str) -> list[int]:
         """With no special token, and no space that the text does not have."""

@@ -19,7 +19,7 @@ from ..inference.model import Model
 from ..inference.rows import Row
 from .job import Job
 from .metrics import Metrics
-from .room import Room
+from .room import Room, is_brief
 
 MOST_BATCHES = 4  # at a time; each holds a cache
 _log = logging.getLogger("nf4fuse.server")
@@ -78,22 +78,20 @@ class Worker:
             return not self._is_stopped
 
     def _admit(self) -> list[Row]:
-        if len(self._batches) >= MOST_BATCHES or not all(b.may_pause for b in self._batches):
+        if not all(batch.may_pause for batch in self._batches):
             return []
         room, running = self._room(), set(self._owners.values())
+        is_full = len(self._batches) >= MOST_BATCHES  # of caches, which a brief row never keeps
         with self._changed:
             for job, groups in list(self._waiting.items()):
-                # The rest of a request that was cut only to fill a batch need not wait.
-                if job in running and (job.is_suspect or not self._fit(job.rows)):
+                if job in running or (job.is_suspect and room.rows):
                     continue
                 before = len(room.rows)
-                while groups and room.take(groups[0]):
+                while groups and (not is_full or is_brief(groups[0][0])) and room.take(groups[0]):
                     self._owners |= dict.fromkeys(groups.popleft(), job)
-                if len(room.rows) > before:
+                if not groups:
                     del self._waiting[job]
-                    if groups:
-                        self._waiting[job] = groups
-                if len(room.rows) == self.size:
+                if len(room.rows) == self.size or (job.is_suspect and len(room.rows) > before):
                     break
             self._queued -= len(room.rows)
         self.metrics.note_admitted(room.rows)
@@ -119,13 +117,9 @@ class Worker:
         return time.perf_counter() - start
 
     def _may_join(self, batch: Decoding, other: Decoding) -> bool:
-        rows = [row for row in batch.rows + other.rows if row.is_live]
-        is_suspect = any(self._owners[row].is_suspect for row in rows)
-        return batch.may_join(other) and not is_suspect and self._fit(rows)
-
-    def _fit(self, rows: Sequence[Row]) -> bool:
-        room = self._room()
-        return all(room.take([row]) for row in rows)
+        room, rows = self._room(), (row for row in batch.rows + other.rows if row.is_live)
+        fits = (not self._owners[row].is_suspect and room.take([row]) for row in rows)
+        return batch.may_join(other) and all(fits)
 
     def _room(self) -> Room:
         return Room(self.model, self.size, self.budget)
@@ -134,11 +128,17 @@ class Worker:
         """Any request in the batch may be to blame, so each goes on alone from where it was."""
         jobs = self._by_job(rows)
         for job, own in jobs.items():
-            if len(jobs) > 1:
-                job.is_suspect = True
-                self._batches.append(Decoding(self.model, own, self.size))
-            else:
+            if len(jobs) == 1:
                 own[0].error = error
+                continue
+            job.is_suspect, live = True, {row for row in own if row.is_live}
+            for group in job.groups:
+                if live.issuperset(group):
+                    with self._changed:
+                        self._waiting.setdefault(job, deque()).appendleft(group)
+                        self._queued += len(group)
+                    for row in group:
+                        del self._owners[row]
 
     def _report(self, rows: Sequence[Row]) -> None:
         for job, own in self._by_job(rows).items():
@@ -152,6 +152,9 @@ class Worker:
             for row in own:
                 if not row.is_live:
                     del self._owners[row]
+            with self._changed:
+                if job in self._waiting:  # behind all that came while it ran
+                    self._waiting[job] = self._waiting.pop(job)
 
     def _by_job(self, rows: Sequence[Row]) -> dict[Job, list[Row]]:
         jobs = defaultdict(list)

@@ -37,7 +37,7 @@ class StreamOptions(Body):
 
 
 class Options(Body):
-    model: str = ""  # any name means the one model
+    model: str = Field("", max_length=4096)  # any name means the one model
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -141,13 +141,19 @@ def _check_extras(body: Options) -> None:
     for name, value in (body.model_extra or {}).items():
         if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
             raise ValueError(f"{name[:64]} is not supported, got {reprlib.repr(value)}")
+    _check_inner_extras("stream_options", body.stream_options)
+
+
+def _check_inner_extras(name: str, inner: Body) -> None:
+    """Empty ones are neutral. Clients send a reply's message back with many of them."""
+    for field, value in (inner.model_extra or {}).items():
+        if value:
+            raise ValueError(f"{name}.{field[:64]} is not supported, got {reprlib.repr(value)}")
 
 
 def _plain(service: Service, name: str, message: Message) -> dict[str, str]:
     """As chat templates take it."""
-    for field in ("tool_calls", "function_call", "audio"):
-        if (message.model_extra or {}).get(field):
-            raise ValueError(f"{name}.{field} is not supported")
+    _check_inner_extras(name, message)
     content = message.content
     if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "\n".join(part["text"] for part in content)
