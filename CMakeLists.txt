@@ -10,8 +10,8 @@ find_package(OpenMP)
 
 # NO_EXTRAS turns link-time optimisation off: it would mix code of different instruction sets.
 pybind11_add_module(_C NO_EXTRAS
-  csrc/attention.cpp csrc/bindings.cpp csrc/dispatch.cpp csrc/packer.cpp csrc/projection.cpp
-  csrc/isa/scalar.cpp)
+  csrc/attention.cpp csrc/bindings.cpp csrc/block.cpp csrc/dispatch.cpp csrc/packer.cpp
+  csrc/projection.cpp csrc/isa/scalar.cpp)
 target_include_directories(_C PRIVATE csrc)
 
 # Every fused multiply-add is written out, so that all instruction sets give the same bits.

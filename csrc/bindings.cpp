@@ -1,110 +1,18 @@
-// nf4fuse._C. It takes the tuples of projection.py and scoring.py as they are. Python explains bad
-// input to the user; the checks here are all that memory safety needs.
+// nf4fuse._C. arguments.h reads and checks what the ops are given.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstdlib>
 
-#include "attention.h"
+#include "arguments.h"
+#include "block.h"
 #include "dispatch.h"
 #include "id_reader.h"
 #include "packer.h"
 #include "parallel.h"
-#include "projection.h"
-#include "reader.h"
 
 namespace nf4fuse {
 namespace {
-
-// Quicker than pybind11's accessors, which matters at hundreds of calls a token.
-class Fields {
- public:
-  Fields(py::handle tuple, const char* name, Py_ssize_t size) : tuple_(tuple.ptr()) {
-    require(PyTuple_Check(tuple_) && PyTuple_GET_SIZE(tuple_) == size, name, "has other fields");
-  }
-  py::handle operator[](int i) const { return PyTuple_GET_ITEM(tuple_, i); }
-  template <class T>
-  T get(int i) const {  // None is 0
-    return (*this)[i].is_none() ? T{} : (*this)[i].cast<T>();
-  }
-
- private:
-  PyObject* tuple_;
-};
-
-Weight to_weight(Reader& reader, py::handle weight) {
-  static const Name kShape("shape"), kBlocksize("blocksize"), kPacked("packed");
-  static const Name kAbsmax("absmax"), kNested("_nested");
-  const py::object sizes = kShape.of(weight), nested = kNested.of(weight);
-  const Fields shape(sizes, "shape", 2);
-  Weight w{};
-  w.rows = shape.get<int64_t>(0);
-  w.columns = shape.get<int64_t>(1);
-  require(w.rows > 0 && w.columns > 0 && w.rows <= (int64_t{1} << 56) / w.columns, "weight",
-          "has an impossible shape");
-  const auto blocksize = kBlocksize.of(weight).cast<int64_t>();
-  require(blocksize >= 32 && blocksize <= 4096 && !(blocksize & (blocksize - 1)), "blocksize",
-          "is no power of two from 32 to 4096");
-  w.block_shift = __builtin_ctzll(blocksize);
-
-  const int64_t count = w.rows * w.columns, blocks = (count + blocksize - 1) / blocksize;
-  w.packed = reader.array<uint8_t>(kPacked.of(weight), "packed", (count + 1) / 2);
-  if (nested.is_none()) {
-    w.absmax = reader.array<float>(kAbsmax.of(weight), "absmax", blocks);
-  } else {
-    const Fields scales(nested, "nested scales", 3);
-    w.scale_codes = reader.array<uint8_t>(kAbsmax.of(weight), "absmax", blocks);
-    w.absmax = reader.array<float>(scales[0], "nested absmax", (blocks + 255) / 256);
-    w.scale_table = reader.array<float>(scales[1], "nested table", 256);
-    w.scale_offset = *reader.array<float>(scales[2], "nested offset", 1);
-  }
-  return w;
-}
-
-Norm to_norm(Reader& reader, const Fields& fields, int64_t D) {
-  return {reader.optional(fields[0], "norm weight", {D}),
-          reader.optional(fields[1], "norm bias", {D}), fields.get<float>(2), fields.get<float>(3),
-          fields.get<bool>(4)};
-}
-
-Segment to_segment(Reader& reader, const Fields& fields, py::handle out, const Projection& p) {
-  Segment s{};
-  s.weight = to_weight(reader, fields[0]);
-  const int64_t B = p.x.shape[0], T = p.x.shape[1], K = p.x.shape[2];
-  if (s.weight.columns != K) {
-    throw py::value_error("x must end in " + std::to_string(s.weight.columns) + " features, got " +
-                          std::to_string(K));
-  }
-  s.bias = reader.optional(fields[1], "bias", {s.weight.rows});
-  s.out = reader.output(out, 4);
-  const auto heads = fields.get<int64_t>(2), D = fields.get<int64_t>(3);
-  const int64_t shape[] = {B, heads, T, D};
-  require(std::equal(shape, shape + 4, s.out.shape), "out", "does not match x and its segment");
-  s.first_row = fields.get<int64_t>(4);
-  s.run = fields.get<int64_t>(5);
-  s.run_stride = fields.get<int64_t>(6);
-  s.rotates = fields.get<bool>(7);
-  s.addend = reader.optional(fields[8], "addend", {B, T, s.weight.rows});
-  s.clip = fields.get<float>(9);
-  if (!fields[10].is_none()) s.norm = to_norm(reader, {fields[10], "norm", 5}, D);
-
-  require(heads > 0 && s.run > 0 && heads % s.run == 0 && s.first_row >= 0 && s.run_stride >= 0,
-          "segment", "has an impossible layout");
-  const __int128 end =
-      s.first_row + __int128{heads / s.run - 1} * s.run_stride + __int128{s.run} * D;
-  require(end <= s.weight.rows, "segment", "ends past its weight");
-  require(!s.rotates || (p.cos.data && p.cos.shape[2] <= D / 2) || B * T == 0, "cos",
-          "does not fit a head");
-  return s;
-}
-
-Tensor to_table(Reader& reader, py::handle tensor, const char* name, const Tensor& x) {
-  Tensor table = reader.floats(tensor, name, 3);
-  require((table.shape[0] == 1 || table.shape[0] == x.shape[0]) && table.shape[1] == x.shape[1],
-          name, "does not match x");
-  if (table.shape[0] == 1) table.stride[0] = 0;
-  return table;
-}
 
 const Kernels& chosen_kernels() {
   const char* forced = std::getenv("NF4FUSE_ISA");
@@ -124,22 +32,13 @@ Machine to_machine(int threads, bool winograd) {
 }
 
 void py_project(py::handle x, const py::sequence& segments, py::handle rotary,
-                const py::sequence& outs, int threads, bool winograd) {
+                const py::sequence& outs, py::handle prologue, int threads, bool winograd) {
   Reader reader;
-  Projection p{};
-  p.x = reader.floats(x, "x", 3);
-  if (!rotary.is_none()) {
-    const Fields fields(rotary, "rotary", 3);
-    p.cos = to_table(reader, fields[0], "cos", p.x);
-    p.sin = to_table(reader, fields[1], "sin", p.x);
-    require(p.cos.shape[2] == p.sin.shape[2], "sin", "does not match cos");
-    p.interleaved = fields.get<bool>(2);
-  }
-  const size_t count = segments.size();
-  require(count >= 1 && count <= kMaxSegments, "segments", "must be 1 to 3");
-  for (size_t i = 0; i < count; i++) {
+  Projection p = to_projection(reader, reader.floats(x, "x", 3), rotary, prologue);
+  require(segments.size() > 0, "segments", "must be 1 to 3");
+  for (size_t i = 0; i < segments.size(); i++) {
     const py::object segment = segments[i], out = outs[i];
-    p.segments[p.num_segments++] = to_segment(reader, {segment, "segment", 11}, out, p);
+    set_output(add_segment(reader, segment, p), reader.output(out, 4));
   }
   const Machine machine = to_machine(threads, winograd);
   py::gil_scoped_release release;
@@ -157,49 +56,62 @@ void py_dequantize(py::handle stored, py::handle out, int threads) {
   dequantize(weight, view, machine);
 }
 
-// None, or a mask or a bias that broadcasts to [B, heads, T, S].
-Tensor to_offsets(Reader& reader, py::handle tensor, const char* name, const Attention& a,
-                  bool or_bool) {
-  if (tensor.is_none()) return {};
-  Tensor t = reader.floats(tensor, name, 4, or_bool);
-  for (int d = 0; d < 4; d++) {
-    const int64_t size = d < 3 ? a.q.shape[d] : a.k.shape[2];
-    require(t.shape[d] == 1 || t.shape[d] == size, name, "does not broadcast to the scores");
-    if (t.shape[d] == 1) t.stride[d] = 0;
-    if (t.stride[d] == 0) t.shape[d] = 1;  // so that an expanded mask is scanned once
-  }
-  return t;
-}
-
 void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py::handle out,
                int threads) {
   Reader reader;
-  Attention a{};
-  a.q = reader.floats(q, "q", 4);
-  a.k = reader.floats(k, "k", 4);
-  a.v = reader.floats(v, "v", 4);
+  Attention a = to_attention(reader, reader.floats(q, "q", 4), k, v, scoring);
   a.out = reader.output(out, 4);
-  const int64_t *queries = a.q.shape, *keys = a.k.shape;
-  const bool grouped = keys[1] > 0 && queries[1] % keys[1] == 0;
-  require(keys[0] == queries[0] && grouped && keys[3] == queries[3], "k", "does not match q");
-  require(std::equal(keys, keys + 4, a.v.shape), "v", "does not match k");
-  require(std::equal(queries, queries + 4, a.out.shape), "out", "does not match q");
-
-  const Fields fields(scoring, "scoring", 9);
-  a.scale = fields.get<float>(0);
-  a.length = fields.get<int64_t>(1);
-  a.causal = fields.get<bool>(2);
-  a.mask = to_offsets(reader, fields[3], "mask", a, true);
-  a.bias = to_offsets(reader, fields[4], "bias", a, false);
-  if (!fields[5].is_none()) a.slopes = reader.array<float>(fields[5], "slopes", queries[1]);
-  a.window = fields.get<int32_t>(6);
-  a.softcap = fields.get<float>(7);
-  a.averages = fields.get<bool>(8);
-  require(keys[2] < 1 << 30 && queries[1] * queries[2] < 1 << 30, "q or k", "is too long");
-  require(a.length >= 0 && a.length <= keys[2], "length", "does not fit k");
+  require(std::equal(a.q.shape, a.q.shape + 4, a.out.shape), "out", "does not match q");
   const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
   attend(a, machine);
+}
+
+// The shape of [B, heads, T, D] as [B, T, heads x D].
+Tensor by_token(const Tensor& t) {
+  return {nullptr, t.dtype, {t.shape[0], t.shape[2], t.shape[1] * t.shape[3]}, {}};
+}
+
+// Where a block writes its keys or its values: the cache's tokens from `start` on.
+Tensor new_tokens(Tensor cache, int64_t start, int64_t count) {
+  require(0 <= start && start <= cache.shape[2] - count, "the cache", "has no room");
+  const int64_t size = cache.dtype == DType::kFloat32 ? 4 : 2;
+  cache.data = static_cast<char*>(cache.data) + start * cache.stride[2] * size;
+  cache.shape[2] = count;
+  return cache;
+}
+
+void py_run_block(py::handle x, py::handle block, py::handle rotary, py::handle k, py::handle v,
+                  int64_t start, py::handle scoring, py::handle out, int threads, bool winograd) {
+  Reader reader;
+  const Fields parts(block, "block", 9);
+  const Tensor input = reader.floats(x, "x", 3);
+  const py::none none;
+  DecoderBlock b{};
+  b.qkv = to_projection(reader, input, rotary, parts[0]);
+  for (const int part : {1, 2, 3}) add_segment(reader, parts[part], b.qkv);
+  b.attention = to_attention(reader, b.qkv.segments[0].out, k, v, scoring);
+  set_output(b.qkv.segments[1], new_tokens(b.attention.k, start, input.shape[1]));
+  set_output(b.qkv.segments[2], new_tokens(b.attention.v, start, input.shape[1]));
+
+  const auto is_like = [](const Segment& s, int64_t width) {
+    return s.out.shape[1] == 1 && s.out.shape[3] == width && s.first_row == 0;
+  };
+  b.out = to_projection(reader, by_token(b.attention.out), none, none);
+  const Segment& h = add_segment(reader, parts[4], b.out);
+  b.gate_up = to_projection(reader, by_token(h.out), none, parts[5]);
+  const Segment& gate = add_segment(reader, parts[6], b.gate_up);
+  const Segment& up = add_segment(reader, parts[7], b.gate_up);
+  b.down = to_projection(reader, by_token(up.out), none, none);
+  Segment& y = add_segment(reader, parts[8], b.down);
+  set_output(y, reader.output(out, 4));
+  require(is_like(h, input.shape[2]) && is_like(y, input.shape[2]) &&
+              by_token(gate.out).shape[2] == b.down.x.shape[2],
+          "the block", "has layers whose shapes do not fit together");
+
+  const Machine machine = to_machine(threads, winograd);
+  py::gil_scoped_release release;
+  run_block(b, machine);
 }
 
 using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
@@ -266,6 +178,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
+  module.def("run_block", &nf4fuse::py_run_block);
   using nf4fuse::Plan;
   pybind11::class_<Plan>(module, "Plan")
       .def(pybind11::init(&nf4fuse::py_plan))

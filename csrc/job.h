@@ -20,6 +20,7 @@ enum class Method {
   kTiled,     // stages/product_tiled.h
   kWinograd,  // the same, with half the multiplies
   kRagged,    // stages/product_ragged.h: K is no multiple of 32
+  kDense,     // stages/product_dense.h
 };
 
 struct Job {
@@ -36,7 +37,7 @@ struct Job {
   float* steps;      // per chunk: what one unit of its integer sum is worth
   int32_t* crosses;  // per chunk: Winograd's correction
   float* gains;      // per token: the power of two that was divided out of it
-  float* floats;     // kRagged only: [tokens, K]
+  float* floats;     // kRagged and kDense only: [tokens, K]
 };
 
 // One thread's unit of work: some tokens by some rows of one head. A head that rotates or
@@ -55,7 +56,7 @@ struct Scratch {
   float* partials;  // [item.tokens, kItemRows]
   float* scales;    // [kClasses, chunks]: some rows' scales, where they need decoding
   float* columns;   // [chunks, kItemRows]: a strip's scales, transposed
-  float* row;       // [max(K, 4 * tile_stride)]
+  float* row;       // [max(2 * K, rounded up to vectors, 4 * tile_stride)]
 };
 
 }  // namespace nf4fuse

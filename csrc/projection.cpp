@@ -29,7 +29,9 @@ Job plan(const Projection& projection, const Machine& machine) {
   job.chunk = chunk_of(projection.segments[0].weight);
   job.chunks = job.K / job.chunk;
   job.padded_chunks = round_up(job.chunks, kClasses);
-  if (job.K % job.chunk != 0) {
+  if (projection.segments[0].weight.dense.data) {
+    job.method = Method::kDense;
+  } else if (job.K % job.chunk != 0) {
     job.method = Method::kRagged;
   } else if (job.tokens <= kRowTokens) {
     job.method = Method::kRow;
@@ -67,7 +69,7 @@ class Scratches {
         scales_(partials_ + item_tokens * kItemRows),
         columns_(scales_ + kClasses * job.chunks),
         row_(columns_ + kItemRows * job.chunks),
-        size_(row_ + round_up(std::max(job.K, 4 * tile_stride_), 16)),
+        size_(row_ + std::max(2 * round_up(job.K, 16), 4 * tile_stride_)),
         buffer_(size_ * threads) {}
 
   Scratch operator[](int thread) const {
@@ -85,11 +87,11 @@ void launch(const Projection& projection, const Machine& machine) {
   const std::vector<Item> items = split_rows(projection);
   if (job.tokens == 0 || items.empty()) return;
 
-  const bool ragged = job.method == Method::kRagged;
-  const int64_t input_chunks = ragged ? 0 : job.tokens * job.padded_chunks;
+  const bool in_floats = job.method == Method::kRagged || job.method == Method::kDense;
+  const int64_t input_chunks = in_floats ? 0 : job.tokens * job.padded_chunks;
   const Buffer<int32_t> pairs(input_chunks * job.chunk / 2), crosses(input_chunks);
   const Buffer<float> steps(input_chunks), gains(job.tokens);
-  const Buffer<float> floats(ragged ? job.tokens * job.K : 0);
+  const Buffer<float> floats(in_floats ? job.tokens * job.K : 0);
   job.pairs = pairs.data();
   job.crosses = crosses.data();
   job.steps = steps.data();
@@ -126,11 +128,12 @@ void project(const Projection& projection, const Machine& machine) {
   const Segment* begin = projection.segments;
   const Segment* end = begin + projection.num_segments;
   const auto like_first = [&](const Segment& segment) {
-    return chunk_of(segment.weight) == chunk_of(begin->weight);
+    return chunk_of(segment.weight) == chunk_of(begin->weight) &&
+           !segment.weight.dense.data == !begin->weight.dense.data;
   };
   if (std::all_of(begin, end, like_first)) return launch(projection, machine);
 
-  // Blocks of 32 beside larger ones cannot share a converted input.
+  // Blocks of 32 beside larger ones, or beside floats, cannot share a converted input.
   Projection single = projection;
   single.num_segments = 1;
   for (const Segment* segment = begin; segment != end; segment++) {

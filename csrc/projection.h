@@ -1,5 +1,5 @@
 // out = rotary(norm(clip(x @ decode(W).T + bias + addend))), over one to three weight segments,
-// in one launch.
+// in one launch. x may first pass a norm, or meet a gate.
 //
 // Pointers and sizes, already checked by the caller.
 #pragma once
@@ -18,6 +18,7 @@ struct Weight {
   const uint8_t* scale_codes;
   const float* scale_table;
   float scale_offset;
+  Tensor dense;  // or, in place of all codes and scales, floats with contiguous rows
 };
 
 // Over a head: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias.
@@ -42,7 +43,9 @@ struct Segment {
 constexpr int kMaxSegments = 3;
 
 struct Projection {
-  Tensor x;  // [B, T, K]
+  Tensor x;     // [B, T, K]
+  Norm norm;    // an RMS norm of x, with only a weight of [K] and eps
+  Tensor gate;  // [B, T, K]: x is multiplied by silu(gate)
   Segment segments[kMaxSegments];
   int num_segments;
   Tensor cos, sin;  // [B, T, pairs]

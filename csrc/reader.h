@@ -38,7 +38,7 @@ class Name {
 // The memory of all that it has read stays alive as long as it does.
 class Reader {
  public:
-  Reader() { storages_.reserve(16); }
+  Reader() { storages_.reserve(32); }
 
   // Call once, with the class torch.Tensor.
   static void introduce(py::handle tensor_class) {
@@ -49,6 +49,10 @@ class Reader {
     while (exchange_ && exchange_->major != 1) exchange_ = exchange_->older;
     require(exchange_ && exchange_->describe, "this torch", "does not offer DLPack 1.x");
     tensor_class_ = reinterpret_cast<PyTypeObject*>(tensor_class.inc_ref().ptr());
+  }
+
+  static bool is_tensor(py::handle object) {
+    return tensor_class_ && PyObject_TypeCheck(object.ptr(), tensor_class_);
   }
 
   Tensor floats(py::handle tensor, const char* name, int ndim, bool or_bool = false) {
@@ -109,7 +113,7 @@ class Reader {
 
   Opened open(py::handle tensor, const char* name, int fewest, int most, bool is_input) {
     static const Name kIsNegated("is_neg"), kResolve("resolve_neg");
-    require(tensor_class_ && PyObject_TypeCheck(tensor.ptr(), tensor_class_), name, "is no tensor");
+    require(is_tensor(tensor), name, "is no tensor");
     py::object resolved;
     if (kIsNegated.call(tensor).ptr() == Py_True) {  // a flag that DLPack has no place for
       require(is_input, name, "is a negated view");

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..eager import without_autocast
 from ..nf4 import NF4Weight
-from ..projection import Rotary, Segment
+from ..projection import Prologue, Rotary, Segment
 from . import decode, product, scratch, target
 from .epilogue import Epilogue
+from .prologue import prepare
 from .segments import Layout
 from .tiles import SCRATCH, Tiles, choose, for_heads, options
 
@@ -19,8 +20,14 @@ _DEQUANTIZE_VALUES = 2048
 
 
 def project(
-    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    prologue: Prologue | None = None,
 ) -> None:
+    if prologue:
+        x = prepare(x, prologue)
     B, T, K = x.shape
     device = x.device
     gpu = target.current(device)

@@ -79,6 +79,13 @@ def backend(request, monkeypatch, triton_device):
     return Backend(request.param, triton_device if request.param == "triton" else "cpu")
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

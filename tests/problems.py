@@ -9,7 +9,7 @@ from nf4fuse import NF4Weight, alibi_slopes, attention, fused_qkv, linear
 from nf4fuse.autograd import project
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.ops.projection import describe_rotary, describe_segments, extend_epilogue
-from nf4fuse.projection import Norm
+from nf4fuse.projection import Norm, Prologue, whole_segment
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -69,6 +69,37 @@ class Linear(Problem):
         y = self.run(backend, device)
         assert y.dtype is self.dtype
         contract.assert_accurate(y, lambda dtype: contract.linear(x, weight, bias, dtype))
+
+
+@dataclass(frozen=True)
+class Prepared(Linear):
+    """Its input first passes a norm, or meets a gate."""
+
+    kind: str = "norm"
+
+    def inputs(self):
+        x, weight, _ = super().inputs()
+        if self.kind == "norm":
+            return x[None], weight, Prologue(torch.randn(2 * self.K).to(self.dtype)[::2], 0.1)
+        gate = 3 * torch.randn(1, self.K, self.tokens).to(self.dtype).mT
+        gate[..., :3] = torch.tensor([-100.0, 0.0, -0.0])
+        return x[None], weight, Prologue(gate=gate)
+
+    def run(self, backend, device="cpu", inputs=None):
+        x, weight, prologue = to(device, inputs or self.inputs())
+        return project(x, [whole_segment(weight, None)], None, backend, (), Prologue(*prologue))[0]
+
+    def check(self, backend, device="cpu"):
+        x, weight, (scale, eps, gate) = self.inputs()
+
+        def unfused(dtype):
+            if gate is None:
+                y = torch.rms_norm(x.to(dtype), (self.K,), None, eps) * scale.to(dtype)
+            else:
+                y = x.to(dtype) * torch.nn.functional.silu(gate.to(dtype))
+            return contract.linear(y, weight, None, dtype)
+
+        contract.assert_accurate(self.run(backend, device)[:, 0], unfused)
 
 
 @dataclass(frozen=True)
@@ -266,6 +297,8 @@ EVERY_KERNEL = {
     Linear(257, 35, _BF16, N=7): {"dequantize_kernel"},
     Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _NORM,
     Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _NORM,
+    Prepared(2, 2112, _BF16, N=16): _FEW | {"prepare_kernel"},
+    Prepared(2, 256, _FP16, N=16, kind="gate"): _FEW | {"prepare_kernel"},
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
     Attention(
         1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True

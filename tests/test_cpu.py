@@ -9,16 +9,10 @@ import torch
 
 import contract
 from nf4fuse import NF4Weight, attention, cpu, linear
+from nf4fuse.hf import direct
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.projection import Segment
 from problems import DTYPES, QKV, Attention, Linear, random_weight, run_qkv
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def fenced(tensor, at_end):
@@ -120,6 +114,9 @@ def test_nothing_is_read_out_of_bounds(cpu_kernels, nested, at_end):
             y = linear(fenced(x, at_end), weight, fenced(bias, at_end))
             assert torch.equal(y, linear(x, w, bias))
             assert torch.equal(cpu.dequantize(weight, torch.float32), w.dequantize())
+            dense = w.dequantize(torch.bfloat16)
+            y = direct.linear(x.view(1, -1, K), fenced(dense, at_end), None)
+            assert torch.equal(y, direct.linear(x.view(1, -1, K), dense, None))
 
 
 def test_output_rows_far_apart():

@@ -3,16 +3,16 @@
 import copy
 import functools
 import pickle
-from unittest import mock
 
 import pytest
 import torch
 
-from nf4fuse import FallbackWarning, cpu, patch, unpatch
+from nf4fuse import FallbackWarning, patch, unpatch
 from tiny import (
     ATTENTIONS,
     CLOSE,
     TOKENS,
+    counting,
     distance,
     logits,
     nf4,
@@ -21,6 +21,8 @@ from tiny import (
     stock,
     transformers,
 )
+
+FUSED = ["block", "qkv", "attention"] * 2 + ["head"]
 
 
 @pytest.fixture(scope="module")
@@ -34,17 +36,16 @@ def model(folder):
 
 
 def launches(model):
-    """How many segments each of our launches had, in one forward pass."""
-    with mock.patch.object(cpu, "project", wraps=cpu.project) as spy:
+    with counting() as calls:
         logits(model)
-    return [len(call.args[1]) for call in spy.call_args_list]
+    return calls
 
 
 def test_every_nf4_layer_runs_on_our_kernels(model, folder):
     other, expected = stock(folder), logits(model)
     report = patch(model, strict=True)
     assert (report.fused, len(report.linears), report.skipped) == (ATTENTIONS, 14, {})
-    assert launches(model) == [3, 1, 1, 1, 1] * 2
+    assert launches(model) == FUSED
     assert distance(logits(model), expected) < CLOSE
     assert patch(model) == report
     assert launches(other) == []
@@ -177,7 +178,7 @@ def test_the_hooks_of_accelerate_do_not_hide_the_patch(model, removed):
     if removed:
         hooks.remove_hook_from_module(model, recurse=True)
     patch(model, strict=True)
-    assert launches(model) == [3, 1, 1, 1, 1] * 2
+    assert launches(model) == FUSED
     unpatch(model)
     assert torch.equal(logits(model), expected)
 
@@ -205,7 +206,7 @@ def test_another_family_gets_our_linears_and_keeps_its_attention(tmp_path):
     model = stock(save_model(tmp_path, "olmo", intermediate_size=64, num_hidden_layers=1))
     expected = logits(model)
     assert patch(model).skipped == {ATTENTIONS[0]: "OlmoAttention is not supported"}
-    assert launches(model) == [1] * 7
+    assert launches(model) == ["linear"] * 7 + ["head"]
     assert distance(logits(model), expected) < CLOSE
 
 

@@ -66,9 +66,9 @@ def test_a_patched_model_has_the_logits_of_stock(outcome, name):
 
 
 def test_no_kernel_is_left_out():
-    from nf4fuse.kernels import attention, product, scratch
+    from nf4fuse.kernels import attention, product, prologue, scratch
 
-    modules = attention, product, scratch
+    modules = attention, product, prologue, scratch
     defined = {name for module in modules for name in vars(module) if "_kernel" in name}
     assert defined == set().union(*EVERY_KERNEL.values())
 

@@ -169,18 +169,30 @@ def padded_logits(model, cache=None, steps=(5, 2, 1)):
 
 @contextlib.contextmanager
 def counting(backend=cpu):
-    """Collects what the kernels are asked: "qkv", "linear" or "attention" for each launch."""
+    """Collects what the kernels are asked: "qkv", "linear", "attention" or "head".
+
+    A block in one call counts as a "block", and as its "qkv" and its "attention".
+    """
     calls, project, attend = [], backend.project, backend.attend
+    run_block = cpu.run_block
 
     def counted_project(x, segments, *rest):
-        calls.append("qkv" if len(segments) == 3 else "linear")
+        is_dense = isinstance(segments[0].weight, torch.Tensor)
+        calls.append("head" if is_dense else "qkv" if len(segments) == 3 else "linear")
         project(x, segments, *rest)
 
     def counted_attend(*arguments):
         calls.append("attention")
         attend(*arguments)
 
-    with mock.patch.multiple(backend, project=counted_project, attend=counted_attend):
+    def counted_block(*arguments):
+        calls.extend(["block", "qkv", "attention"])
+        return run_block(*arguments)
+
+    with (
+        mock.patch.multiple(backend, project=counted_project, attend=counted_attend),
+        mock.patch.object(cpu, "run_block", counted_block),
+    ):
         yield calls
 
 

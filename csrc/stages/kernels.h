@@ -3,6 +3,7 @@
 
 #include "stages/attention_block.h"
 #include "stages/epilogue.h"
+#include "stages/product_dense.h"
 #include "stages/product_ragged.h"
 #include "stages/product_row.h"
 #include "stages/product_tiled.h"
@@ -22,6 +23,8 @@ void product(const Job& job, const Item& item, const Scratch& scratch) {
       return product_tiled<Isa, Chunk, Isa::kHasWinograd>(job, item, scratch);
     case Method::kRagged:
       return product_ragged(job, item, scratch);
+    case Method::kDense:
+      return product_dense<Isa>(job, item, scratch);
   }
 }
 

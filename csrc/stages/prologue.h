@@ -6,6 +6,7 @@
 // taken on integers, so no result depends on how the compiler vectorises a loop.
 #pragma once
 
+#include "stages/input.h"
 #include "stages/weights.h"
 
 namespace nf4fuse {
@@ -100,15 +101,15 @@ void convert_for_tiles(const Job& job, int64_t token, const float* row) {
 
 template <class Isa>
 void convert(const Job& job, int64_t token, float* row) {
-  const Tensor& x = job.projection->x;
-  if (job.method == Method::kRagged) row = job.floats + token * job.K;
-  const int64_t T = x.shape[1];
-  read(x, token / T * x.stride[0] + token % T * x.stride[1], x.stride[2], job.K, row);
-  job.gains[token] = normalise(row, job.K);
+  float* buffer = row + (job.K + kClasses - 1) / kClasses * kClasses;
+  const bool in_floats = job.method == Method::kRagged || job.method == Method::kDense;
+  if (in_floats) row = job.floats + token * job.K;
+  read_input<Isa>(*job.projection, token, row, buffer);
+  job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
 
   if (job.method == Method::kRow) {
     (job.chunk == 64 ? convert_for_rows<Isa, 64> : convert_for_rows<Isa, 32>)(job, token, row);
-  } else if (job.method != Method::kRagged) {
+  } else if (!in_floats) {
     (job.chunk == 64 ? convert_for_tiles<Isa, 64> : convert_for_tiles<Isa, 32>)(job, token, row);
   }
 }

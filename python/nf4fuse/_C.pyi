@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from .nf4 import NF4Weight
-from .projection import Rotary, Segment
+from .projection import Block, Prologue, Rotary, Segment
 from .scoring import Scoring
 
 class Plan:
@@ -32,6 +32,7 @@ def project(
     segments: Sequence[Segment],
     rotary: Rotary | None,
     outs: Sequence[Tensor],
+    prologue: Prologue | None,
     threads: int,
     winograd: bool,
     /,
@@ -39,6 +40,19 @@ def project(
 def dequantize(weight: NF4Weight, out: Tensor, threads: int, /) -> None: ...
 def attend(
     q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, threads: int, /
+) -> None: ...
+def run_block(
+    x: Tensor,
+    block: Block,
+    rotary: Rotary,
+    k: Tensor,
+    v: Tensor,
+    start: int,
+    scoring: Scoring,
+    out: Tensor,
+    threads: int,
+    winograd: bool,
+    /,
 ) -> None: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...

@@ -11,7 +11,7 @@ from . import cpu, reference
 from .eager import is_traced
 from .errors import warn_of_reference
 from .nf4 import NF4Weight
-from .projection import Rotary, Segment
+from .projection import Prologue, Rotary, Segment
 from .scoring import Scoring
 
 
@@ -19,7 +19,12 @@ class Backend(Protocol):
     """A module with these functions. Outputs are strided, and have the input's dtype."""
 
     def project(
-        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+        self,
+        x: Tensor,
+        segments: Sequence[Segment],
+        rotary: Rotary | None,
+        outs: Sequence[Tensor],
+        prologue: Prologue | None = None,
     ) -> None:
         """Fills an output for each segment from x: [B, T, K]."""
 

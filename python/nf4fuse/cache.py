@@ -18,7 +18,7 @@ from .errors import (
     integer,
     positive_int,
 )
-from .projection import Rotary, Segment
+from .projection import Prologue, Rotary, Segment
 
 Shape = tuple[int, int, int, int]  # [B, kv_heads, tokens, D]
 
@@ -45,6 +45,7 @@ def project_through(
     segments: Sequence[Segment],
     rotary: Rotary | None,
     backend: str | None,
+    prologue: Prologue | None = None,
 ) -> tuple[Tensor, Cached]:
     """The queries of x, and the keys and values of all tokens so far."""
     places: Sequence[Tensor] = ()
@@ -52,7 +53,7 @@ def project_through(
         places = cache._reserve(
             (x.shape[0], segments[1].heads, x.shape[1], segments[1].head_dim), x
         )
-    q, k, v = project(x, segments, rotary, backend, places)
+    q, k, v = project(x, segments, rotary, backend, places, prologue)
     if cache is None:
         return q, Cached(k, v)
     return q, cache._advance(x.shape[1]) if places else cache._append(k, v)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _C
 from .nf4 import NF4Weight
-from .projection import Rotary, Segment
+from .projection import Block, Prologue, Rotary, Segment
 from .scoring import Scoring, checked_length
 
 _C.introduce(Tensor)
@@ -17,12 +17,16 @@ instruction_set = _C.instruction_set  # the best, or the one that NF4FUSE_ISA na
 
 
 def project(
-    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    prologue: Prologue | None = None,
 ) -> None:
-    """A segment of one head may also have an output of [B, T, head_dim]."""
+    """A segment of one head may also have an output of [B, T, head_dim], or a float weight."""
     # Params4bit's __torch_function__ would cost more than a small product does.
     with torch._C.DisableTorchFunctionSubclass():
-        _C.project(x, segments, rotary, outs, torch.get_num_threads(), WINOGRAD)
+        _C.project(x, segments, rotary, outs, prologue, torch.get_num_threads(), WINOGRAD)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
@@ -35,3 +39,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
     if type(scoring.length) is not int:
         scoring = scoring._replace(length=checked_length(scoring.length, k.shape[2]))
     _C.attend(q, k, v, scoring, out, torch.get_num_threads())
+
+
+def run_block(
+    x: Tensor, block: Block, rotary: Rotary, k: Tensor, v: Tensor, start: int, scoring: Scoring
+) -> Tensor:
+    """The block's output. Its keys and values go into k and v, from token `start` on."""
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    with torch._C.DisableTorchFunctionSubclass():
+        _C.run_block(x, block, rotary, k, v, start, scoring, out, torch.get_num_threads(), WINOGRAD)
+    return out

@@ -1,6 +1,6 @@
 """The projection's arguments, already validated.
 
-out = rotary(norm(clip(x @ decode(W).T + bias + addend)))
+out = rotary(norm(clip(prologue(x) @ decode(W).T + bias + addend)))
 """
 
 from collections.abc import Sequence
@@ -50,10 +50,37 @@ class Segment(NamedTuple):
         return (starts[:, None] + torch.arange(self.run * self.head_dim, device=device)).view(-1)
 
 
+class Prologue(NamedTuple):
+    """x becomes rms_norm(x) * weight, or x * silu(gate). Each factor is rounded to x's dtype."""
+
+    weight: Tensor | None = None  # [K]
+    eps: float = 0.0
+    gate: Tensor | None = None  # of x's shape
+
+
 class Rotary(NamedTuple):
     cos: Tensor  # [B or 1, T, pairs]
     sin: Tensor
     interleaved: bool  # pair j is (2j, 2j + 1); otherwise (j, j + pairs)
+
+
+class Block(NamedTuple):
+    """A Llama-like decoder block. `out` and `down` get their residuals from whoever runs it."""
+
+    first_norm: Prologue
+    q: Segment
+    k: Segment
+    v: Segment
+    out: Segment
+    second_norm: Prologue
+    gate: Segment
+    up: Segment
+    down: Segment
+
+
+def whole_segment(weight: NF4Weight, bias: Tensor | None) -> Segment:
+    """A plain linear layer."""
+    return Segment(weight, bias, 1, weight.shape[0], 0, 1, 0, False)
 
 
 def qkv_segments(

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import reference
 from ..compiled import Deferred
 from ..eager import active_transform, is_traced, learns, without_autocast
-from ..projection import Rotary, Segment, new_outputs
+from ..projection import Prologue, Rotary, Segment, new_outputs
 from ..reference.projection import finish, rotate
 from .choice import Chosen, choose
 
@@ -20,14 +20,18 @@ def project(
     rotary: Rotary | None,
     backend_name: str | None,
     last_outs: Sequence[Tensor] = (),
+    prologue: Prologue | None = None,
 ) -> Sequence[Tensor]:
-    """The last segments go to `last_outs`, such as a cache. That needs `can_write_in_place`."""
+    """The last segments go to `last_outs`, such as a cache. That needs `can_write_in_place`.
+
+    A prologue needs gradients to be off, and no tracing.
+    """
     unsupported = active_transform()
     if rotary and learns(rotary[:2]):
         unsupported = "a gradient for cos and sin"
     backend = choose(backend_name, x, unsupported)
     if unsupported or not learns(_inputs(x, segments)):
-        return _forward(backend, x, segments, rotary, last_outs)
+        return _forward(backend, x, segments, rotary, last_outs, prologue)
 
     # Segments of one weight share a bias, which torch.compile wants listed once.
     biases = [
@@ -64,13 +68,14 @@ def _forward(
     segments: Sequence[Segment],
     rotary: Rotary | None,
     last_outs: Sequence[Tensor] = (),
+    prologue: Prologue | None = None,
 ) -> list[Tensor]:
     if isinstance(backend, Deferred):
         return backend.project(x, segments, rotary)
     outs = new_outputs(x, [s[2:4] for s in segments[: len(segments) - len(last_outs)]])
     outs += last_outs
     if x.numel() or backend is reference:
-        backend.project(x, segments, rotary, outs)
+        backend.project(x, segments, rotary, outs, prologue)
     return outs
 
 

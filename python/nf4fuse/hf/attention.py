@@ -16,13 +16,14 @@ from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.attention import describe_scoring
 from ..ops.projection import beside, describe_rotary, describe_segments, extend_epilogue
-from ..projection import Rotary, qkv_segments
+from ..projection import Prologue, Rotary, qkv_segments
 from ..reference import attention as reference
 from ..scoring import Scoring
 from . import children, direct
 from .caches import ModelCache
 from .children import cast
 from .families import Arguments, Family
+from .plain import has_live_hook
 
 _OWN = ("hidden_states", "position_embeddings", "attention_mask")
 
@@ -43,27 +44,40 @@ def why_stock(module: Any, family: Family) -> str | None:
 def forward(
     module: Any, family: Family, arguments: Arguments, cache: Any
 ) -> tuple[Tensor, Tensor | None]:
+    heads, weights = heads_of(module, family, arguments, cache, None)
+    out = module._modules[family.out](heads)
+    return family.after(module, arguments, out) if family.after else out, weights
+
+
+def heads_of(
+    module: Any, family: Family, arguments: Arguments, cache: Any, prologue: Prologue | None
+) -> tuple[Tensor, Tensor | None]:
+    """The input of the output projection, and any attention weights."""
     hidden = arguments["hidden_states"]
     # What stock hands on to its attention function, after a paged cache has edited it.
     keywords = {name: value for name, value in arguments.items() if name not in _OWN}
     if cache is not None:
         cache = ModelCache(cache, module.layer_idx, hidden.dtype, keywords)
     is_direct = backends.is_direct(hidden)
-    q, k, v = _project(module, family, arguments, cache, is_direct)
+    q, k, v = _project(module, family, arguments, cache, is_direct, prologue)
 
-    function, eager = _attention_function(module, family)
-    if _is_ours(module, family, function, eager, arguments, (q, k, v)):
+    function, eager = function_of(module, family)
+    if is_ours(module, family, function, eager, arguments, (q, k, v)):
         heads, weights = _attend(module, family, arguments, q, k, v, eager, is_direct)
     else:
         heads, weights = _delegate(
             module, family, function, keywords, q, k, v, arguments.get("attention_mask")
         )
-    out = module._modules[family.out](heads.flatten(2))
-    return family.after(module, arguments, out) if family.after else out, weights
+    return heads.flatten(2), weights
 
 
 def _project(
-    module: Any, family: Family, arguments: Arguments, cache: ModelCache | None, is_direct: bool
+    module: Any,
+    family: Family,
+    arguments: Arguments,
+    cache: ModelCache | None,
+    is_direct: bool,
+    prologue: Prologue | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     hidden, found = arguments["hidden_states"], module._modules
     read = direct.borrow if is_direct else NF4Weight.from_bitsandbytes
@@ -74,7 +88,7 @@ def _project(
         biases.append(direct.bias_of(layer))
         addends.append(addend)
     x = children.for_compute(hidden, layer)
-    H, G, D = _heads(module, family, weights)
+    H, G, D = count_heads(module, family, weights)
 
     tables, rotary = family.tables(module, arguments), None
     rotates = tables is not None
@@ -99,13 +113,13 @@ def _project(
             for i, segment in enumerate(segments)
         ]
 
-    q, (k, v, _) = project_through(cache, x, segments, rotary, None)
+    q, (k, v, _) = project_through(cache, x, segments, rotary, None, prologue)
     if x is hidden:
         return q, k, v
     return q.to(hidden.dtype), k.to(hidden.dtype), v.to(hidden.dtype)
 
 
-def _heads(module: Any, family: Family, weights: list[NF4Weight]) -> tuple[int, int, int]:
+def count_heads(module: Any, family: Family, weights: list[NF4Weight]) -> tuple[int, int, int]:
     """How many query heads and kv heads there are, and their size."""
     D = getattr(module, family.head_dim)
     if len(weights) == 3:
@@ -115,7 +129,7 @@ def _heads(module: Any, family: Family, weights: list[NF4Weight]) -> tuple[int, 
     return G * group, G, D
 
 
-def _attention_function(module: Any, family: Family) -> tuple[Any, bool]:
+def function_of(module: Any, family: Family) -> tuple[Any, bool]:
     """The one that stock would call, and whether that is its own eager code."""
     if family.keywords is None:
         return None, True
@@ -126,7 +140,7 @@ def _attention_function(module: Any, family: Family) -> tuple[Any, bool]:
     return function, eager.__module__ == module.home.__name__
 
 
-def _is_ours(
+def is_ours(
     module: Any,
     family: Family,
     function: Any,
@@ -150,6 +164,29 @@ def _is_ours(
     return arguments.get("position_bias") is None
 
 
+def scoring_of(
+    module: Any, family: Family, arguments: Arguments, queries: int, keys: int, eager: bool
+) -> Scoring:
+    """Not yet validated."""
+    mask, causal, length, softcap = arguments.get("attention_mask"), False, keys, None
+    if mask is None:
+        if not eager and queries > 1:
+            asked = arguments.get("is_causal")
+            causal = bool(module.is_causal if asked is None else asked)
+            length = queries if causal else length  # a static cache has more keys than that
+    elif family.mask_hides:
+        mask = ~mask
+    elif eager and mask.dtype not in FLOAT_DTYPES:  # it is added, whatever it is
+        mask = mask.float()
+    if eager and family.softcap:  # the sdpa of older transformers drops it
+        softcap = getattr(module, family.softcap)
+    bias = family.bias(module, arguments, keys) if family.bias else None
+    # The last padding token predicts the first real one, so a loss can tell.
+    averages = mask is not None and (eager or mask.is_floating_point())
+    scale = getattr(module, family.scale)
+    return Scoring(scale, length, causal, mask, bias, None, None, softcap, averages)
+
+
 def _attend(
     module: Any,
     family: Family,
@@ -161,52 +198,34 @@ def _attend(
     is_direct: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """[B, T, heads, D], and the weights if the stock module's would be looked at."""
-    mask, causal, length, softcap = arguments.get("attention_mask"), False, k.shape[2], None
-    if mask is None:
-        if not eager and q.shape[2] > 1:
-            asked = arguments.get("is_causal")
-            causal = bool(module.is_causal if asked is None else asked)
-            length = q.shape[2] if causal else length  # a static cache has more keys than that
-    elif family.mask_hides:
-        mask = ~mask
-    elif eager and mask.dtype not in FLOAT_DTYPES:  # it is added, whatever it is
-        mask = mask.float()
-    if eager and family.softcap:  # the sdpa of older transformers drops it
-        softcap = getattr(module, family.softcap)
-    bias = family.bias(module, arguments, k.shape[2]) if family.bias else None
-
+    scale, length, causal, mask, bias, _, _, softcap, averages = scoring = scoring_of(
+        module, family, arguments, q.shape[2], k.shape[2], eager
+    )
     dtype, device = q.dtype, "cpu" if is_direct else q.device.type
     if dtype is torch.float64:
         q, k, v, bias = q.float(), k.float(), v.float(), None if bias is None else bias.float()
     elif torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    scale = getattr(module, family.scale)
-    if is_direct and mask is None and bias is None:
-        scoring = Scoring(scale, length, causal, softcap=softcap)
-    else:
+    if not is_direct or mask is not None or bias is not None:
         scoring = describe_scoring(q, k, v, mask, bias, causal, None, None, softcap, scale, length)
-    if mask is not None and (eager or mask.is_floating_point()):
-        # The last padding token predicts the first real one, so a loss can tell.
-        scoring = scoring._replace(averages=True)
+        scoring = scoring._replace(averages=averages)
 
     weights = None
-    if eager and _wants_weights(module, arguments):
+    if eager and wants_weights(module, arguments):
         weights = cast(reference.weights(q, k, scoring), dtype)
         if weights.requires_grad:  # then they must lie on the output's path
             return cast(reference.weigh(weights.float(), v), dtype).transpose(1, 2), weights
     return cast(attend(q, k, v, scoring, None), dtype).transpose(1, 2), weights
 
 
-def _wants_weights(module: Any, arguments: Arguments) -> bool:
-    """A hook may look at them, but for the idle ones that transformers leaves behind."""
+def wants_weights(module: Any, arguments: Arguments) -> bool:
     config = vars(module).get("config")
     if arguments.get("output_attentions", config is not None and config.output_attentions):
         return True
     if hasattr(arguments.get("position_bias"), "_nf4fuse_output_attentions"):
         return True
-    names = [getattr(hook, "__name__", None) for hook in module._forward_hooks.values()]
-    return any(name != "output_capturing_hook" for name in names)
+    return has_live_hook(module)  # which may look at them
 
 
 def _delegate(

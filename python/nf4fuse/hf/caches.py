@@ -33,12 +33,20 @@ class ModelCache:
         self.cache, self.index, self.dtype, self.keywords = cache, index, dtype, keywords
 
     def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
+        if (start := self.make_room(shape, like)) is None:
+            return ()
+        return [
+            tensor.narrow(2, start, shape[2]) for tensor in (self.cached.keys, self.cached.values)
+        ]
+
+    def make_room(self, shape: Shape, like: Tensor) -> int | None:
+        """Where in `cached` the new tokens go, or None if they must be appended."""
         layer = self.layer = self._plain_layer()
         if layer is None or like.dtype is not self.dtype or learns((layer.keys, layer.values)):
-            return ()
+            return None
         static = type(layer) is cache_utils.StaticLayer
         if static and not like.is_cpu:  # its length is on the GPU, and reading it would stall that
-            return ()
+            return None
         if not layer.is_initialized:
             empty = like.new_empty((*shape[:2], 0, shape[3]))
             layer.lazy_initialization(empty, empty)
@@ -46,7 +54,7 @@ class ModelCache:
         if static or not (_has_room(keys, shape, like) and _has_room(values, shape, like)):
             if static or start:
                 if keys.dtype is not like.dtype or keys.shape[0] != shape[0]:
-                    return ()  # transformers promotes or broadcasts, or else says why not
+                    return None  # transformers promotes or broadcasts, or else says why not
                 check_fit(keys, values, shape, like)
             if static:
                 check_room(start, T, layer.max_cache_len)
@@ -57,7 +65,7 @@ class ModelCache:
             keys = keys.as_strided(size, keys.stride()).detach()
             values = values.as_strided(size, values.stride()).detach()
         self.cached = Cached(keys, values)
-        return keys.narrow(2, start, T), values.narrow(2, start, T)
+        return start
 
     def _advance(self, tokens: int) -> Cached:
         layer, (keys, values, _) = self.layer, self.cached

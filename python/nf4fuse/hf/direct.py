@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import bnb, cpu
 from ..nf4 import NestedScales, NF4Weight
-from ..projection import Segment
+from ..projection import whole_segment
 
 
 def borrow(layer: Any) -> NF4Weight:
@@ -25,11 +25,11 @@ def borrow(layer: Any) -> NF4Weight:
     return weight
 
 
-def linear(x: Tensor, layer: Any) -> Tensor:
-    weight = borrow(layer)
+def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    """The weight is a borrowed one, or a float tensor."""
     (B, T, _), N = x.shape, weight.shape[0]
     out = x.new_empty_strided((B, T, N), (T * N, N, 1))
-    cpu.project(x, (Segment(weight, bias_of(layer), 1, N, 0, 1, 0, False),), None, (out,))
+    cpu.project(x, (whole_segment(weight, bias),), None, (out,))
     return out
 
 

@@ -14,15 +14,15 @@ from typing import Any, ClassVar
 
 import torch
 from bitsandbytes.nn import Linear4bit, LinearNF4
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backends import is_direct
 from ..errors import FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, linear
-from . import attention, direct
+from . import attention, block, block_parts, direct
 from .children import cast, for_compute
-from .families import FAMILIES, Family
+from .families import BLOCK_PARAMETERS, BLOCKS, FAMILIES, Arguments, BlockFamily, Family
 from .plain import why_not_nf4
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -64,7 +64,7 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
             return stock
         inputs = for_compute(x, self)
         if inputs.ndim == 3 and is_direct(inputs):
-            y = direct.linear(inputs, self)
+            y = direct.linear(inputs, direct.borrow(self), direct.bias_of(self))
         else:
             y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))
         return cast(y, x.dtype)
@@ -87,19 +87,61 @@ class FusedFamily(Fused):
             return "this version of transformers computes it differently; use 5.25 to 5.27"
         return attention.why_stock(module, cls.family)
 
+    def _forward(self, arguments: Arguments, cache: Any) -> Any:
+        if self._stays_stock():
+            return None
+        return attention.forward(self, self.family, arguments, cache)
+
+
+class FusedBlock(Fused):
+    """With a family's decoder block as the second base.
+
+    Where it cannot fuse, the stock forward calls its children, which still run on our kernels.
+    """
+
+    family: ClassVar[BlockFamily]
+    kinds: ClassVar[block_parts.Kinds]
+
+    def parts(self, dtype: torch.dtype | None) -> block_parts.Parts | None:
+        return block_parts.find(self, self.family, self.kinds, dtype)
+
+    def _forward(self, arguments: Arguments, cache: Any) -> Any:
+        x = arguments["hidden_states"]
+        if not block.may_fuse(x) or not (parts := self.parts(x.dtype)):
+            return None
+        if attention.wants_weights(parts.attention, arguments):
+            return None
+        return block.forward(parts, arguments, cache)
+
+
+class FusedHead(Fused, nn.Linear):
+    """A dense output head. On a GPU, and with gradients, it is torch's."""
+
+    stock_class = nn.Linear
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self._parameters.get("weight")
+        if type(weight) is nn.Parameter and is_direct(input) and block.may_fuse(input):
+            fits = weight.is_cpu and weight.dtype is input.dtype and weight.is_contiguous()
+            if fits and weight.numel():
+                return direct.linear(input, weight, direct.bias_of(self))
+        return super().forward(input)
+
 
 def _forward_like(stock_forward: Any, names: list[str]) -> Any:
-    """A forward with the signature of the stock one, whose parameters have these names."""
+    """A forward with the signature of the stock one, whose parameters have these names.
+
+    It calls `_forward`, which gives None to leave the call to the stock one.
+    """
     cache_name = next((name for name in names if name in _CACHE_NAMES), "cache")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._stays_stock():
-            return self.stock_class.forward(self, *args, **kwargs)
-        arguments = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
+        arguments = dict(zip(names, args, strict=False), **kwargs)
         cache = arguments.pop(cache_name, None)
         if cache is None and cache_name == "cache":  # transformers takes its older name too
             cache = arguments.pop("past_key_values", None)
-        return attention.forward(self, self.family, arguments, cache)
+        out = self._forward(arguments, cache)
+        return self.stock_class.forward(self, *args, **kwargs) if out is None else out
 
     forward.__qualname__ = stock_forward.__qualname__
     forward.__signature__ = inspect.signature(stock_forward)  # type: ignore[attr-defined]
@@ -130,19 +172,30 @@ def fused_class(stock: type) -> Any:
         return FusedLinear4bit if stock is Linear4bit else FusedLinearNF4
     folder = stock.__module__.rpartition(".modeling_")[2]
     key, members = (folder, stock.__name__), {"__module__": __name__, "stock_class": stock}
-    if stock.__module__ != _home(folder) or key not in (*FAMILIES, _MPT_BLOCK):
+    if stock.__module__ != _home(folder) or key not in (*FAMILIES, *BLOCKS, _MPT_BLOCK):
         return None
     if key == _MPT_BLOCK:
         return type(f"Fused{stock.__name__}", (_MptBlock, stock), members)
     stock_forward = vars(stock)["forward"]
     _, *names, _ = inspect.signature(stock_forward).parameters  # self and **kwargs
     parameters = " ".join("cache" if name in _CACHE_NAMES else name for name in names)
-    members |= {"family": FAMILIES[key], "known_code": parameters == FAMILIES[key].parameters}
-    members |= {
-        "home": sys.modules[stock.__module__],
-        "forward": _forward_like(stock_forward, names),
-    }
-    return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
+    home = sys.modules[stock.__module__]
+    members |= {"home": home, "forward": _forward_like(stock_forward, names)}
+    if key in FAMILIES:
+        members |= {"family": FAMILIES[key], "known_code": parameters == FAMILIES[key].parameters}
+        return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
+    if parameters != BLOCK_PARAMETERS:
+        return None
+    members |= {"family": BLOCKS[key], "kinds": _kinds(home, stock)}
+    return type(f"Fused{stock.__name__}", (FusedBlock, stock), members)
+
+
+def _kinds(home: ModuleType, stock: type) -> block_parts.Kinds:
+    """Libraries such as Liger rebind these names, and their classes may compute something else."""
+    prefix = stock.__name__.removesuffix("DecoderLayer")
+    found = [getattr(home, prefix + part, None) for part in ("Attention", "MLP", "RMSNorm")]
+    own, mlp, norm = (k if getattr(k, "__module__", "") == home.__name__ else None for k in found)
+    return block_parts.Kinds(own and fused_class(own), mlp, norm, (FusedLinear4bit, FusedLinearNF4))
 
 
 def stock_class(kind: type) -> type:
@@ -153,7 +206,7 @@ def stock_class(kind: type) -> type:
 
 def __getattr__(name: str) -> Any:
     """pickle looks a class up by its name."""
-    for folder, stock in (*FAMILIES, _MPT_BLOCK):
+    for folder, stock in (*FAMILIES, *BLOCKS, _MPT_BLOCK):
         if name == f"Fused{stock}":
             return fused_class(getattr(importlib.import_module(_home(folder)), stock))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -24,6 +24,7 @@ class Report:
     fused: list[str] = field(default_factory=list)  # attention modules
     linears: list[str] = field(default_factory=list)  # NF4 layers that our kernels compute
     skipped: dict[str, str] = field(default_factory=dict)  # what runs stock code, and why
+    blocks: list[str] = field(default_factory=list)  # decoder blocks that are fused as a whole
 
     def __str__(self) -> str:
         text = f"{len(self.fused)} attention modules fused, {len(self.linears)} NF4 layers patched"
@@ -40,7 +41,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
         strict: if anything would be skipped, raise ValueError and change nothing.
     """
     _check_model(model)
-    from .modules import fused_class
+    from .modules import FusedBlock, FusedHead, fused_class
 
     report = _survey(model)
     if not report.linears:
@@ -65,6 +66,12 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
         if (fused := fused_class(kind)) and class_forward_runs(module):
             _set_class(module, fused)
             state["_nf4fuse_skipped"] = report.skipped.get(name)
+    for name, module in model.named_modules():
+        head = module._modules.get("lm_head") or module._modules.get("embed_out")
+        if type(head) is nn.Linear and class_forward_runs(head):
+            _set_class(head, FusedHead)
+        if isinstance(module, FusedBlock) and module.parts(None):
+            report.blocks.append(name)
     return report
 
 

@@ -16,10 +16,16 @@ def why_not_nf4(module: nn.Module) -> str | None:
     return f"is not NF4: {bnb.why_unreadable(module) or 'its weight is no parameter'}"
 
 
-def why_watched(module: nn.Module) -> str | None:
+def has_live_hook(module: nn.Module) -> bool:
+    """transformers leaves forward hooks behind, which are idle unless a call asks for outputs."""
+    hooks = module._forward_hooks.values()
+    return any([getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks])
+
+
+def why_watched(module: nn.Module, ignore_idle: bool = False) -> str | None:
     """None if calling the module would run its class's forward, and nothing else that matters."""
     if (
-        module._forward_hooks
+        (module._forward_hooks and (not ignore_idle or has_live_hook(module)))
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

@@ -10,7 +10,7 @@ from ..autograd import project
 from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
 from ..nf4 import NF4Weight
 from ..positions import rotary_width
-from ..projection import Norm, Rotary, Segment, qkv_segments
+from ..projection import Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
@@ -33,7 +33,7 @@ def linear(
         raise ValueError("x must have shape [..., in_features], got ()")
     _check_projection(x, weight, bias, "")
     N, K = weight.shape
-    segment = Segment(weight, bias, 1, N, 0, 1, 0, False)
+    segment = whole_segment(weight, bias)
     (out,) = project(x if x.ndim == 3 else x.reshape(1, -1, K), [segment], None, backend)
     return out.view(*x.shape[:-1], N)
 
@@ -115,6 +115,20 @@ def extend_epilogue(
         _check_operand("a norm's bias", norm.bias, (segment.head_dim,), x)
     clip = None if clip is None else real("clip", clip, positive=True)
     return segment._replace(addend=addend, clip=clip, norm=norm)
+
+
+def describe_linear(
+    x: Tensor, weight: NF4Weight, bias: Tensor | None, residual: Tensor | None
+) -> Segment:
+    _check_projection(x, weight, bias, "")
+    _check_operand("the residual", residual, (*x.shape[:2], weight.shape[0]), x)
+    return whole_segment(weight, bias)._replace(addend=residual)
+
+
+def describe_prologue(x: Tensor, prologue: Prologue) -> Prologue:
+    _check_operand("a norm's weight", prologue.weight, (x.shape[2],), x)
+    _check_operand("the gate", prologue.gate, tuple(x.shape), x)
+    return prologue
 
 
 def beside(x: Tensor, operand: _Operand) -> _Operand:

@@ -7,12 +7,18 @@ from torch import Tensor
 
 from ..eager import without_autocast
 from ..nf4 import NF4Weight
-from ..projection import Norm, Rotary, Segment
+from ..projection import Norm, Prologue, Rotary, Segment
 
 
 def project(
-    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+    x: Tensor,
+    segments: Sequence[Segment],
+    rotary: Rotary | None,
+    outs: Sequence[Tensor],
+    prologue: Prologue | None = None,
 ) -> None:
+    if prologue:
+        x = prepare(x, prologue)
     for segment, out in zip(segments, outs, strict=True):
         rows = segment.rows()
         with without_autocast(x.device):
@@ -20,6 +26,16 @@ def project(
         if segment.bias is not None:
             y = y + segment.bias[rows]
         out.copy_(finish(_by_head(y.to(x.dtype), segment), segment, rotary))
+
+
+def prepare(x: Tensor, prologue: Prologue) -> Tensor:
+    if prologue.weight is not None:
+        y = x.float()
+        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + prologue.eps)
+        x = (y.to(x.dtype).float() * prologue.weight).to(x.dtype)
+    if prologue.gate is not None:
+        x = x * torch.nn.functional.silu(prologue.gate.float()).to(x.dtype)
+    return x
 
 
 def finish(y: Tensor, segment: Segment, rotary: Rotary | None) -> Tensor:

@@ -1,0 +1,87 @@
+// The product with a float weight, read in its stored dtype. All arithmetic is in float32.
+//
+// Column k joins partial sum k % kClasses, and `fold` adds those. So here too a row's bits depend
+// on neither the instruction set nor the other tokens.
+#pragma once
+
+#include "stages/numbers.h"
+
+namespace nf4fuse {
+namespace {
+
+constexpr int kDenseRows = 2;  // of the register tile. More streams would slow one token down.
+
+// `second` is the first row again where there is only one.
+template <class Isa, class Format, int Tokens>
+NF4FUSE_INLINE void multiply_dense(Format format, const typename Format::Stored* first,
+                                   const typename Format::Stored* second, const float* x, int64_t K,
+                                   bool is_cold, float* out, int64_t out_stride) {
+  constexpr int kLanes = Isa::kLanes, kVectors = kClasses / kLanes;
+  const typename Format::Stored* rows[kDenseRows] = {first, second};
+  const int64_t whole = K - K % kClasses, ahead = greatest<int64_t>(4096, 2 * K * sizeof(*first));
+  typename Isa::Float sums[Tokens][kDenseRows][kVectors] = {};
+  for (int64_t k = 0; k < whole; k += kClasses) {
+    if (is_cold) prefetch(first + 2 * k, ahead);  // the rows that follow, as one stream
+    if (is_cold && sizeof(*first) == 4) prefetch(first + 2 * k + kClasses, ahead);
+    NF4FUSE_UNROLL for (int v = 0; v < kVectors; v++) {
+      typename Isa::Float w[kDenseRows];
+      NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+        w[r] = Isa::pin(Isa::widen(format, rows[r] + k + v * kLanes));
+      }
+      NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
+        const auto input = Isa::pin(Isa::load(x + t * K + k + v * kLanes));
+        NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+          sums[t][r][v] = Isa::fma(w[r], input, sums[t][r][v]);
+        }
+      }
+    }
+  }
+  NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
+    NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+      alignas(64) float classes[kClasses];
+      NF4FUSE_UNROLL for (int v = 0; v < kVectors; v++) {
+        Isa::store(classes + v * kLanes, sums[t][r][v]);
+      }
+      out[t * out_stride + r] = fold(classes, [](auto a, auto b) { return a + b; });
+    }
+  }
+  for (int64_t k = whole; k < K; k++) {
+    for (int t = 0; t < Tokens; t++) {
+      for (int r = 0; r < kDenseRows; r++) {
+        out[t * out_stride + r] += format.widen(rows[r][k]) * x[t * K + k];
+      }
+    }
+  }
+}
+
+// Some tokens, which stay in L1, by all of the item's rows.
+template <class Isa, class Format, int Tokens = Isa::kFloatRows>
+void multiply_tokens(const Job& job, const Item& item, int64_t token, const Scratch& scratch) {
+  if constexpr (Tokens > 1) {
+    if (item.tokens - token < Tokens) {
+      return multiply_tokens<Isa, Format, Tokens - 1>(job, item, token, scratch);
+    }
+  }
+  const Tensor& weight = item.segment->weight.dense;
+  const int64_t stride = weight.stride[0];
+  const auto* rows = static_cast<const typename Format::Stored*>(weight.data);
+  rows += item.first_row * stride;
+  const float* x = job.floats + (item.first_token + token) * job.K;
+  for (int64_t r = 0; r < item.rows; r += kDenseRows) {
+    multiply_dense<Isa, Format, Tokens>(
+        Format{}, rows + r * stride, rows + least(r + 1, item.rows - 1) * stride, x, job.K,
+        token == 0, scratch.tile + token * scratch.tile_stride + r, scratch.tile_stride);
+  }
+}
+
+template <class Isa>
+void product_dense(const Job& job, const Item& item, const Scratch& scratch) {
+  with_format(item.segment->weight.dense.dtype, [&](auto format) {
+    for (int64_t token = 0; token < item.tokens; token += Isa::kFloatRows) {
+      multiply_tokens<Isa, decltype(format)>(job, item, token, scratch);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace nf4fuse

@@ -1,0 +1,169 @@
+"""Decoder blocks as a whole, and the dense output head."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import nf4fuse
+import tiny
+from nf4fuse import patch, unpatch
+from nf4fuse.hf import block
+from problems import DTYPES
+from tiny import CLOSE, MASK, TOKENS, counting, distance, logits, padded_logits, transformers
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
+BLOCKS = ["model.layers.0", "model.layers.1"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_call_has_the_bits_of_five_and_the_logits_of_stock(
+    stock_and_patched, monkeypatch, name, dtype
+):
+    (theirs, ours), exact = stock_and_patched(name, dtype=dtype), stock_and_patched(name)[0]
+    assert patch(ours).blocks == BLOCKS
+    with counting() as calls:
+        fused = padded_logits(ours, transformers.DynamicCache())
+    assert calls == (["block", "qkv", "attention"] * 2 + ["head"]) * 3
+    expected = padded_logits(exact)
+    assert distance(fused, expected) < CLOSE + 2 * distance(padded_logits(theirs), expected)
+
+    monkeypatch.setattr(block, "_in_one_call", lambda *_: None)
+    with counting() as calls:
+        assert torch.equal(padded_logits(ours, transformers.DynamicCache()), fused)
+    assert calls == (["qkv", "attention", "linear", "linear", "linear"] * 2 + ["head"]) * 3
+
+
+def test_biases_nested_scales_and_odd_sizes(tmp_path):
+    sizes = {"hidden_size": 40, "intermediate_size": 50, "head_dim": 6, "vocab_size": 97}
+    folder = tiny.save_llama(tmp_path, attention_bias=True, mlp_bias=True, **sizes)
+    model = tiny.stock(folder, tiny.nf4(bnb_4bit_use_double_quant=True))
+    expected = padded_logits(model)
+    assert patch(model).blocks == BLOCKS
+    assert distance(padded_logits(model), expected) < CLOSE
+
+
+def _double(_module, _inputs, output):
+    return 2 * output
+
+
+CHANGES = {
+    "hook on a norm": lambda b: b.input_layernorm.register_forward_hook(_double),
+    "hook on the mlp": lambda b: b.mlp.register_forward_hook(_double),
+    "hook on the activation": lambda b: b.mlp.act_fn.register_forward_hook(_double),
+    "hook on a layer": lambda b: b.mlp.up_proj.register_forward_pre_hook(lambda _, x: -x[0]),
+    "hook on attention": lambda b: b.self_attn.register_forward_hook(lambda *a: (-a[2][0], None)),
+    "own forward": lambda b: setattr(b.mlp, "forward", torch.neg),
+    "other activation": lambda b: setattr(b.mlp, "act_fn", nn.Tanh()),
+    "other norm": lambda b: setattr(b, "post_attention_layernorm", nn.Identity()),
+    "dense layer": lambda b: setattr(b.mlp, "down_proj", nn.Linear(128, 64)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_later_change_to_a_part_is_not_missed(stock_and_patched, change):
+    theirs, ours = stock_and_patched("llama")
+    before = logits(ours)
+    for model in (theirs, ours):
+        torch.manual_seed(1)
+        CHANGES[change](model.model.layers[1])
+    with counting() as calls:
+        assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
+    assert calls.count("block") == 2
+    assert patch(ours).blocks == BLOCKS[:1]
+
+
+def test_dropout_in_training_is_applied(stock_and_patched):
+    theirs, ours = stock_and_patched("phi3")
+    for model in (theirs, ours):
+        model.model.layers[0].resid_mlp_dropout.train().p = 1.0
+    assert distance(logits(ours), logits(theirs)) < CLOSE
+
+
+def test_hidden_states_leave_the_blocks_fused(stock_and_patched):
+    theirs, ours = stock_and_patched("llama")
+    with torch.no_grad(), counting() as calls:
+        states = [m(TOKENS, output_hidden_states=True).hidden_states for m in (ours, theirs)]
+    assert distance(*map(torch.stack, states)) < CLOSE
+    assert calls.count("block") == 2
+
+
+def test_a_block_leaves_its_input_and_takes_any_strides(stock_and_patched):
+    _, ours = stock_and_patched("llama")
+    x = torch.randn(64, 8, 2).permute(2, 1, 0)
+    before = x.clone()
+    with torch.no_grad():
+        assert torch.equal(*(ours(inputs_embeds=e).logits for e in (x, x.contiguous())))
+    assert torch.equal(x, before)
+
+
+def test_layers_that_do_not_fit_are_an_error(stock_and_patched):
+    _, ours = stock_and_patched("llama")
+    first = ours.model.layers[0]
+    first.mlp.gate_proj = first.self_attn.o_proj
+    with pytest.raises(ValueError, match="do not fit together"):
+        logits(ours)
+
+
+def test_copies_are_fused_and_unpatch_restores_every_class(stock_and_patched):
+    theirs, ours = stock_and_patched("qwen3")
+    for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert torch.equal(logits(other), logits(ours))
+    unpatch(ours)
+    assert [type(m) for m in ours.modules()] == [type(m) for m in theirs.modules()]
+
+
+def test_the_head_learns_and_follows_autocast_as_torchs(stock_and_patched):
+    theirs, ours = (model.lm_head for model in stock_and_patched("llama"))
+    x = torch.randn(2, 3, 64)
+    assert torch.equal(*(torch.autograd.grad(h(x).sum(), h.weight)[0] for h in (ours, theirs)))
+    with torch.no_grad():
+        assert torch.equal(ours(x[0]), theirs(x[0]))
+        with torch.autocast("cpu"):
+            assert torch.equal(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_have_the_same_bits_alone_padded_and_step_by_step(stock_and_patched, name):
+    _, ours = stock_and_patched(name)
+    alone = logits(ours, TOKENS[:1, 3:])[0]
+    positions = (MASK.cumsum(1) - 1).clamp(min=0)
+    assert torch.equal(logits(ours, attention_mask=MASK, position_ids=positions)[0, 3:], alone)
+    assert torch.equal(padded_logits(ours, transformers.DynamicCache())[:5], alone)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_smollm2_has_the_same_bits_at_any_size_padding_and_thread_count(real_model, threads, dtype):
+    model = nf4fuse.load(real_model, dtype=dtype, device_map="cpu")
+    prompts = [torch.randint(49152, (length,)) for length in (2, 5, 13, 1, 34)]
+    threads(1)
+    expected = nf4fuse.score(model, None, prompts, micro_batch_size=1)
+    for count, size in ((2, 2), (3, 5), (2, None)):
+        threads(count)
+        assert nf4fuse.score(model, None, prompts, micro_batch_size=size) == expected
+
+
+@pytest.mark.triton
+def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypatch):
+    """A value that the host reads would stall a GPU, and end the capture of a graph."""
+    from nf4fuse.kernels import backend
+
+    _, ours = stock_and_patched("llama")
+    for module in ours.model.layers[0].modules():  # on the meta device, such a read is an error
+        if (weight := getattr(module, "weight", None)) is not None:
+            module.weight = nn.Parameter(weight.data.to("meta"), requires_grad=False)
+            if state := getattr(weight, "quant_state", None):
+                module.weight.quant_state, state.absmax = state, state.absmax.to("meta")
+    launches = []
+    for name in ("project", "attend"):
+        monkeypatch.setattr(backend, name, lambda *_, name=name: launches.append(name))
+    monkeypatch.setattr("nf4fuse.backends.choose", lambda *_: backend)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    cache, x = transformers.StaticCache(ours.config, 16), torch.empty(1, 1, 64, device="meta")
+    tables, mask = x.new_empty(2, 1, 1, 16), x.new_empty((1, 1, 1, 16), dtype=torch.bool)
+    with torch.no_grad():
+        ours.model.layers[0](x, mask, None, cache, True, tuple(tables))
+    assert launches == ["project", "attend", "project", "project", "project"]
