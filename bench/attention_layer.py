@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 from transformers.models.bloom import modeling_bloom as bloom
 from transformers.models.llama import modeling_llama as llama
 
-from contenders import NAMES, linear4bit, random_weight, usual_dtype
+from contenders import NAMES, usual_dtype
 from nf4fuse import FusedAttention, KVCache, patch
+from nf4fuse.hf.synthetic import linear4bit, random_weight
 from results import ERROR_LIMITS, Entry, error_of
 from timing import cold_copies
 

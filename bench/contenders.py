@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nf4fuse import NF4Weight, fused_qkv, linear
+from nf4fuse.hf.synthetic import linear4bit, random_weight
 from timing import cold_copies
 
 NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -181,25 +182,5 @@ def usual_dtype(device: torch.device) -> torch.dtype:
     )
 
 
-def random_weight(N: int, K: int, device: torch.device) -> NF4Weight:
-    # NF4 is built so that its 16 codes are about equally frequent.
-    packed = torch.randint(256, (N * K // 2,), dtype=torch.uint8, device=device)
-    return NF4Weight(packed, (0.5 + torch.rand(N * K // 64, device=device)) / K**0.5, (N, K))
-
-
 def _copy(weight: NF4Weight) -> NF4Weight:
     return NF4Weight(weight.packed.clone(), weight.absmax.clone(), weight.shape)
-
-
-def linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
-    """A copy, in eval mode: there bitsandbytes uses its fused kernel if the CPU has AVX512-BF16."""
-    import bitsandbytes as bnb
-
-    weight, (N, K) = _copy(weight), weight.shape
-    code = bnb.functional.get_4bit_type("nf4", device=weight.device)
-    state = bnb.functional.QuantState(weight.absmax, torch.Size((N, K)), code, 64, "nf4", dtype)
-    layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")
-    layer.weight = bnb.nn.Params4bit(
-        weight.packed[:, None], False, state, quant_type="nf4", bnb_quantized=True
-    )
-    return layer.eval()

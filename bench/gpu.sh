@@ -20,7 +20,7 @@ work=$(mktemp -d) || exit 2
 trap 'rm -rf "$work"' EXIT
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
 failures=0
-rm -f "$out"/{summary.txt,{setup,check,tests,qkv,attention,sanitizer,tiles}.log,{qkv,attention,tiles}.json}
+rm -f "$out"/{summary.txt,{setup,check,tests,throughput,qkv,attention,sanitizer,tiles}.log,{qkv,attention,tiles}.json}
 
 say() { echo "$*" | tee -a "$out/summary.txt"; }
 
@@ -57,6 +57,12 @@ workers=() # most of the time goes to compiling
 if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 8); fi
 step check 70 "$python" -m nf4fuse check --dtype float16
 step tests 240 "${pytest[@]}" "${workers[@]}" -m triton
+if "$python" -c 'import accelerate, bitsandbytes, transformers' 2>/dev/null; then
+  step "throughput of a Llama-2-70B block" 90 \
+    "$python" -m nf4fuse throughput "$root/bench/configs/Llama-2-70B" --seconds 30 --json
+else
+  say "throughput: skipped, it needs transformers, accelerate and bitsandbytes"
+fi
 step qkv 120 "$python" "$root/bench/qkv.py" --seconds 0.2 --json "$out/qkv.json"
 step attention 180 "$python" "$root/bench/attention.py" --seconds 0.1 --json "$out/attention.json"
 if command -v compute-sanitizer >/dev/null; then

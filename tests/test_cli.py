@@ -164,10 +164,7 @@ def test_check_on_a_model(tiny_model, monkeypatch, capsys):
         r"fused: model.layers.0.self_attn and 1 more\n  logits against stock's.* \d\.\de-0[3-7]  ok"
     )
     assert re.search(pattern, capsys.readouterr().out)
-    monkeypatch.setattr("nf4fuse.hf.attention._heads", lambda *_: (8, 4, 8))
-    monkeypatch.setattr(
-        "nf4fuse.hf.attention.Rotary", lambda cos, sin, _: (cos[..., :4], sin[..., :4], False)
-    )
+    monkeypatch.setattr("nf4fuse.hf.block.Rotary", lambda cos, sin, _: (sin, cos, False))
     assert main([*arguments, "--device", "cpu"]) == 1
     assert re.search(r"logits against stock's.*FAILED", capsys.readouterr().out)
 

@@ -14,9 +14,10 @@ import nf4fuse
 PACKAGE = Path(nf4fuse.__file__).parent
 # A module may import from its own folder, and from those to its right.
 ORDER = [
-    "__main__", "cli", "server", "jobs", "__init__", "inference", "packing", "hf", "layer",
-    "quantized", "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu", "reference",
-    "positions", "scoring", "projection", "nf4", "bnb", "eager", "errors", "_C",
+    "__main__", "cli", "server", "jobs", "dry_run", "__init__", "inference", "packing", "hf",
+    "layer", "quantized", "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu",
+    "reference", "positions", "scoring", "projection", "nf4", "bnb", "eager",
+    "errors", "_C",
 ]  # fmt: skip
 
 

@@ -61,11 +61,14 @@ OLD_CODE = tuple(
 )
 
 
+def config(name, **changes):
+    settings = _COMMON | CONFIGS.get(name, {}) | changes
+    return transformers.AutoConfig.for_model(name.split("-")[0], **settings)
+
+
 def _build(name, **changes):
     torch.manual_seed(0)
-    settings = _COMMON | CONFIGS.get(name, {}) | changes
-    config = transformers.AutoConfig.for_model(name.split("-")[0], **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config(name, **changes))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms
             parameter.data += torch.randn_like(parameter) / 3

@@ -17,6 +17,7 @@ from ..inference.model import Model
 from ..packing.prompts import checked_ids
 from . import check_ops
 from . import model as model_arguments
+from .devices import default_device, describe_device
 
 _PACKAGES = ("torch", "triton", "transformers", "bitsandbytes", "peft")
 # RMS difference of the logits from stock's, over their RMS. It grows with a model's depth, so these
@@ -25,16 +26,11 @@ _LOGIT_LIMITS = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_arguments.add_arguments(parser, optional=True)
-    parser.set_defaults(run=run)
-
-
 @torch.no_grad()
 def run(args: argparse.Namespace) -> int:
     if args.model is None and args.adapter:
         raise ValueError(f"--adapter needs a MODEL, got only {args.adapter}")
-    device = args.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = args.device or default_device()
     torch.manual_seed(0)
     _show_machine(device)
     dtypes = [getattr(torch, args.dtype)] if args.dtype else FLOAT_DTYPES
@@ -59,9 +55,7 @@ def _show_machine(device: torch.device) -> None:
             print(f"{package}: {metadata.version(package)}")
         except metadata.PackageNotFoundError:
             print(f"{package}: not installed")
-    on_gpu = device.type == "cuda"
-    detail = torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"
-    print(f"device: {device} ({detail})")
+    print(f"device: {describe_device(device)}")
     print(f"back end: {backends.describe(torch.zeros(1, device=device))}")
 
 

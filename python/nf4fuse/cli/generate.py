@@ -15,22 +15,6 @@ from ..jobs.outputs import PlainText
 from . import job
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    sources = parser.add_mutually_exclusive_group(required=True)
-    sources.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
-    job.add_arguments(parser, sources)
-    add = parser.add_argument
-    add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
-    # Abbreviations of it that scripts may use, and that other flags would make ambiguous.
-    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, help=argparse.SUPPRESS)
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")
-    add("--seed", type=int, metavar="N", help="default: a new one for each job")
-    add("--stop", action="append", metavar="TEXT", help="ends a completion; may be repeated")
-    parser.set_defaults(run=run)
-
-
 def run(args: argparse.Namespace) -> None:
     new_tokens = positive_int("--max-new-tokens", args.max_new_tokens)
     sampling = Sampling.checked(args.temperature, args.top_k, args.top_p)

@@ -36,25 +36,6 @@ class Command(NamedTuple):
     screen: Output | None = None  # in place of JSON Lines on standard output
 
 
-def add_arguments(parser: argparse.ArgumentParser, sources: Any = None) -> None:
-    """`sources` is a group of flags that exclude each other, for --input to join."""
-    (sources or parser).add_argument(
-        "--input",
-        metavar="FILE",
-        required=sources is None,
-        help="a prompt on each line, JSON Lines or CSV; - is standard input",
-    )
-    model_arguments.add_arguments(parser)
-    add = parser.add_argument
-    add("--format", choices=records.FORMATS, help="default: by the suffix, or else the first line")
-    add("--field", metavar="NAME", help="the prompt's field; default: prompt, or else text")
-    add("--encoding", default="utf-8", help="of an input with no byte-order mark; default: utf-8")
-    add("--output", metavar="FILE", help="JSON Lines; a job that was stopped continues")
-    add("--overwrite", action="store_true", help="replace an output that exists")
-    add("--chat", action="store_true", help="send each prompt as a user's chat message")
-    model_arguments.add_batch_arguments(parser)
-
-
 def run(args: argparse.Namespace, command: Command) -> None:
     model_arguments.check_sizes(args)
     rank, count = link.rank_and_count()

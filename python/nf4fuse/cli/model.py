@@ -1,10 +1,10 @@
-"""The arguments that name a model, for every command that loads one."""
+"""Loads what a command's flags name."""
 
 import argparse
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,32 +15,7 @@ from ..hf.loading import adapter_base, load
 from ..hf.patching import is_patched
 from ..inference.model import Model
 from ..packing.packer import checked_size
-
-
-def add_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?" if optional else None,
-        help="a hub name or a folder, or an adapter's",
-    )
-    parser.add_argument("--adapter", help="a LoRA adapter to put on the model")
-    parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's"
-    )
-    parser.add_argument("--device", type=_device, help="default: the GPU, if there is one")
-    parser.add_argument(
-        "--max-length", type=int, metavar="N", help="in tokens; default: the model's context length"
-    )
-    parser.add_argument(
-        "--no-quantize", action="store_true", help="run a float checkpoint as it is"
-    )
-
-
-def add_batch_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
-    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+from .devices import gpu_of_this_rank
 
 
 def check_sizes(args: argparse.Namespace, *others: str) -> None:
@@ -50,12 +25,24 @@ def check_sizes(args: argparse.Namespace, *others: str) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Any:
-    device = args.device or _gpu_of_this_rank()
+    device = args.device or gpu_of_this_rank()
     options = {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
     if device:
         options["device_map"] = {"": device}
-    with _naming(args.model):
+    with naming(args.model):
         return load(args.model, **options)
+
+
+def load_config(args: argparse.Namespace) -> Any:
+    """Of the language model, if the checkpoint has other parts too."""
+    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    from transformers import AutoConfig
+
+    with naming(args.model):
+        name = adapter_base(args.model) or args.model
+        if Path(name).is_dir() and not Path(name, "config.json").exists():
+            raise FileNotFoundError(f"{name} holds no config.json")
+        return AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
 
 
 def sources(args: argparse.Namespace) -> list[str]:
@@ -77,7 +64,7 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
 
     if not sys.stderr.isatty():  # a log would get every state of the loading bar
         logging.disable_progress_bar()
-    with _naming(args.model):
+    with naming(args.model):
         base = adapter_base(args.model)
         adapter = args.model if base else args.adapter
         own = adapter and cached_file(
@@ -87,24 +74,8 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
 
 
 @contextlib.contextmanager
-def _naming(model: str) -> Iterator[None]:
+def naming(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has its own kinds for a damaged checkpoint
         raise ValueError(f"cannot load {model}: {' '.join(str(error).split())}") from error
-
-
-def _gpu_of_this_rank() -> torch.device | None:
-    if "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
-        return None
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-
-
-def _device(text: str) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=(text == "cuda" and _gpu_of_this_rank()) or text)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise argparse.ArgumentTypeError(f"cannot use device {text!r}: {reason}") from error
-    return probe.device

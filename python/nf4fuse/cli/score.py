@@ -9,11 +9,6 @@ from ..inference.scores import score_batch
 from . import job
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job.add_arguments(parser)
-    parser.set_defaults(run=run)
-
-
 def run(args: argparse.Namespace) -> None:
     job.run(args, job.Command({"the command": "score"}, _compute))
 

@@ -12,28 +12,15 @@ from collections.abc import Callable
 from ..errors import require_extra
 from ..inference.model import Model
 from . import model as model_arguments
-
-_KEY_VARIABLE = "NF4FUSE_API_KEY"
-_LIMITS = {
-    "--max-body-bytes": (2**25, "of a request"),
-    "--max-prompts": (4096, "in one request"),
-    "--max-queue": (16384, "prompts that wait"),
-}
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model_arguments.add_arguments(parser)
-    model_arguments.add_batch_arguments(parser)
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: 127.0.0.1, so this machine only")
-    add("--port", type=int, default=5000, help="default: 5000; 0 takes any free one")
-    add("--api-key", metavar="KEY", help=f"that clients must send; default: ${_KEY_VARIABLE}")
-    for flag, (default, meaning) in _LIMITS.items():
-        add(flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}")
-    parser.set_defaults(run=run)
+from . import throughput
+from .arguments import KEY_VARIABLE
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.throughput:
+        if args.adapter or args.no_quantize:
+            raise ValueError("a dry run times a plain NF4 block; omit --adapter and --no-quantize")
+        return throughput.run(args)
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "transformers")
     from ..server.running import Server, bind
     from ..server.service import Service, Settings
@@ -59,9 +46,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _api_key(args: argparse.Namespace) -> str | None:
-    key: str | None = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
+    key: str | None = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not key.strip():  # most likely from a variable that was never set
-        raise ValueError(f"the API key is empty; give one, or omit --api-key and {_KEY_VARIABLE}")
+        raise ValueError(f"the API key is empty; give one, or omit --api-key and {KEY_VARIABLE}")
     return key and key.strip()
 
 

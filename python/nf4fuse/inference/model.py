@@ -55,7 +55,7 @@ class Model:
             self._cache_name and "position_ids" in self._parameters and not counts_from_pad
         )
         taken = virtual_tokens + ((self.config.pad_token_id or 0) + 1 if counts_from_pad else 0)
-        self.context = _context(self.config, taken, max_length)
+        self.context = context_length(self.config, taken, max_length)
 
     @property
     def end_ids(self) -> frozenset[int]:
@@ -154,7 +154,7 @@ def _active_adapter(module: nn.Module) -> Any:
     return next(filter(None, found), None)
 
 
-def _context(config: Any, taken: int, max_length: int | None) -> int:
+def context_length(config: Any, taken: int, max_length: int | None) -> int:
     """`taken` counts the positions that no token of the caller's can have."""
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     own: int | None = next((limit - taken for limit in limits if limit and limit > 0), None)

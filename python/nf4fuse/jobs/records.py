@@ -13,7 +13,6 @@ from . import tables
 from .fields import Record, find, to_record
 from .lines import describe, read_lines
 
-FORMATS = ("text", "jsonl", "csv")
 _SUFFIXES = {".txt": "text", ".csv": "csv", ".tsv": "csv"}
 _SUFFIXES |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
 _FIELDS = ("prompt", "text")

@@ -1,0 +1,114 @@
+"""Every command's flags. Nothing heavy is imported here, so that --help answers at once."""
+
+import argparse
+from typing import Any
+
+from .. import __version__
+
+KEY_VARIABLE = "NF4FUSE_API_KEY"
+_SERVER_LIMITS = {
+    "--max-body-bytes": (2**25, "of a request"),
+    "--max-prompts": (4096, "in one request"),
+    "--max-queue": (16384, "prompts that wait"),
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    """The `command` that it finds is the name of a module in this folder."""
+    root = argparse.ArgumentParser(prog="nf4fuse", description="Run NF4 language models fast.")
+    root.add_argument("--version", action="version", version=f"nf4fuse {__version__}")
+    commands = root.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    _generate(commands.add_parser("generate", help="continue prompts"))
+    _job(commands.add_parser("score", help="give prompts' log-probabilities"))
+    _serve(commands.add_parser("serve", help="answer over HTTP"))
+    _throughput(commands.add_parser("throughput", help="time one block, from the config alone"))
+    _model(commands.add_parser("check", help="test the kernels on this machine"), optional=True)
+    return root
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    sources = parser.add_mutually_exclusive_group(required=True)
+    sources.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
+    _job(parser, sources)
+    add = parser.add_argument
+    add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    # Abbreviations of it that scripts may use, and that other flags would make ambiguous.
+    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, help=argparse.SUPPRESS)
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")
+    add("--seed", type=int, metavar="N", help="default: a new one for each job")
+    add("--stop", action="append", metavar="TEXT", help="ends a completion; may be repeated")
+
+
+def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
+    """`sources` is a group of flags that exclude each other, for --input to join."""
+    (sources or parser).add_argument(
+        "--input",
+        metavar="FILE",
+        required=sources is None,
+        help="a prompt on each line, JSON Lines or CSV; - is standard input",
+    )
+    _model(parser)
+    add, formats = parser.add_argument, ["text", "jsonl", "csv"]
+    add("--format", choices=formats, help="default: by the suffix, or else the first line")
+    add("--field", metavar="NAME", help="the prompt's field; default: prompt, or else text")
+    add("--encoding", default="utf-8", help="of an input with no byte-order mark; default: utf-8")
+    add("--output", metavar="FILE", help="JSON Lines; a job that was stopped continues")
+    add("--overwrite", action="store_true", help="replace an output that exists")
+    add("--chat", action="store_true", help="send each prompt as a user's chat message")
+    _batches(parser)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    _batches(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, so this machine only")
+    add("--port", type=int, default=5000, help="default: 5000; 0 takes any free one")
+    add("--api-key", metavar="KEY", help=f"that clients must send; default: ${KEY_VARIABLE}")
+    for flag, (default, meaning) in _SERVER_LIMITS.items():
+        add(flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}")
+    add("--throughput", choices=["dry_run"], help="run `nf4fuse throughput`, and no server")
+    _dry_run(parser.add_argument_group("with --throughput"))
+
+
+def _throughput(parser: argparse.ArgumentParser) -> None:
+    _config(parser)
+    _dry_run(parser)
+
+
+def _dry_run(parser: Any) -> None:
+    add = parser.add_argument
+    add("--seconds", type=float, default=45.0, help="that the defaults are cut to fit; default: 45")
+    add("--inference-steps", type=int, metavar="N", help="of one token each; default: up to 100")
+    add("--forward-steps", type=int, metavar="N", help="default: up to 10")
+    add("--forward-tokens", type=int, metavar="N", help="in each batch; default: up to 1024")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    _config(parser, optional)
+    add = parser.add_argument
+    add("--adapter", help="a LoRA adapter to put on the model")
+    add("--no-quantize", action="store_true", help="run a float checkpoint as it is")
+
+
+def _config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    add, count = parser.add_argument, "?" if optional else None
+    add("model", metavar="MODEL", nargs=count, help="a hub name or a folder, or an adapter's")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's")
+    add("--device", type=_device, help="default: the GPU, if there is one")
+    add("--max-length", type=int, metavar="N", help="in tokens; default: the model's context")
+
+
+def _batches(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
+    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+
+
+def _device(text: str) -> Any:
+    from .devices import checked_device
+
+    return checked_device(text)

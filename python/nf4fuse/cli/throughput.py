@@ -1,0 +1,63 @@
+"""`nf4fuse throughput`: the speed of one block, from a model's config alone."""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+
+from .. import backends
+from ..dry_run import DryRun, Result
+from ..errors import FLOAT_DTYPES, real
+from ..inference.model import context_length
+from ..packing.packer import checked_size
+from . import model as model_arguments
+from .devices import default_device, describe_device
+
+_SIZES = ("inference_steps", "forward_steps", "forward_tokens")
+_INFERENCE_SHARE = 0.3  # of the time
+
+
+@torch.no_grad()
+def run(args: argparse.Namespace) -> None:
+    seconds, flags = real("--seconds", args.seconds, positive=True), {}
+    for name in _SIZES:
+        if (value := getattr(args, name)) is not None:
+            flags[name] = checked_size(f"--{name.replace('_', '-')}", value)
+    config = model_arguments.load_config(args)
+    context = context_length(config, 0, args.max_length)
+    for name in ("inference_steps", "forward_tokens"):
+        if flags.get(name, 0) > context:
+            flag = f"--{name.replace('_', '-')}"
+            raise ValueError(f"{flag} is past the context length of {context}, got {flags[name]}")
+    device = args.device or default_device()
+    dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
+    dtype = dtype if dtype in FLOAT_DTYPES else torch.float32
+
+    with model_arguments.naming(args.model):
+        dry_run = DryRun(config, dtype, device)
+    facts: dict[str, Any] = {
+        "model": args.model, "device": describe_device(device),
+        "dtype": str(dtype).removeprefix("torch."), "quantization": "nf4",
+        "kernels": backends.describe(torch.zeros(1, dtype=dtype, device=device)),
+    }  # fmt: skip
+    inference = dry_run.inference(_INFERENCE_SHARE * seconds, args.inference_steps, context)
+    if not args.json:
+        print(", ".join(f"{name}: {value}" for name, value in facts.items()))
+        _show("Inference", inference)
+    seconds *= 1 - _INFERENCE_SHARE
+    forward = dry_run.forward(seconds, args.forward_steps, args.forward_tokens, context)
+    if args.json:
+        print(json.dumps(facts | {"inference": inference._asdict(), "forward": forward._asdict()}))
+    else:
+        _show("Forward pass", forward)
+
+
+def _show(phase: str, result: Result) -> None:
+    print(
+        f"{phase} throughput ({result.tokens_per_batch} tokens/batch, {result.steps} steps):\n"
+        f"  nf4fuse {result.nf4fuse_tokens_per_second:12,.1f} tokens/sec per block\n"
+        f"  stock   {result.stock_tokens_per_second:12,.1f} tokens/sec per block\n"
+        f"  ratio   {result.ratio:12.2f} ({result.lowest_ratio:.2f} to {result.highest_ratio:.2f})",
+        flush=True,
+    )

@@ -1,0 +1,92 @@
+"""The dry run. No speed is asserted."""
+
+import json
+import re
+
+import pytest
+
+import tiny
+from nf4fuse import cpu, dry_run
+from nf4fuse.cli import main
+
+SMALL = ["--device", "cpu", "--inference-steps", "6", "--forward-steps", "2", "--forward-tokens"]
+
+
+def config_only(folder, name="llama", **changes):
+    tiny.config(name, **changes).save_pretrained(folder)
+    assert [path.name for path in folder.iterdir()] == ["config.json"]
+    return str(folder)
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_every_family_runs_from_its_config(tmp_path, capsys, name):
+    if name.startswith(tiny.OLD_CODE):
+        pytest.skip("this family's attention is fused on newer transformers only")
+    with tiny.counting() as calls:
+        assert main(["throughput", config_only(tmp_path, name), *SMALL, "9", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["dtype"], found["quantization"]) == ("float32", "nf4")
+    for phase, sizes in (("inference", (1, 6)), ("forward", (9, 2))):
+        result = found[phase]
+        assert (result["tokens_per_batch"], result["steps"]) == sizes
+        overall = result["nf4fuse_tokens_per_second"] / result["stock_tokens_per_second"]
+        assert result["lowest_ratio"] <= overall <= result["highest_ratio"]
+    assert calls.count("attention") == 2 * 6 + 2 + 2  # recording, warming up and timing
+
+
+def test_serve_starts_no_server(tmp_path, capsys):
+    folder = config_only(tmp_path, dtype="bfloat16")
+    assert main(["serve", folder, "--throughput", "dry_run", "--port", "-1", *SMALL, "9"]) == 0
+    pattern = (
+        r"device: cpu.*dtype: bfloat16, quantization: nf4.*"
+        r"Inference throughput \(1 tokens/batch, 6 steps\).*tokens/sec per block.*"
+        r"Forward pass throughput \(9 tokens/batch, 2 steps\).*stock.*ratio"
+    )
+    assert re.search(pattern, capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "per_token", "expected"),
+    [(1e-4, 1e-6, (False, False)), (0.1, 2e-3, (True, False)), (1, 0.02, (True, True))],
+)
+def test_steps_are_cut_before_tokens(tmp_path, capsys, monkeypatch, fixed, per_token, expected):
+    spent = []
+
+    def modelled(_self, _block, calls):
+        x = calls[0][0][0]
+        spent.append(len(calls) * (fixed + per_token * x.shape[1]))
+        return spent[-1], x
+
+    monkeypatch.setattr(dry_run.DryRun, "_time", modelled)
+    assert main(["throughput", config_only(tmp_path), "--device", "cpu", "--json"]) == 0
+    forward = json.loads(capsys.readouterr().out)["forward"]
+    assert (forward["steps"] < 10, forward["tokens_per_batch"] < 1024) == expected
+    assert sum(spent) < 60
+
+
+def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cpu, "run_block", lambda x, *_: x)
+    assert main(["throughput", config_only(tmp_path), *SMALL, "9"]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "from stock, so its speed means nothing" in err) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        (None, [], "holds no config.json"),
+        ("{", [], "not a valid JSON"),
+        ("{}", [], "model_type"),
+        ('{"model_type": "bert"}', [], "'bert' is not supported; these are: bloom"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', [], "hidden_size"),
+        ('{"model_type": "llama"}', ["--forward-tokens", "2049"], "length of 2048, got 2049"),
+        ('{"model_type": "llama"}', ["--forward-steps", "0"], "--forward-steps must be positive"),
+        ('{"model_type": "llama"}', ["--seconds", "nan"], "--seconds must be positive"),
+    ],
+)
+def test_bad_input_gives_one_line(tmp_path, capsys, config, flags, message):
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    assert main(["throughput", str(tmp_path), *flags]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.match(f"nf4fuse: error: .*{message}", line)
