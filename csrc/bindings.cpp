@@ -175,6 +175,7 @@ py::list instruction_sets() {
 
 PYBIND11_MODULE(_C, module) {
   module.def("introduce", &nf4fuse::Reader::introduce);
+  module.def("use_pool", [](uintptr_t at) { nf4fuse::pool = reinterpret_cast<nf4fuse::Pool>(at); });
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);

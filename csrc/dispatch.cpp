@@ -1,18 +1,29 @@
 #include "dispatch.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Clang's __builtin_cpu_supports knows it only from version 19.
+static bool has_f16c() {
+  unsigned a, b, c, d;
+  return __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+}
+#endif
+
 namespace nf4fuse {
 
 const std::vector<const Kernels*>& supported_kernels() {
   static const std::vector<const Kernels*> supported = [] {
     std::vector<const Kernels*> found;
-#ifdef NF4FUSE_X86
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                      __builtin_cpu_supports("f16c");
+#ifdef __x86_64__
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                         __builtin_cpu_supports("avx512vnni");
     if (avx2 && avx512) found.push_back(&kAvx512);
     if (avx2) found.push_back(&kAvx2);
+#elif defined(__aarch64__)
+    found.push_back(&kNeon);
 #endif
     found.push_back(&kScalar);
     return found;
@@ -21,7 +32,7 @@ const std::vector<const Kernels*>& supported_kernels() {
 }
 
 bool has_spare_adders() {
-#ifdef NF4FUSE_X86
+#ifdef __x86_64__
   // Zen has four vector pipes, of which one or two multiply. On Intel most ports do both jobs.
   return __builtin_cpu_is("amd");
 #else

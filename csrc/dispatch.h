@@ -8,7 +8,7 @@
 namespace nf4fuse {
 
 // One definition in each file of isa/.
-extern const Kernels kScalar, kAvx2, kAvx512;
+extern const Kernels kScalar, kAvx2, kAvx512, kNeon;
 
 // Best first.
 const std::vector<const Kernels*>& supported_kernels();

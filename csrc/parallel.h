@@ -1,4 +1,4 @@
-// A parallel loop on torch's own threads: loaded after torch, we share its OpenMP runtime.
+// A parallel loop on torch's own threads, so that no second pool competes with them.
 #pragma once
 
 #include <algorithm>
@@ -6,44 +6,46 @@
 #include <cstdint>
 #include <vector>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 namespace nf4fuse {
 
-// Calls body(index, thread) for each index in [0, count), with thread in [0, threads).
+// libtorch's C function torch_parallel_for: it cuts [begin, end) into a range for each thread.
+using Pool = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
+                         void (*run)(int64_t begin, int64_t end, void* context), void* context);
+inline Pool pool = nullptr;  // set once. Without it, there is one thread.
+
+// Calls body(index, thread) for each index in [0, count), with thread in [0, threads). The body
+// must not throw.
 //
 // Each thread starts on a contiguous share, so that it reads weights as one stream, and then
 // helps with the other shares, so that a core which another process holds delays no one for long.
 template <class Body>
-void parallel_for(int64_t count, [[maybe_unused]] int threads, const Body& body) {
-#ifdef _OPENMP
-  if (threads > 1 && count > 1) {
-    struct alignas(64) Share {
-      std::atomic<int64_t> next;
-      int64_t end;
-    };
-    std::vector<Share> shares(threads);
-    for (int t = 0; t < threads; t++) {
-      shares[t].next = count * t / threads;
-      shares[t].end = count * (t + 1) / threads;
-    }
-#pragma omp parallel num_threads(threads)
-    {
-      const int thread = omp_get_thread_num();
-      for (int turn = 0; turn < threads; turn++) {
-        Share& share = shares[(thread + turn) % threads];
-        while (share.next.load(std::memory_order_relaxed) < share.end) {
-          const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
-          if (index < share.end) body(index, thread);
-        }
-      }
-    }
+void parallel_for(int64_t count, int threads, const Body& body) {
+  if (!pool || threads < 2 || count < 2) {
+    for (int64_t index = 0; index < count; index++) body(index, 0);
     return;
   }
-#endif
-  for (int64_t index = 0; index < count; index++) body(index, 0);
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Share> shares(threads);
+  for (int t = 0; t < threads; t++) {
+    shares[t].next = count * t / threads;
+    shares[t].end = count * (t + 1) / threads;
+  }
+  auto work = [&](int thread) {
+    for (int turn = 0; turn < threads; turn++) {
+      Share& share = shares[(thread + turn) % threads];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (index < share.end) body(index, thread);
+      }
+    }
+  };
+  const auto run = [](int64_t thread, int64_t, void* context) {
+    (*static_cast<decltype(work)*>(context))(thread);
+  };
+  if (pool(0, threads, 1, run, &work)) work(0);  // it failed, and may have left some
 }
 
 // Calls body(first, end) for runs of `chunk` indices that cover [0, count).

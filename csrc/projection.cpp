@@ -105,7 +105,6 @@ void launch(const Projection& projection, const Machine& machine) {
   }
   const int64_t item_tokens =
       std::min(job.tokens, round_up(ceil_div(job.tokens, ceil_div(job.tokens, kItemTokens)), 4));
-  // One thread or all: OpenMP would end the threads that a smaller team leaves out.
   const int64_t inputs = job.tokens * job.K;
   const int threads = inputs >= kParallelProducts / rows ? machine.threads : 1;
   const Scratches scratches(job, item_tokens, item_rows, threads);

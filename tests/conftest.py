@@ -2,6 +2,7 @@ import copy
 import functools
 import importlib.util
 import os
+import platform
 from typing import NamedTuple
 
 import pytest
@@ -49,6 +50,8 @@ class Backend(NamedTuple):
 
 # The CPU picks one form of the tiled kernel by its maker, so the tests force each in turn.
 CPU_KERNELS = ["scalar", "avx2", "avx2+winograd", "avx512", "avx512+winograd"]
+if platform.machine().lower() in ("aarch64", "arm64"):
+    CPU_KERNELS = ["scalar", "neon"]
 
 
 def use_cpu_kernels(monkeypatch, kernels):

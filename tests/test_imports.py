@@ -17,7 +17,7 @@ ORDER = [
     "__main__", "cli", "server", "jobs", "dry_run", "__init__", "inference", "packing", "hf",
     "layer", "quantized", "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu",
     "reference", "positions", "scoring", "projection", "nf4", "bnb", "eager",
-    "errors", "_C",
+    "errors", "threads", "_C",
 ]  # fmt: skip
 
 

@@ -1,4 +1,5 @@
 // AVX2 with FMA and F16C. isa/scalar.cpp documents the traits.
+#ifdef __x86_64__
 #include <immintrin.h>
 
 // Left as a loop, the tile has GCC copy its sums from register to register at each trip.
@@ -122,16 +123,7 @@ struct Avx2 {
   }
   static Int first_lanes(int count) { return Int{0, 1, 2, 3, 4, 5, 6, 7} < count; }
 
-  // One byte of each of kLevels, in both halves of a vector.
-  struct Plane {
-    uint8_t bytes[32];
-  };
-  static constexpr auto plane = [](int shift) {
-    Plane result{};
-    for (int i = 0; i < 32; i++) result.bytes[i] = static_cast<uint16_t>(kLevels[i % 16]) >> shift;
-    return result;
-  };
-  static constexpr Plane kLowBytes = plane(0), kHighBytes = plane(8);
+  static constexpr auto kLowBytes = level_bytes<32>(0), kHighBytes = level_bytes<32>(8);
 };
 
 }  // namespace
@@ -139,3 +131,4 @@ struct Avx2 {
 extern const Kernels kAvx2 = make_kernels<Avx2>("avx2");
 
 }  // namespace nf4fuse
+#endif

@@ -1,4 +1,5 @@
 // AVX-512 with VNNI. isa/scalar.cpp documents the traits.
+#ifdef __x86_64__
 #if defined(__GNUC__) && !defined(__clang__)
 // GCC 12 takes the "undefined" operand inside its own intrinsics for a mistake.
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -133,3 +134,4 @@ struct Avx512 {
 extern const Kernels kAvx512 = make_kernels<Avx512>("avx512");
 
 }  // namespace nf4fuse
+#endif

@@ -57,6 +57,7 @@ struct Scalar {
   static Int add(Int a, Int b) { return a + b; }
   static Float to_float(Int a) { return static_cast<int32_t>(a); }
   static Float fma(Float a, Float b, Float c) { return __builtin_fmaf(a, b, c); }
+  // A vector of pairs may hold them in any form that broadcast, load, decode and dot share.
   static Int broadcast(int32_t a) { return a; }
   static Float broadcast(float a) { return a; }
   static Int load(const int32_t* from) { return *from; }

@@ -32,6 +32,16 @@ constexpr int kTopLevel = 8037;
 alignas(32) constexpr int16_t kLevels[16] = {-8037, -5596, -4220, -3174, -2286, -1485, -732, 0,
                                              640,   1293,  1978,  2716,  3542,  4522,  5811, 8037};
 
+// One byte of each of kLevels, repeated to fill a vector: a table for a byte shuffle.
+template <int Size>
+constexpr auto level_bytes(int shift) {
+  struct {
+    uint8_t bytes[Size];
+  } table{};
+  for (int i = 0; i < Size; i++) table.bytes[i] = static_cast<uint16_t>(kLevels[i % 16]) >> shift;
+  return table;
+}
+
 NF4FUSE_INLINE float block_scale(const Weight& w, int64_t block) {
   if (!w.scale_codes) return w.absmax[block];
   return w.scale_table[w.scale_codes[block]] * w.absmax[block >> 8] + w.scale_offset;

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch  # before _C, which must find torch's OpenMP runtime already loaded
+import torch
 from torch import Tensor
 
-from . import _C
+from . import _C, threads
 from .nf4 import NF4Weight
 from .projection import Block, Prologue, Rotary, Segment
 from .scoring import Scoring, checked_length
@@ -26,19 +26,19 @@ def project(
     """A segment of one head may also have an output of [B, T, head_dim], or a float weight."""
     # Params4bit's __torch_function__ would cost more than a small product does.
     with torch._C.DisableTorchFunctionSubclass():
-        _C.project(x, segments, rotary, outs, prologue, torch.get_num_threads(), WINOGRAD)
+        _C.project(x, segments, rotary, outs, prologue, threads.count(), WINOGRAD)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
     out = weight.packed.new_empty(weight.shape, dtype=dtype)
-    _C.dequantize(weight, out, torch.get_num_threads())
+    _C.dequantize(weight, out, threads.count())
     return out
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> None:
     if type(scoring.length) is not int:
         scoring = scoring._replace(length=checked_length(scoring.length, k.shape[2]))
-    _C.attend(q, k, v, scoring, out, torch.get_num_threads())
+    _C.attend(q, k, v, scoring, out, threads.count())
 
 
 def run_block(
@@ -47,5 +47,5 @@ def run_block(
     """The block's output. Its keys and values go into k and v, from token `start` on."""
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     with torch._C.DisableTorchFunctionSubclass():
-        _C.run_block(x, block, rotary, k, v, start, scoring, out, torch.get_num_threads(), WINOGRAD)
+        _C.run_block(x, block, rotary, k, v, start, scoring, out, threads.count(), WINOGRAD)
     return out

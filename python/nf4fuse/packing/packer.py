@@ -1,7 +1,6 @@
 """The front end of csrc/packer.h."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, overload
@@ -10,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, threads
 from ..errors import integer, positive_int
 from . import prompts as forms
 from .prompts import LARGEST_ID, Prompt
 
 MAX_PADDED_TOKENS = 2**31
-_PROCESS = os.getpid()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -121,8 +119,7 @@ def pack(
     def convert(index: int) -> list[int]:
         return forms.checked_ids(f"prompt {index}", rows[index], largest)
 
-    threads = torch.get_num_threads() if os.getpid() == _PROCESS else 1  # OpenMP hangs after a fork
-    arrays = plan.fill(tuple(rows), convert, largest, pad_id, side == "left", threads)
+    arrays = plan.fill(tuple(rows), convert, largest, pad_id, side == "left", threads.count())
     return Packed(plan, arrays, int(lengths.sum()))
 
 

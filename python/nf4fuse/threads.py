@@ -1,0 +1,24 @@
+"""Lends torch's threads to the C++ code, which links to no library of torch's."""
+
+import ctypes
+import os
+import warnings
+
+import torch
+
+from . import _C
+
+count = torch.get_num_threads
+
+_TORCH = ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that it needs
+_SOFT_PAUSE = 1
+
+if hasattr(_TORCH, "torch_parallel_for"):
+    _C.use_pool(ctypes.cast(_TORCH.torch_parallel_for, ctypes.c_void_p).value or 0)
+else:
+    warnings.warn("this torch lends no threads, so nf4fuse runs on one", stacklevel=1)
+
+# After a fork, GNU's OpenMP waits for threads that the child lacks. Once they have been ended,
+# both processes start new ones when they need them.
+if hasattr(_TORCH, "GOMP_parallel") and hasattr(_TORCH, "omp_pause_resource_all"):
+    os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(_SOFT_PAUSE))

@@ -1,0 +1,181 @@
+// Runs random ragged problems on every instruction set that this CPU has, with no Python, so that
+// an emulator can run it. It fails unless all give the bits of the scalar kernels, and prints a
+// digest of those, which must be the same on every machine. Each buffer has its exact size.
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <list>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "attention.h"
+#include "dispatch.h"
+#include "parallel.h"
+#include "projection.h"
+
+using namespace nf4fuse;
+
+namespace {
+
+using Bytes = std::vector<uint8_t>;
+
+// Compilers evaluate a call's arguments in different orders, so no call has two draws in it.
+class Problem {
+ public:
+  explicit Problem(int seed) : random_(seed), dtype_(static_cast<DType>(below(3))) {}
+
+  int64_t below(int64_t end) { return random_() % end; }
+  int64_t among(std::initializer_list<int64_t> all) { return all.begin()[below(all.size())]; }
+
+  Tensor floats(const std::vector<int64_t>& shape) { return tensor(shape, dtype_); }
+  Tensor maybe(const std::vector<int64_t>& shape) { return below(2) ? floats(shape) : Tensor{}; }
+
+  Tensor output(const std::vector<int64_t>& shape) {
+    const Tensor t = floats(shape);
+    outputs_.push_back(&memory_.back());
+    return t;
+  }
+
+  Tensor tensor(const std::vector<int64_t>& shape, DType dtype) {
+    Tensor t{nullptr, dtype, {}, {}};
+    int64_t count = 1;
+    for (int d = shape.size() - 1; d >= 0; count *= shape[d--]) {
+      t.shape[d] = shape[d];
+      t.stride[d] = count;
+    }
+    const int size = dtype == DType::kFloat32 ? 4 : dtype == DType::kBool ? 1 : 2;
+    uint8_t* data = bytes(count * size);
+    for (uint8_t* top = data + size - 1; top < data + count * size; top += size) {
+      // Sign and exponent, for values of up to 2.
+      const int small = dtype == DType::kFloat16 ? 0x30 | (*top & 15) : 0x3e | (*top & 1);
+      *top = dtype == DType::kBool ? *top > 60 : (*top & 0x80) | small;
+    }
+    t.data = data;
+    return t;
+  }
+
+  const float* array(int64_t count) {
+    return static_cast<float*>(tensor({count}, DType::kFloat32).data);
+  }
+
+  Weight weight(int64_t rows, int64_t columns) {
+    Weight w{
+        bytes((rows * columns + 1) / 2), rows, columns, 0, nullptr, nullptr, nullptr, 0.25f, {}};
+    w.block_shift = among({5, 6, 6, 6, 8});
+    const int64_t blocks = ((rows * columns - 1) >> w.block_shift) + 1;
+    if (below(2)) {
+      w.scale_codes = bytes(blocks);
+      w.scale_table = array(256);
+    }
+    w.absmax = array(w.scale_codes ? (blocks + 255) / 256 : blocks);
+    return w;
+  }
+
+  // Gives all that was written, and spoils it for the next run.
+  Bytes take_outputs() {
+    Bytes all;
+    for (Bytes* output : outputs_) {
+      all.insert(all.end(), output->begin(), output->end());
+      std::memset(output->data(), 0xff, output->size());
+    }
+    return all;
+  }
+
+ private:
+  uint8_t* bytes(int64_t count) {
+    for (uint8_t& byte : memory_.emplace_back(count)) byte = random_();
+    return memory_.back().data();
+  }
+
+  std::mt19937_64 random_;
+  DType dtype_;
+  std::list<Bytes> memory_;
+  std::vector<Bytes*> outputs_;
+};
+
+using Run = std::function<void(const Machine&)>;
+
+Run projection(Problem& draw) {
+  const int64_t B = 1 + draw.below(2), T = draw.among({1, 1, 2, 3, 5, 7, 13, 33});
+  const int64_t K = draw.among({1, 31, 32, 50, 64, 96, 192, 576, 1056, 1088});
+  const int64_t D = draw.among({2, 7, 16, 33, 64, 80});
+  Projection p{};
+  p.x = draw.floats({B, T, K});
+  p.norm = {draw.maybe({K}), {}, 1e-5f, 0, false};
+  p.gate = draw.maybe({B, T, K});
+  p.cos = draw.floats({B, T, 1 + draw.below(D / 2)});
+  p.sin = draw.floats({B, T, p.cos.shape[2]});
+  p.interleaved = draw.below(2);
+  p.num_segments = 1 + draw.below(kMaxSegments);
+  for (int i = 0; i < p.num_segments; i++) {
+    Segment& s = p.segments[i];
+    s.run = 1 + draw.below(2);
+    s.first_row = draw.below(3);
+    const int64_t N = s.first_row + s.run * D;
+    s.weight = draw.weight(N, K);
+    if (!draw.below(5)) s.weight.dense = draw.floats({N, K});
+    s.bias = draw.maybe({N});
+    s.addend = draw.maybe({B, T, N});
+    s.out = draw.output({B, s.run, T, D});
+    s.clip = draw.among({0, 0, 9});
+    s.norm = {draw.maybe({D}), draw.maybe({D}), 1e-5f, 1, draw.below(2) == 1};
+    s.rotates = draw.below(2);
+  }
+  const Weight weight = p.segments[0].weight;
+  const Tensor values = draw.output({weight.rows, K});
+  return [=](const Machine& machine) {
+    project(p, machine);
+    dequantize(weight, values, machine);
+  };
+}
+
+Run attention(Problem& draw) {
+  const int64_t B = 1 + draw.below(2), G = 1 + draw.below(2), H = G * draw.among({1, 3, 4});
+  const int64_t T = draw.among({1, 1, 2, 7, 19}), S = draw.among({1, 15, 17, 128, 129, 400});
+  const int64_t D = draw.among({1, 6, 16, 24, 64, 80});
+  Attention a{};
+  a.q = draw.floats({B, H, T, D});
+  a.k = draw.floats({B, G, S, D});
+  a.v = draw.floats({B, G, S, D});
+  a.out = draw.output({B, H, T, D});
+  a.length = draw.below(2) ? S : draw.below(S + 1);
+  a.mask = draw.below(2) ? draw.tensor({B, H, T, S}, DType::kBool) : Tensor{};
+  a.bias = draw.maybe({B, H, T, S});
+  a.slopes = draw.below(2) ? draw.array(H) : nullptr;
+  a.causal = draw.below(2);
+  a.window = a.causal ? draw.among({0, 0, 5, 130}) : 0;
+  a.softcap = draw.among({0, 0, 3});
+  a.scale = 0.3f;
+  return [=](const Machine& machine) { attend(a, machine); };
+}
+
+int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
+                    void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t i = begin; i < end; i++) threads.emplace_back(run, i, i + 1, context);
+  for (std::thread& thread : threads) thread.join();
+  return 0;
+}
+
+}  // namespace
+
+int main() {
+  pool = new_threads;
+  uint64_t digest = 0;
+  for (int seed = 0; seed < 600; seed++) {
+    Problem problem(seed);
+    const Run run = seed % 3 ? projection(problem) : attention(problem);
+    run({&kScalar, 1, false});
+    const Bytes expected = problem.take_outputs();
+    for (const uint8_t byte : expected) digest = digest * 1099511628211 + byte;
+    for (const Kernels* kernels : supported_kernels()) {
+      run({kernels, 3, seed % 2 == 0});
+      if (problem.take_outputs() == expected) continue;
+      std::fprintf(stderr, "%s differs from scalar on problem %d\n", kernels->name, seed);
+      return 1;
+    }
+  }
+  std::printf("%s %016llx\n", supported_kernels()[0]->name,
+              static_cast<unsigned long long>(digest));
+}
