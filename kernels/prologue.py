@@ -22,7 +22,7 @@ def prepare(x: Tensor, prologue: Prologue) -> Tensor:
     inputs = [t if t is None else t.resolve_neg().contiguous() for t in (x, weight, gate)]
     out = x.new_empty((B, T, K))
     with target.guard(x.device):
-        grid = B * T, triton.cdiv(K, step)
+        grid = (B * T * triton.cdiv(K, step),)
         prepare_kernel[grid](*inputs, out, eps, K, step, enable_fp_fusion=False)
     return out
 
@@ -33,8 +33,9 @@ def prepare_kernel(
     EPS: tl.constexpr, K: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    row = tl.program_id(0).to(tl.int64) * K
-    offs_k = tl.program_id(1) * STEP + tl.arange(0, STEP)
+    runs: tl.constexpr = (K + STEP - 1) // STEP
+    row = (tl.program_id(0) // runs).to(tl.int64) * K
+    offs_k = tl.program_id(0) % runs * STEP + tl.arange(0, STEP)
     x = tl.load(x_ptr + row + offs_k, mask=offs_k < K, other=0).to(tl.float32)
     if weight_ptr is not None:
         squares = tl.zeros((STEP,), tl.float32)

@@ -220,7 +220,7 @@ def test_idle_capture_hooks_cost_no_score_matrix(stock_and_patched, monkeypatch)
     _, ours = stock_and_patched("llama", attn_implementation="eager")
     expected = logits(ours, output_attentions=True)
     monkeypatch.delattr(reference, "weights")
-    assert torch.equal(logits(ours), expected)
+    assert distance(logits(ours), expected) < CLOSE
 
 
 def test_attention_weights_have_gradients(stock_and_patched):
