@@ -1,6 +1,7 @@
 """The flags and the heading that the benchmarks share."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -16,12 +17,18 @@ def parser(description: str, seconds: float = 0.5) -> argparse.ArgumentParser:
     return parser
 
 
+def add_plot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart, such as speed.png")
+
+
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     args = parser.parse_args()
     if not 0 < args.seconds < float("inf"):
         parser.error(f"--seconds must be positive, got {args.seconds}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
+    if getattr(args, "plot", None) and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install 'nf4fuse[bench]'")
     for path in vars(args).values():
         if isinstance(path, Path) and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"cannot write {path}: it must be a file in a folder that exists")

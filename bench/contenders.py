@@ -87,7 +87,12 @@ class Workload:
         on_cpu = self.device.type == "cpu"
         dense = [torch.float32, torch.bfloat16] + ([] if on_cpu else [torch.float16])
         found = [self._unfused(), *map(self._dense, dense)]
-        if importlib.util.find_spec("bitsandbytes"):
+        missing = set(missing_peers())
+        if on_cpu and not missing & {"onnxruntime", "onnx"}:
+            import onnx_peer
+
+            found += [self._onnx("NF4", onnx_peer.nf4), self._onnx("int4 x int8", onnx_peer.int4)]
+        if "bitsandbytes" not in missing:
             # On a CPU, which dtype suits bitsandbytes depends on the instruction set and the size.
             dtypes = [torch.float32, torch.bfloat16] if on_cpu else [self.dtype]
             found += [self._bitsandbytes(dtype, m) for dtype in dtypes for m in (False, True)]
@@ -120,6 +125,13 @@ class Workload:
 
         name = f"bitsandbytes {NAMES[dtype]}{' merged' if merged else ''}"
         return self._contender(name, dtype, self.nf4_bytes, build)
+
+    def _onnx(self, name: str, prepare: Callable[[NF4Weight], Any]) -> Contender:
+        def build() -> Function:
+            product = prepare(self.merged)
+            return lambda i: self._rotate(product(i.x).split(self.shape.rows, -1), i)
+
+        return self._contender(f"onnxruntime {name}", torch.float32, self.nf4_bytes, build)
 
     def _read(self) -> Contender:
         def build() -> Function:
@@ -156,6 +168,10 @@ class Workload:
             for y in (q, k)
         )
         return q, k, v
+
+
+def missing_peers() -> list[str]:
+    return [n for n in ("bitsandbytes", "onnxruntime", "onnx") if not importlib.util.find_spec(n)]
 
 
 def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:

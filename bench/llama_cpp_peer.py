@@ -11,8 +11,6 @@ import gguf
 import llama_cpp
 import numpy as np
 
-FORMATS = ("Q4_0", "IQ4_NL")
-_CONTEXT = 256
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
@@ -26,12 +24,12 @@ def _add_random(writer: gguf.GGUFWriter, name: str, rows: int, columns: int, for
     writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
 
 
-def _write(path: Path, config: Any, format: str) -> None:
+def _write(path: Path, config: Any, format: str, context: int) -> None:
     hidden, inner, D = config.hidden_size, config.intermediate_size, config.head_dim
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("no_vocab")
     settings = {
-        "context_length": _CONTEXT, "embedding_length": hidden, "feed_forward_length": inner,
+        "context_length": context, "embedding_length": hidden, "feed_forward_length": inner,
         "block_count": config.num_hidden_layers, "head_count": config.num_attention_heads,
         "head_count_kv": config.num_key_value_heads, "key_length": D, "value_length": D,
         "layer_norm_rms_eps": config.rms_norm_eps, "vocab_size": config.vocab_size,
@@ -61,8 +59,8 @@ def _write(path: Path, config: Any, format: str) -> None:
 class LlamaCpp:
     """One sequence with a cache."""
 
-    def __init__(self, config: Any, format: str, threads: int, folder: Path) -> None:
-        _write(path := folder / f"{format}.gguf", config, format)
+    def __init__(self, config: Any, format: str, context: int, threads: int, folder: Path) -> None:
+        _write(path := folder / f"{format}.gguf", config, format, context)
         self.bytes, self.length = path.stat().st_size, 0
         llama_cpp.llama_log_set(_QUIET, None)
         llama_cpp.llama_backend_init()
@@ -70,10 +68,10 @@ class LlamaCpp:
         if not (model := llama_cpp.llama_model_load_from_file(bytes(path), defaults)):
             raise OSError(f"llama.cpp cannot load a model of this shape in {format}")
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_threads, options.n_threads_batch = _CONTEXT, threads, threads
+        options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
         self._context = llama_cpp.llama_init_from_model(model, options)
-        self._batch = llama_cpp.llama_batch_init(_CONTEXT, 0, 1)
-        for i in range(_CONTEXT):
+        self._batch = llama_cpp.llama_batch_init(context, 0, 1)
+        for i in range(context):
             self._batch.token[i], self._batch.n_seq_id[i], self._batch.seq_id[i][0] = i % 32, 1, 0
 
     def crop(self, length: int) -> None:

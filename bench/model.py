@@ -1,127 +1,122 @@
-"""Times a whole model through its ordinary forward, with a transformers cache.
+"""Times a whole model, and a large model's blocks, through the ordinary forward with a cache.
 
 "our lead" is how many times faster the first row is than that row; under 1 is a loss. "error" is
-the RMS difference of the logits from stock bitsandbytes' in float32, over their RMS.
+the RMS difference of the outputs from stock bitsandbytes' in float32, over their RMS.
 """
 
 import argparse
-import multiprocessing
-import os
-import sys
-import warnings
+import functools
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import command
-import nf4fuse
+import model_memory
+import model_runs
 import results
 from contenders import NAMES
 from nf4fuse.errors import require_extra
 
-_PROMPT, _LONG_PROMPT, _STEPS = 128, 1024, 64
-_DTYPES = (torch.bfloat16, torch.float32)
+PROMPT = 128
+_CHECKED_TOKENS = 16
 _LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_PARTS = ["model", "blocks", "memory"]
+# The forward around the blocks takes a fifth of one fast block's time. A real model has dozens of
+# blocks to share it; the slow peers need no more than one.
+_FAST_BLOCKS = 4
+_SAMPLE_SECONDS = 0.1  # several steps in a row, as in generation
 
 
-def build(name: str, kind: str, dtype: torch.dtype, device: torch.device) -> Any:
-    import transformers
-
-    options: dict[str, Any] = {"dtype": dtype, "device_map": str(device)}
-    if kind != "dense":
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    warnings.filterwarnings("ignore", "`past_key_values`")  # the one name that all versions know
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    if kind == "nf4fuse":
-        nf4fuse.patch(model)
-    return model
+class Runner(NamedTuple):
+    name: str
+    run: Any  # from model_runs
+    blocks: int  # that its times are divided by
+    error: float | None
 
 
-def prefill(model: Any, prompt: Tensor) -> Callable[[], Any]:
-    return lambda: model(prompt, logits_to_keep=1)
+def torch_runners(
+    build: Callable[[int, str, torch.dtype], Any], prompt: Tensor, our_blocks: int
+) -> list[Runner]:
+    @functools.cache
+    def exact(blocks: int) -> Tensor:
+        oracle = build(blocks, "bitsandbytes", torch.float32).train()  # eval may use bfloat16
+        return model_runs.Torch(oracle, prompt).outputs(_CHECKED_TOKENS).double()
 
-
-def decode(model: Any, prompt: Tensor) -> Callable[[], Any]:
-    cache = model(prompt, logits_to_keep=1).past_key_values
-
-    def step() -> Any:
-        if cache.get_seq_length() == _PROMPT + _STEPS:
-            cache.crop(-_STEPS)
-        return model(prompt[:, :1], past_key_values=cache)
-
-    return step
+    runners = []
+    for kind in model_runs.KINDS:
+        for dtype in model_runs.DTYPES:
+            name, blocks = f"{kind} {NAMES[dtype]}", our_blocks if kind == "nf4fuse" else 1
+            run = model_runs.Torch(build(blocks, kind, dtype), prompt)
+            outputs = run.outputs(_CHECKED_TOKENS)
+            error = results.error_of(name, outputs, exact(blocks), _LIMITS[dtype])
+            runners.append(Runner(name, run, blocks, error))
+    return runners
 
 
 @torch.no_grad()
-def peak_bytes(name: str, kind: str, device: torch.device) -> int:
-    """The most that this process holds, once the model is loaded, in prefill and decode."""
-    model = build(name, kind, torch.float32, device)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+def race(
+    name: str, config: Any, is_whole: bool, device: torch.device, seconds: float
+) -> list[results.Row]:
+    def build(blocks: int, kind: str, dtype: torch.dtype) -> Any:
+        if is_whole:
+            return model_runs.checkpoint(name, kind, dtype, device)
+        return model_runs.blocks(config, blocks, kind, dtype, device)
+
+    if is_whole:
+        count, prompt = None, torch.randint(config.vocab_size, (1, PROMPT), device=device)
     else:
-        Path("/proc/self/clear_refs").write_text("5")
-    step = decode(model, torch.arange(_LONG_PROMPT, device=device)[None])
-    for _ in range(8):
-        step()
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
-
-def show_memory(name: str, device: torch.device) -> dict[str, int]:
-    if device.type == "cpu" and sys.platform != "linux":
-        print("\nMemory is measured on Linux only.")
-        return {}
-    print(f"\nPeak memory in fp32, with a prompt of {_LONG_PROMPT}")
-    # Otherwise glibc keeps up to 400 MB that loading has freed, differently in each run.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    peaks = {}
-    for kind in ("nf4fuse", "bitsandbytes"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks[kind] = pool.submit(peak_bytes, name, kind, device).result()
-        print(f"  {kind:32}{peaks[kind] / 1e6:11,.0f} MB")
-    return peaks
-
-
-@torch.no_grad()
-def race(args: argparse.Namespace, device: torch.device) -> list[results.Row]:
-    prompt = torch.randint(1000, (1, _PROMPT), device=device)
-    oracle = build(args.model, "bitsandbytes", torch.float32, device)
-    exact = oracle.train()(prompt).logits.double()  # in eval mode it may round to bfloat16
-    models = []
-    for kind in ("nf4fuse", "bitsandbytes", "dense"):
-        for dtype in _DTYPES:
-            name, model = f"{kind} {NAMES[dtype]}", build(args.model, kind, dtype, device)
-            error = results.error_of(name, model(prompt).logits, exact, _LIMITS[dtype])
-            size = sum(tensor.nbytes for tensor in model.parameters())
-            models.append((name, model, size, error))
-    rows = []
-    for phase, tokens in ((decode, 1), (prefill, _PROMPT)):
-        entries = [results.Entry(n, [phase(model, prompt)], *rest) for n, model, *rest in models]
-        found = results.race(entries, tokens, device, args.seconds)
-        results.show(f"{args.model} {phase.__name__}", found)
-        rows += found
+        count, prompt = _FAST_BLOCKS, torch.randn(1, PROMPT, config.hidden_size, device=device)
+    runners, rows = torch_runners(build, prompt, count or 1), []
+    with tempfile.TemporaryDirectory() as folder:
+        for format in model_runs.llama_formats(config, device):
+            run = model_runs.Llama(config, count, format, PROMPT, Path(folder))
+            runners.append(Runner(f"llama.cpp {format}", run, count or 1, None))
+        for phase, tokens in (("decode", 1), ("prefill", PROMPT)):
+            calls = [r.run.decoder() if phase == "decode" else r.run.prefill for r in runners]
+            entries = [
+                results.Entry(r.name, [call], r.run.bytes // r.blocks, r.error, r.blocks)
+                for r, call in zip(runners, calls, strict=True)
+            ]
+            found = results.race(entries, tokens, device, seconds, sample_seconds=_SAMPLE_SECONDS)
+            title = f"{Path(name).name}{'' if is_whole else ', per block'}: {phase}"
+            results.show(title, found)
+            rows += [{"title": title, **row} for row in found]
     return rows
 
 
-def main() -> None:
-    parser = command.parser(__doc__, seconds=3)
+def parse_arguments() -> argparse.Namespace:
+    parser = command.parser(__doc__, seconds=4)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    args = command.parse(parser)
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    shape = str(Path(__file__).parent / "configs" / "Llama-3-8B")
+    parser.add_argument(
+        "--blocks-of", default=shape, metavar="MODEL", help="only its config is read"
+    )
+    command.add_plot(parser)
+    return command.parse(parser)
+
+
+def main() -> None:
+    args = parse_arguments()
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    from transformers import AutoConfig
+
     device, machine = command.start(args, __doc__)
-    peaks = show_memory(args.model, device)
-    rows = race(args, device)
+    rows = []
+    for part, name in (("model", args.model), ("blocks", args.blocks_of)):
+        if part in args.parts:
+            config = AutoConfig.from_pretrained(name)
+            rows += race(name, config, part == "model", device, args.seconds)
+    if args.plot and rows:
+        results.plot_bars(args.plot, machine, rows)
+    if "memory" in args.parts:
+        rows += model_memory.measure(args.model, AutoConfig.from_pretrained(args.model), device)
     if args.json:
-        results.save(args.json, machine, [*rows, {"peak_bytes": peaks}])
+        results.save(args.json, machine, rows)
 
 
 if __name__ == "__main__":

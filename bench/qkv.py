@@ -5,26 +5,22 @@ error against float64, over the output's RMS. GB/s counts the contender's own we
 """
 
 import argparse
-import importlib.util
-from pathlib import Path
 
 import torch
 
 import command
 import results
-from contenders import SHAPES, Contender, Workload, with_tiles
+from contenders import SHAPES, Contender, Workload, missing_peers, with_tiles
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = command.parser(__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--tokens", nargs="+", type=int, help="default: 1 8 64 256; GPUs add 1024")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="save a chart, such as qkv.png")
+    command.add_plot(parser)
     args = command.parse(parser)
     if args.tokens and min(args.tokens) < 1:
         parser.error(f"--tokens must be positive, got {min(args.tokens)}")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib: pip install 'nf4fuse[bench]'")
     return args
 
 
@@ -45,6 +41,8 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     counts = [1, 8, 64, 256, 1024] if on_gpu else [1, 8, 64, 256]
     modes = ["eager", "graph"] if on_gpu else ["eager"]
+    if missing := missing_peers():
+        print(f"\nNot installed, and so skipped: {', '.join(missing)}")
     rows = []
     for name in args.shapes:
         workload = Workload(SHAPES[name], device)
@@ -58,7 +56,7 @@ def main() -> None:
             if args.json:  # as we go, so that a run that is cut short keeps what it has
                 results.save(args.json, machine, rows)
     if args.plot:
-        results.plot(args.plot, machine, rows)
+        results.plot_lines(args.plot, machine, rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from contenders import Contender, Inputs, Workload
-from timing import Call, measure
+from timing import SAMPLE_SECONDS, Call, measure
 
 Row = dict[str, Any]
 # Ours must be within these, or its speed means nothing. They include rounding the input.
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     calls: Sequence[Call]  # one for each copy of its data
     bytes_read: int
     error: float | None
+    repeats: int = 1  # how many times a call does the work
 
 
 def check(
@@ -63,11 +64,14 @@ def race(
     device: torch.device,
     seconds: float,
     modes: Sequence[str] = ("eager",),
+    sample_seconds: float = SAMPLE_SECONDS,
 ) -> list[Row]:
     """A row for each mode ("eager", "graph") and entry. The first entry is the base."""
     rows = []
     for mode in modes:
-        timings = measure([entry.calls for entry in entries], device, seconds, mode == "graph")
+        calls = [entry.calls for entry in entries]
+        timings = measure(calls, device, seconds, mode == "graph", sample_seconds)
+        timings = [timing.per(e.repeats) for timing, e in zip(timings, entries, strict=True)]
         for entry, timing in zip(entries, timings, strict=True):
             median = timing.quantile(0.5)
             rows.append({
@@ -108,7 +112,7 @@ def save(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
     path.write_text(json.dumps({"machine": machine, "results": rows}, indent=1) + "\n")
 
 
-def plot(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
+def plot_lines(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row["mode"] == rows[-1]["mode"]]
@@ -124,4 +128,24 @@ def plot(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
         axes.set(title=shape, xlabel="tokens in the call", ylabel="tokens/s")
     figure.legend(lines.values(), lines.keys(), loc="outside right center")
     figure.suptitle(f"Q, K, V with rotary on {machine.get('gpu', machine['cpu'])}")
+    figure.savefig(path)
+
+
+def plot_bars(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
+    """A panel for each title, with a bar for the fastest variant of each contender."""
+    from matplotlib.figure import Figure
+
+    titles = list(dict.fromkeys(row["title"] for row in rows))
+    figure = Figure(figsize=(9, len(titles) + 0.6), layout="constrained")
+    for axes, title in zip(figure.subplots(len(titles) // 2, 2).flat, titles, strict=True):
+        best: dict[str, float] = {}
+        for row in (row for row in rows if row["title"] == title):
+            name = row["contender"].split()[0]
+            best[name] = max(best.get(name, 0), row["tokens_per_second"])
+        best = dict(sorted(best.items(), key=lambda item: item[1]))
+        colours = ["C0" if name == "nf4fuse" else "0.7" for name in best]
+        axes.bar_label(axes.barh([*best], [*best.values()], color=colours), fmt="%.0f", padding=3)
+        axes.set(title=title, xticks=[], xlim=(0, 1.15 * max(best.values())))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"tokens/s on {machine.get('gpu', machine['cpu'])}, {machine['kernels']}")
     figure.savefig(path)

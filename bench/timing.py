@@ -16,7 +16,7 @@ import torch
 from nf4fuse import backends
 
 Call = Callable[[], object]
-_SAMPLE_SECONDS = 0.005  # long enough that waking the threads does not count
+SAMPLE_SECONDS = 0.005  # long enough that waking the threads does not count
 
 
 class Timing(NamedTuple):
@@ -24,6 +24,9 @@ class Timing(NamedTuple):
 
     def quantile(self, share: float) -> float:
         return float(torch.tensor(list(self.samples.values())).quantile(share))
+
+    def per(self, count: int) -> "Timing":
+        return Timing({round_: seconds / count for round_, seconds in self.samples.items()})
 
     def times_slower_than(self, other: "Timing") -> float:
         """The median of the ratios within a round, in which both met the same neighbours."""
@@ -42,13 +45,20 @@ def cold_copies(weight_bytes: int, device: torch.device) -> int:
 
 
 def measure(
-    contenders: Sequence[Sequence[Call]], device: torch.device, seconds: float, graphs: bool = False
+    contenders: Sequence[Sequence[Call]],
+    device: torch.device,
+    seconds: float,
+    graphs: bool = False,
+    sample_seconds: float = SAMPLE_SECONDS,
 ) -> list[Timing]:
     """Each contender is one call for each copy of its weights, and gets about `seconds`.
 
     A round samples them in a turning order. The first is in every round, and slow ones skip some.
     """
-    samplers = [(_graph_sampler if graphs else _sampler)(calls, device) for calls in contenders]
+    samplers = [
+        _graph_sampler(calls, device) if graphs else _sampler(calls, device, sample_seconds)
+        for calls in contenders
+    ]
     timings = [Timing({0: sampler.first}) for sampler in samplers]
     # A close race gets at least five samples, whatever they cost.
     least = [5 if sampler.first < 2.5 * samplers[0].first else 1 for sampler in samplers]
@@ -68,16 +78,16 @@ class _Sampler(NamedTuple):
     cost: float  # of a sample, which may be many calls
 
 
-def _sampler(calls: Sequence[Call], device: torch.device) -> _Sampler:
+def _sampler(calls: Sequence[Call], device: torch.device, seconds: float) -> _Sampler:
     turns = itertools.cycle(reversed(calls))  # the check has just warmed the first
 
     def run(count: int) -> float:
         return _elapsed(lambda: _run_all(itertools.islice(turns, count)), device) / count
 
     once = run(1)
-    if once < _SAMPLE_SECONDS:
+    if once < seconds:
         once = run(len(calls))
-    count = math.ceil(_SAMPLE_SECONDS / once)
+    count = math.ceil(seconds / once)
     return _Sampler(lambda: run(count), once, once * count)
 
 

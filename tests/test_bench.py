@@ -26,7 +26,7 @@ def test_every_contender_computes_the_same_thing(qkv, monkeypatch, tmp_path):
     *rows, reading = json.loads(Path("qkv.json").read_text())["results"]
     names = {row["contender"] for row in rows}
     assert {"nf4fuse", "nf4fuse unfused", "dense fp32", "dense bf16"} <= names
-    assert all(0 < row["error"] < 1e-2 for row in rows)
+    assert all(0 < row["error"] < (0.15 if "int4" in row["contender"] else 1e-2) for row in rows)
     assert (reading["contender"], reading["error"]) == ("reading the bytes", None)
 
 
@@ -72,6 +72,24 @@ def test_wrong_attention_is_not_timed(attention, monkeypatch):
     )
     with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
         attention("kernel")
+
+
+@pytest.mark.parametrize("part", ["model", "blocks"])
+def test_every_model_computes_the_same_thing(monkeypatch, tmp_path, part):
+    import tiny
+
+    folder = str(tiny.save_llama(tmp_path / "model", initializer_range=0.05))
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+    model = importlib.import_module("model")
+    monkeypatch.setattr(model, "_SAMPLE_SECONDS", 1e-3)
+    arguments = [folder, "--blocks-of", folder, "--parts", part, "--json", "out"]
+    monkeypatch.setattr("sys.argv", ["model.py", *arguments, "--seconds", "0.01"])
+    model.main()
+    rows = json.loads(Path("out").read_text())["results"]
+    errors = {row["contender"]: row["error"] for row in rows}
+    assert errors["bitsandbytes fp32"] < 1e-2 and 0 < errors["nf4fuse fp32"] < 1e-3
+    assert part == "model" or errors["dense fp32"] < 1e-5
 
 
 @pytest.fixture

@@ -1,0 +1,76 @@
+"""The peak memory of each contender of model.py, in a process of its own."""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import model_runs
+from contenders import NAMES
+from results import Row
+
+PROMPT = 1024
+
+
+def measure(name: str, config: Any, device: torch.device) -> list[Row]:
+    if device.type == "cpu" and sys.platform != "linux":
+        print("\nMemory is measured on Linux only.")
+        return []
+    builders = {
+        f"{kind} {NAMES[dtype]}": functools.partial(_torch, name, kind, dtype, device)
+        for kind in model_runs.KINDS
+        for dtype in model_runs.DTYPES
+    }
+    for format in model_runs.llama_formats(config, device):
+        builders[f"llama.cpp {format}"] = functools.partial(_llama, config, format)
+    print(f"\n{name}, peak memory beyond the imported libraries, with a prompt of {PROMPT}")
+    # Otherwise glibc keeps up to 400 MB that loading has freed, differently in each run.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    rows = []
+    for contender, build in builders.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peak = pool.submit(_peak_bytes, build, config, device).result()
+        print(f"  {contender:32}{peak / 1e6:11,.0f} MB", flush=True)
+        rows.append({"contender": contender, "peak_bytes": peak})
+    return rows
+
+
+def _torch(name: str, kind: str, dtype: torch.dtype, device: torch.device, _: Path) -> Any:
+    model = model_runs.checkpoint(name, kind, dtype, device)
+    return model_runs.Torch(model, torch.zeros(1, PROMPT, dtype=torch.int64, device=device))
+
+
+def _llama(config: Any, format: str, folder: Path) -> Any:
+    return model_runs.Llama(config, None, format, PROMPT, folder)
+
+
+@torch.no_grad()
+def _peak_bytes(build: Callable[[Path], Any], config: Any, device: torch.device) -> int:
+    """In prefill and decode, once the model is loaded."""
+    for module in ("bitsandbytes", type(config).__module__.replace("configuration", "modeling")):
+        importlib.import_module(module)
+    before = 0 if device.type == "cuda" else _resident("VmRSS")
+    with tempfile.TemporaryDirectory() as folder:
+        run = build(Path(folder))
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+        step = run.decoder()
+        for _ in range(8):
+            step()
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return _resident("VmHWM") - before
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
