@@ -10,6 +10,7 @@
 #include "id_reader.h"
 #include "packer.h"
 #include "parallel.h"
+#include "snapshot.h"
 
 namespace nf4fuse {
 namespace {
@@ -89,6 +90,7 @@ void py_run_block(py::handle x, py::handle block, py::handle rotary, py::handle 
   const py::none none;
   DecoderBlock b{};
   b.qkv = to_projection(reader, input, rotary, parts[0]);
+  b.qkv.cos.shape[2] = b.qkv.sin.shape[2] /= 2;
   for (const int part : {1, 2, 3}) add_segment(reader, parts[part], b.qkv);
   b.attention = to_attention(reader, b.qkv.segments[0].out, k, v, scoring);
   set_output(b.qkv.segments[1], new_tokens(b.attention.k, start, input.shape[1]));
@@ -180,6 +182,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
   module.def("run_block", &nf4fuse::py_run_block);
+  module.def("snapshot", &nf4fuse::snapshot);
+  module.def("matches", &nf4fuse::matches);
   using nf4fuse::Plan;
   pybind11::class_<Plan>(module, "Plan")
       .def(pybind11::init(&nf4fuse::py_plan))

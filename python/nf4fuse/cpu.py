@@ -44,7 +44,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
 def run_block(
     x: Tensor, block: Block, rotary: Rotary, k: Tensor, v: Tensor, start: int, scoring: Scoring
 ) -> Tensor:
-    """The block's output. Its keys and values go into k and v, from token `start` on."""
+    """The block's output. Its keys and values go into k and v, from token `start` on.
+
+    The rotary tables are transformers' own, with every angle twice: slicing them takes too long.
+    """
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     with torch._C.DisableTorchFunctionSubclass():
         _C.run_block(x, block, rotary, k, v, start, scoring, out, threads.count(), WINOGRAD)

@@ -31,10 +31,7 @@ class Parts(NamedTuple):
 
 
 def find(block: Any, family: BlockFamily, kinds: Kinds, dtype: torch.dtype | None) -> Parts | None:
-    """It runs on every call, so that nothing can go stale, and is written for speed.
-
-    `dtype` is that of the input. None takes the one that the block was made for.
-    """
+    """`dtype` is that of the input. None takes the one that the block was made for."""
     found = block._modules
     attention, mlp = found["self_attn"], found["mlp"]
     norms = first, second = found["input_layernorm"], found["post_attention_layernorm"]

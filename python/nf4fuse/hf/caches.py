@@ -60,10 +60,12 @@ class ModelCache:
                 check_room(start, T, layer.max_cache_len)
             else:
                 keys, values = (enlarged(old, start, shape, like) for old in (keys, values))
-        if not static:  # detached, or autograd would treat them as views from no_grad mode
+        if not static:
             size = shape[0], shape[1], start + T, shape[3]
-            keys = keys.as_strided(size, keys.stride()).detach()
-            values = values.as_strided(size, values.stride()).detach()
+            # Or autograd would treat them as views from no_grad mode, which may not be changed.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                keys = keys.as_strided(size, keys.stride())
+                values = values.as_strided(size, values.stride())
         self.cached = Cached(keys, values)
         return start
 

@@ -1,7 +1,7 @@
 """The subclasses that `patch` assigns to a model's modules.
 
-They hold no tensors of their own and look everything up on each call. So a replaced weight, a new
-adapter or a move to another device can leave nothing stale.
+They hold no tensors of their own. Each call looks everything up, or checks that it is unchanged.
+So a replaced weight, a new adapter or a move to another device can leave nothing stale.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ..backends import is_direct
 from ..errors import FallbackWarning
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, linear
-from . import attention, block, block_parts, direct
+from . import attention, block, block_parts, block_plan, direct
 from .children import cast, for_compute
 from .families import BLOCK_PARAMETERS, BLOCKS, FAMILIES, Arguments, BlockFamily, Family
 from .plain import why_not_nf4
@@ -106,12 +106,11 @@ class FusedBlock(Fused):
         return block_parts.find(self, self.family, self.kinds, dtype)
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
-        x = arguments["hidden_states"]
-        if not block.may_fuse(x) or not (parts := self.parts(x.dtype)):
-            return None
-        if attention.wants_weights(parts.attention, arguments):
-            return None
-        return block.forward(parts, arguments, cache)
+        return block.forward(self, arguments, cache)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        vars(self).pop(block_plan.KEY, None)  # or it would keep the tensors that `to` replaces
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
 class FusedHead(Fused, nn.Linear):

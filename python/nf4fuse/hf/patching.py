@@ -78,6 +78,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
     _check_model(model)
+    from . import block_plan
     from .modules import stock_class
 
     for name, module in model.named_modules():
@@ -92,6 +93,7 @@ def unpatch(model: nn.Module) -> None:
         if type(module) is not stock:
             _set_class(module, stock)
             state.pop("_nf4fuse_skipped", None)
+            state.pop(block_plan.KEY, None)
 
 
 def is_patched(model: nn.Module) -> bool:
