@@ -18,9 +18,8 @@ struct Avx2 {
   static constexpr int kPrefetchBytes = 2048;
   static constexpr bool kHasWinograd = true;
 
-  static Int load_bytes(const uint8_t* from, int count) {
-    const auto* words = reinterpret_cast<const int32_t*>(from);
-    return count >= 32 ? load(words) : Int(_mm256_maskload_epi32(words, first_lanes(count / 4)));
+  static Int load_bytes(const uint8_t* from) {
+    return load(reinterpret_cast<const int32_t*>(from));
   }
 
   static NF4FUSE_INLINE Int load_rows(const uint8_t* from, int64_t stride, int first, int rows) {
@@ -108,9 +107,6 @@ struct Avx2 {
     asm("" : "+x"(a));
     return a;
   }
-  static Float load_first(const float* from, int lanes) {
-    return lanes == kLanes ? load(from) : _mm256_maskload_ps(from, first_lanes(lanes));
-  }
   static Float look_up(const float table[256], const uint8_t* i) {
     return _mm256_setr_ps(table[i[0]], table[i[1]], table[i[2]], table[i[3]], table[i[4]],
                           table[i[5]], table[i[6]], table[i[7]]);
@@ -121,7 +117,6 @@ struct Avx2 {
   static __m128i load_halves(const uint16_t* from) {
     return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   }
-  static Int first_lanes(int count) { return Int{0, 1, 2, 3, 4, 5, 6, 7} < count; }
 
   static constexpr auto kLowBytes = level_bytes<32>(0), kHighBytes = level_bytes<32>(8);
 };

@@ -22,10 +22,7 @@ struct Avx512 {
   static constexpr int kPrefetchBytes = 4096;
   static constexpr bool kHasWinograd = true;
 
-  static Int load_bytes(const uint8_t* from, int count) {
-    if (count >= 64) return _mm512_loadu_si512(from);
-    return _mm512_maskz_loadu_epi32((1 << count / 4) - 1, from);
-  }
+  static Int load_bytes(const uint8_t* from) { return _mm512_loadu_si512(from); }
 
   static NF4FUSE_INLINE Int load_rows(const uint8_t* from, int64_t stride, int first, int rows) {
     const auto row = [&](int r) {
@@ -101,9 +98,6 @@ struct Avx512 {
   static Float pin(Float a) {
     asm("" : "+v"(a));
     return a;
-  }
-  static Float load_first(const float* from, int lanes) {
-    return _mm512_maskz_loadu_ps((1 << lanes) - 1, from);
   }
 
   // A permute looks up 32 entries; the upper three bits of each index choose among eight of those.

@@ -19,9 +19,9 @@ struct Neon {
   static constexpr int kPrefetchBytes = 1024;
   static constexpr bool kHasWinograd = false;
 
-  static Int load_bytes(const uint8_t* from, int) { return Int(vld1q_u8(from)); }
+  static Int load_bytes(const uint8_t* from) { return Int(vld1q_u8(from)); }
   static Int load_rows(const uint8_t* from, int64_t stride, int first, int rows) {
-    return load_bytes(from + least(first, rows - 1) * stride, 16);
+    return load_bytes(from + least(first, rows - 1) * stride);
   }
 
   static NF4FUSE_INLINE void transpose(Int r[4]) {
@@ -85,10 +85,6 @@ struct Neon {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
   }
   static Float pin(Float a) { return a; }
-  static Float load_first(const float* from, int lanes) {
-    if (lanes == kLanes) return load(from);
-    return Float{from[0], lanes > 1 ? from[1] : 0, lanes > 2 ? from[2] : 0, 0};
-  }
   static Float look_up(const float table[256], const uint8_t* i) {
     return Float{table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
   }

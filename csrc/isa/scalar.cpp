@@ -21,12 +21,12 @@ struct Scalar {
   // Vector `first` of the four, such that lane l gets the piece at from + l * stride.
   // Only `rows` pieces may be read; the other lanes get anything.
   static Int load_rows(const uint8_t* from, int64_t, int first, int) {
-    return load_bytes(from + 4 * first, 4);
+    return load_bytes(from + 4 * first);
   }
 
-  // One vector of consecutive bytes, of which only `count` (a multiple of 16) may be read.
-  // Four of these, transposed, put piece i in lane lane_of_piece(i).
-  static Int load_bytes(const uint8_t* from, int) {
+  // One vector of consecutive bytes. Four of these, transposed, put piece i in lane
+  // lane_of_piece(i).
+  static Int load_bytes(const uint8_t* from) {
     return Int{from[0]} | Int{from[1]} << 8 | Int{from[2]} << 16 | Int{from[3]} << 24;
   }
 
@@ -67,7 +67,6 @@ struct Scalar {
     return Format::widen(*from);
   }
   static Float pin(Float a) { return a; }  // keeps a loaded value in a register
-  static Float load_first(const float* from, int) { return *from; }  // zeros in the other lanes
   static Float look_up(const float table[256], const uint8_t* indices) { return table[*indices]; }
   static void store(float* to, Float a) { *to = a; }
 

@@ -53,16 +53,20 @@ constexpr int lane_of_piece(int i) {
 }
 
 // The row kernel has a piece in each lane: pairs are [token][piece / lanes][pair][lane].
+template <class Isa>
+NF4FUSE_INLINE int64_t row_slot(int64_t piece) {
+  return piece / Isa::kLanes * Isa::kLanes * 16 + lane_of_piece<Isa>(piece % Isa::kLanes);
+}
+
 template <class Isa, int Chunk>
 void convert_for_rows(const Job& job, int64_t token, const float* row) {
   constexpr int kLanes = Isa::kLanes, kPieces = Chunk / 32;
-  for (int64_t c = 0; c < job.padded_chunks; c++) {
+  for (int64_t c = 0; c < job.chunks; c++) {
     const int64_t slot = token * job.padded_chunks + c;
-    int32_t pairs[Chunk / 2] = {};
-    job.steps[slot] = c < job.chunks ? quantize_chunk<Isa, Chunk>(row + c * Chunk, pairs) : 0;
+    int32_t pairs[Chunk / 2];
+    job.steps[slot] = quantize_chunk<Isa, Chunk>(row + c * Chunk, pairs);
     for (int i = 0; i < kPieces; i++) {
-      const int64_t piece = slot * kPieces + i;
-      int32_t* lane = job.pairs + piece / kLanes * kLanes * 16 + lane_of_piece<Isa>(piece % kLanes);
+      int32_t* lane = job.pairs + row_slot<Isa>(slot * kPieces + i);
       for (int p = 0; p < 16; p++) lane[p * kLanes] = pairs[16 * i + p];
     }
   }
