@@ -1,5 +1,6 @@
 """Builds the C++ extension with CMake and ninja. Everything else is in pyproject.toml."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ class CMakeBuild(build_ext):
         Path(self.build_temp, "CMakeCache.txt").unlink(missing_ok=True)
         configure = [
             *("-S", str(Path(__file__).resolve().parent), "-B", self.build_temp, "-G", "Ninja"),
-            "-DCMAKE_BUILD_TYPE=Release",
+            f"-DCMAKE_BUILD_TYPE={os.environ.get('CMAKE_BUILD_TYPE') or 'Release'}",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",

@@ -56,7 +56,8 @@ class Torch:
         warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
         self._model, self._is_whole = model, not prompt.is_floating_point()
         self._prompt = prompt if self._is_whole else prompt.to(model.dtype)
-        self.bytes = sum(tensor.nbytes for tensor in model.parameters())
+        scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
+        self.bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *scales))
 
     def outputs(self, tokens: int) -> Tensor:
         key = "input_ids" if self._is_whole else "inputs_embeds"

@@ -112,6 +112,8 @@ Tensor to_table(Reader& reader, py::handle tensor, const char* name, const Tenso
 Projection to_projection(Reader& reader, const Tensor& x, py::handle rotary, py::handle prologue) {
   Projection p{};
   p.x = x;
+  // An expanded tensor needs no memory for its size, but its converted copy does.
+  if (1.0 * x.shape[0] * x.shape[1] * x.shape[2] > 0x1p56) throw std::bad_alloc();
   if (!rotary.is_none()) {
     const Fields fields(rotary, "rotary", 3);
     p.cos = to_table(reader, fields[0], "cos", x);

@@ -1,7 +1,9 @@
 """Decoder blocks as a whole, and the dense output head."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 import nf4fuse
 import tiny
 from nf4fuse import patch, unpatch
-from nf4fuse.hf import block
+from nf4fuse.hf import block, block_parts
 from problems import DTYPES
 from tiny import CLOSE, MASK, TOKENS, counting, distance, logits, padded_logits, transformers
 
@@ -60,7 +62,55 @@ CHANGES = {
     "other activation": lambda b: setattr(b.mlp, "act_fn", nn.Tanh()),
     "other norm": lambda b: setattr(b, "post_attention_layernorm", nn.Identity()),
     "dense layer": lambda b: setattr(b.mlp, "down_proj", nn.Linear(128, 64)),
+    "other class": lambda b: setattr(b.mlp.act_fn, "__class__", nn.Tanh),
 }
+# After these, the block is still one call.
+NEW_VALUES = {
+    "weight": lambda b: setattr(b.mlp.up_proj, "weight", b.mlp.gate_proj.weight),
+    "bytes": lambda b: setattr(w := b.mlp.up_proj.weight, "data", w.data.flip(0)),
+    "bytes in place": lambda b: b.mlp.up_proj.weight.data.add_(1),
+    "scales": lambda b: setattr(s := b.mlp.up_proj.weight.quant_state, "absmax", 2 * s.absmax),
+    "state": lambda b: setattr(b.mlp.up_proj.weight, "quant_state", b.mlp.gate_proj.quant_state),
+    "bias": lambda b: setattr(b.self_attn.o_proj, "bias", nn.Parameter(torch.randn(64))),
+    "norm weight": lambda b: setattr(b.input_layernorm, "weight", nn.Parameter(torch.randn(64))),
+    "eps": lambda b: setattr(b.input_layernorm, "variance_epsilon", 100.0),
+    "scaling": lambda b: setattr(b.self_attn, "scaling", 3.0),
+}
+
+
+@pytest.mark.parametrize("change", NEW_VALUES)
+def test_a_later_value_is_not_missed(stock_and_patched, change):
+    theirs, ours = stock_and_patched("llama")
+    before = logits(ours)
+    for model in (theirs, ours):
+        torch.manual_seed(1)
+        NEW_VALUES[change](model.model.layers[1])
+    with counting() as calls:
+        assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
+    assert calls.count("block") == 4
+
+
+def test_parts_are_found_once_and_a_global_hook_sees_them(stock_and_patched, monkeypatch):
+    _, ours = stock_and_patched("llama")
+    expected, seen = logits(ours), []
+    with monkeypatch.context() as patches:
+        patches.delattr(block_parts, "find")
+        assert torch.equal(logits(ours), expected)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module))
+    with hook, pytest.warns(nf4fuse.FallbackWarning):
+        logits(ours)
+    assert ours.model.layers[0].mlp.up_proj in seen
+
+
+@pytest.mark.parametrize("then", [logits, unpatch, nn.Module.cpu])
+def test_a_replaced_weight_is_let_go(stock_and_patched, then):
+    _, ours = stock_and_patched("llama")
+    logits(ours)
+    mlp = ours.model.layers[0].mlp
+    old, mlp.up_proj.weight = weakref.ref(mlp.up_proj.weight), mlp.gate_proj.weight
+    then(ours)
+    gc.collect()
+    assert old() is None
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -110,6 +160,7 @@ def test_layers_that_do_not_fit_are_an_error(stock_and_patched):
 
 def test_copies_are_fused_and_unpatch_restores_every_class(stock_and_patched):
     theirs, ours = stock_and_patched("qwen3")
+    logits(ours)
     for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert torch.equal(logits(other), logits(ours))
     unpatch(ours)

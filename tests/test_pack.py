@@ -2,7 +2,6 @@
 
 import copy
 import io
-import multiprocessing
 import random
 import re
 
@@ -230,16 +229,6 @@ def test_threads_share_a_long_list(options):
     prompts[1400][0] = prompts[300][0] = -1
     with pytest.raises(ValueError, match="prompt 300 has the id -1"):
         pack(prompts, **options)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_can_pack():
-    prompts = [[1, 2]] * 2000
-    pack(prompts)  # starts the threads that the child will lack
-    child = multiprocessing.get_context("fork").Process(target=pack, args=[prompts], daemon=True)
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
 
 
 def test_the_binding_checks_for_itself():

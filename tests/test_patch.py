@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 
 import pytest
@@ -21,6 +22,10 @@ from tiny import (
     stock,
     transformers,
 )
+
+# isort: split
+from nf4fuse.hf import known, modules  # after tiny, which skips without transformers
+from nf4fuse.hf.families import FAMILIES
 
 FUSED = ["block", "qkv", "attention"] * 2 + ["head"]
 
@@ -259,3 +264,36 @@ def test_a_saved_model_has_the_bytes_of_stock(model, folder, tmp_path):
 def test_only_a_module_can_be_patched():
     with pytest.raises(TypeError, match=r"model.*str"):
         patch("llama")
+
+
+def test_the_digests_are_those_of_the_newest_tested_transformers():
+    if transformers.__version__ != "5.27.1":
+        pytest.skip("they are those of transformers 5.27.1")
+    homes = {name: f"transformers.models.{name}.modeling_{name}" for name, _ in FAMILIES}
+    assert {name: known.digest(home) for name, home in homes.items()} == known.DIGESTS
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_fused"),
+    [
+        ("class LlamaModel(", "# A remark.\nclass LlamaModel(", True),
+        ("torch.cat((-x2, x1)", "torch.cat((x2, -x1)", False),
+        ("self.o_proj(attn_output)", "self.o_proj(2 * attn_output)", False),
+        ("self.act_fn(self.gate_proj(x))", "self.gate_proj(x)", False),
+    ],
+)
+def test_a_newer_transformers_is_fused_only_with_the_same_code(
+    model, monkeypatch, old, new, is_fused
+):
+    home = "transformers.models.llama.modeling_llama"
+    monkeypatch.setitem(known.DIGESTS, "llama", known.digest(home))
+    monkeypatch.setattr(known, "NEWEST", (5, 0))
+    monkeypatch.setattr(known, "_code", known._code.__wrapped__)
+    monkeypatch.setattr(modules, "fused_class", functools.cache(modules.fused_class.__wrapped__))
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda module: source(module).replace(old, new))
+    expected, report = logits(model), patch(model)
+    assert (len(report.fused), len(report.blocks)) == (2 * is_fused, 2 * is_fused)
+    assert is_fused or "has other code" in report.skipped[ATTENTIONS[0]]
+    assert ("attention" in launches(model)) == is_fused
+    assert distance(logits(model), expected) < CLOSE

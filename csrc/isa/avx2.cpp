@@ -15,7 +15,7 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kTileTokens = 2;
   static constexpr int kFloatRows = 3;
-  static constexpr int kPrefetchBytes = 2048;
+  static constexpr int kPrefetchBytes = 4096;
   static constexpr bool kHasWinograd = true;
 
   static Int load_bytes(const uint8_t* from) {

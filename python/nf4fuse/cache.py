@@ -12,6 +12,7 @@ from .eager import learns
 from .errors import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
+    allocate,
     check_room,
     check_storage,
     check_tensor,
@@ -67,7 +68,8 @@ def enlarged(
     3% of spare room is enough that a step copies 32 tokens on average, whatever the length.
     """
     B, G, T, D = shape
-    buffer = like.new_empty((B, G, capacity or length + T + max(32, (length + T) // 32), D))
+    S = capacity or length + T + max(32, (length + T) // 32)
+    buffer = allocate(like, (B, G, S, D), (G * S * D, S * D, D, 1))
     if old is not None and length:
         buffer[:, :, :length] = old[:, :, :length]
     return buffer

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _C, threads
+from .errors import allocate
 from .nf4 import NF4Weight
 from .projection import Block, Prologue, Rotary, Segment
 from .scoring import Scoring, checked_length
@@ -30,7 +31,7 @@ def project(
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
-    out = weight.packed.new_empty(weight.shape, dtype=dtype)
+    out = allocate(weight.packed.new_empty(0, dtype=dtype), weight.shape, (weight.shape[1], 1))
     _C.dequantize(weight, out, threads.count())
     return out
 
@@ -48,7 +49,8 @@ def run_block(
 
     The rotary tables are transformers' own, with every angle twice: slicing them takes too long.
     """
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    _, T, K = shape = x.shape
+    out = allocate(x, shape, (T * K, K, 1))
     with torch._C.DisableTorchFunctionSubclass():
         _C.run_block(x, block, rotary, k, v, start, scoring, out, threads.count(), WINOGRAD)
     return out

@@ -4,7 +4,7 @@ import importlib.util
 import numbers
 import operator
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,25 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 
 class FallbackWarning(UserWarning):
     """The result is right, but slower code than our kernels computed it."""
+
+
+class _AllocationError(MemoryError, RuntimeError):
+    """torch's own is a RuntimeError, which callers may be catching."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_torchs or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
+def allocate(like: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """Uninitialised. On a GPU, a failure stays torch's OutOfMemoryError."""
+    try:
+        return like.new_empty_strided(shape, strides)
+    except RuntimeError as error:
+        if not like.is_cpu or not is_out_of_memory(error):
+            raise
+        raise _AllocationError(f"no memory for {list(shape)} of {like.dtype}") from None
 
 
 def warn_of_reference(reason: str) -> None:

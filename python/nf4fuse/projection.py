@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .errors import allocate
 from .nf4 import NF4Weight
 
 
@@ -112,4 +113,4 @@ def qkv_segments(
 def new_outputs(x: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     """[B, heads, T, head_dim] for each (heads, head_dim), with a token's heads side by side."""
     B, T, _ = x.shape
-    return [x.new_empty_strided((B, H, T, D), (T * H * D, D, H * D, 1)) for H, D in shapes]
+    return [allocate(x, (B, H, T, D), (T * H * D, D, H * D, 1)) for H, D in shapes]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .errors import allocate
+
 
 class Scoring(NamedTuple):
     scale: float
@@ -28,7 +30,7 @@ class Scoring(NamedTuple):
 def new_output(q: Tensor) -> Tensor:
     """[B, heads, T, D], with a token's heads side by side for the output projection."""
     B, H, T, D = q.shape
-    return q.new_empty_strided((B, H, T, D), (T * H * D, D, H * D, 1))
+    return allocate(q, (B, H, T, D), (T * H * D, D, H * D, 1))
 
 
 def checked_length(length: int | Tensor, keys: int) -> int:

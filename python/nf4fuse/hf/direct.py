@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import bnb, cpu
+from ..errors import allocate
 from ..nf4 import NestedScales, NF4Weight
 from ..projection import whole_segment
 
@@ -28,7 +29,7 @@ def borrow(layer: Any) -> NF4Weight:
 def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """The weight is a borrowed one, or a float tensor."""
     (B, T, _), N = x.shape, weight.shape[0]
-    out = x.new_empty_strided((B, T, N), (T * N, N, 1))
+    out = allocate(x, (B, T, N), (T * N, N, 1))
     cpu.project(x, (whole_segment(weight, bias),), None, (out,))
     return out
 

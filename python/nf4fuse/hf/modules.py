@@ -23,6 +23,7 @@ from ..ops.projection import beside, linear
 from . import attention, block, block_parts, block_plan, direct
 from .children import cast, for_compute
 from .families import BLOCK_PARAMETERS, BLOCKS, FAMILIES, Arguments, BlockFamily, Family
+from .known import is_known
 from .plain import why_not_nf4
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -84,7 +85,7 @@ class FusedFamily(Fused):
     @classmethod
     def why_stock(cls, module: Any) -> str | None:
         if not cls.known_code:
-            return "this version of transformers computes it differently; use 5.25 to 5.27"
+            return "this version of transformers has other code for it; use 5.25 to 5.27"
         return attention.why_stock(module, cls.family)
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
@@ -181,7 +182,8 @@ def fused_class(stock: type) -> Any:
     home = sys.modules[stock.__module__]
     members |= {"home": home, "forward": _forward_like(stock_forward, names)}
     if key in FAMILIES:
-        members |= {"family": FAMILIES[key], "known_code": parameters == FAMILIES[key].parameters}
+        known_code = parameters == FAMILIES[key].parameters and is_known(home.__name__)
+        members |= {"family": FAMILIES[key], "known_code": known_code}
         return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
     if parameters != BLOCK_PARAMETERS:
         return None
