@@ -1,17 +1,31 @@
-"""The manual's examples."""
+"""The manual's examples, and its links."""
 
 import re
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+EXAMPLES = {
+    f"{path.name}-{number}": example
+    for path, text in PAGES.items()
+    for number, example in enumerate(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+}
 
-@pytest.mark.parametrize(
-    ("page", "number"), [("ops.md", 0), ("layer.md", 0), *(("batching.md", n) for n in range(3))]
-)
-def test_the_example_runs(page, number, request):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text()
-    example = re.findall(r"```python\n(.*?)```", text, re.DOTALL)[number]
-    if "transformers" in example:
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_runs(name, request):
+    if "SmolLM2" in EXAMPLES[name]:
         request.getfixturevalue("real_model")  # skips if it cannot be had
-    exec(example, {"__name__": "example"})
+    exec(EXAMPLES[name], {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page.resolve()
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -63,6 +63,27 @@ def test_a_graph_of_the_layer_moves_on_through_its_cache():
     torch.testing.assert_close(out, layer(x)[:, 4:], rtol=1e-2, atol=2e-3)
 
 
+@torch.no_grad()
+def test_a_graph_of_a_fused_block_with_a_static_cache(stock_and_patched):
+    from tiny import transformers
+
+    _, model = stock_and_patched("llama", "cuda")
+    block, x = model.model.layers[0], torch.randn(1, 3, 64, device="cuda")
+    tables = model.model.rotary_emb(x, torch.zeros(1, 1, dtype=torch.int64, device="cuda"))
+    token, mask = x[:, :1].clone(), torch.arange(8, device="cuda").view(1, 1, 1, 8) < 1
+    graphed, eager = (transformers.StaticCache(model.config, 8) for _ in range(2))
+    for cache in (graphed, eager):
+        block(token, mask, None, cache, True, tables)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = block(token, mask, None, graphed, True, tables)
+    for i in (1, 2):
+        token.copy_(x[:, i : i + 1])
+        mask[..., i] = True
+        graph.replay()
+        assert torch.equal(out, block(token, mask, None, eager, True, tables))
+
+
 def test_the_check_command_passes():
     assert main(["check", "--device", "cuda", "--dtype", "float16"]) == 0
 
