@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import nf4fuse
-from model import build
+from model_runs import checkpoint
 from packer_lists import Prompts, random_prompts, sorted_chunks
 from results import Row
 from timing import measure
@@ -39,7 +39,7 @@ def race(name: str, sizes: Sequence[int], device: torch.device, seconds: float) 
 
     tokenizer, models = AutoTokenizer.from_pretrained(name), {}
     for kind in ("nf4fuse", "bitsandbytes"):  # float32 is the peer's faster dtype on most CPUs
-        models[kind] = build(name, kind, torch.float32, device)
+        models[kind] = checkpoint(name, kind, torch.float32, device)
         models[kind].generation_config.eos_token_id = None  # so that all do the same work
     loops = {
         "nf4fuse.generate": functools.partial(ours, models["nf4fuse"]),

@@ -76,8 +76,7 @@ Tensor by_token(const Tensor& t) {
 // Where a block writes its keys or its values: the cache's tokens from `start` on.
 Tensor new_tokens(Tensor cache, int64_t start, int64_t count) {
   require(0 <= start && start <= cache.shape[2] - count, "the cache", "has no room");
-  const int64_t size = cache.dtype == DType::kFloat32 ? 4 : 2;
-  cache.data = static_cast<char*>(cache.data) + start * cache.stride[2] * size;
+  cache.data = static_cast<char*>(cache.data) + start * cache.stride[2] * size_of(cache.dtype);
   cache.shape[2] = count;
   return cache;
 }
@@ -189,8 +188,6 @@ PYBIND11_MODULE(_C, module) {
       .def(pybind11::init(&nf4fuse::py_plan))
       .def_readonly("order", &Plan::order)
       .def_readonly("starts", &Plan::starts)
-      .def_readonly("rows", &Plan::rows)
-      .def_readonly("widths", &Plan::widths)
       .def_property_readonly("padded_tokens", &nf4fuse::padded_tokens)
       .def("fill", &nf4fuse::py_fill);
   module.def("instruction_set", [] { return nf4fuse::chosen_kernels().name; });

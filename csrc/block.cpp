@@ -9,9 +9,7 @@ namespace {
 class Placed {
  public:
   explicit Placed(Tensor& t)
-      : tensor_(t),
-        memory_(t.shape[0] * t.shape[1] * t.shape[2] * t.shape[3] *
-                (t.dtype == DType::kFloat32 ? 4 : 2)) {
+      : tensor_(t), memory_(t.shape[0] * t.shape[1] * t.shape[2] * t.shape[3] * size_of(t.dtype)) {
     const int64_t D = t.shape[3], width = t.shape[1] * D;
     t = {memory_.data(),
          t.dtype,

@@ -26,6 +26,7 @@ enum class Method {
 struct Job {
   const Projection* projection;
   Method method;
+  bool in_floats;  // whether the method takes its input as floats
   int64_t tokens;  // B * T
   int64_t K;
   int chunk;              // columns a chunk
@@ -37,7 +38,7 @@ struct Job {
   float* steps;      // per chunk: what one unit of its integer sum is worth
   int32_t* crosses;  // per chunk: Winograd's correction
   float* gains;      // per token: the power of two that was divided out of it
-  float* floats;     // kRagged and kDense only: [tokens, K]
+  float* floats;     // or, in floats: [tokens, K]
 };
 
 // One thread's unit of work: some tokens by some rows of one head. A head that rotates or

@@ -39,6 +39,7 @@ Job plan(const Projection& projection, const Machine& machine) {
     const bool winograd = machine.winograd && job.tokens >= kWinogradTokens;
     job.method = winograd ? Method::kWinograd : Method::kTiled;
   }
+  job.in_floats = job.method == Method::kRagged || job.method == Method::kDense;
   return job;
 }
 
@@ -87,11 +88,10 @@ void launch(const Projection& projection, const Machine& machine) {
   const std::vector<Item> items = split_rows(projection);
   if (job.tokens == 0 || items.empty()) return;
 
-  const bool in_floats = job.method == Method::kRagged || job.method == Method::kDense;
-  const int64_t input_chunks = in_floats ? 0 : job.tokens * job.padded_chunks;
+  const int64_t input_chunks = job.in_floats ? 0 : job.tokens * job.padded_chunks;
   const Buffer<int32_t> pairs(input_chunks * job.chunk / 2), crosses(input_chunks);
   const Buffer<float> steps(input_chunks), gains(job.tokens);
-  const Buffer<float> floats(in_floats ? job.tokens * job.K : 0);
+  const Buffer<float> floats(job.in_floats ? job.tokens * job.K : 0);
   job.pairs = pairs.data();
   job.crosses = crosses.data();
   job.steps = steps.data();

@@ -1,8 +1,10 @@
 """Decoder blocks as a whole, and the dense output head."""
 
 import copy
+import functools
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -62,6 +64,7 @@ CHANGES = {
     "other activation": lambda b: setattr(b.mlp, "act_fn", nn.Tanh()),
     "other norm": lambda b: setattr(b, "post_attention_layernorm", nn.Identity()),
     "dense layer": lambda b: setattr(b.mlp, "down_proj", nn.Linear(128, 64)),
+    "a function": lambda b: (delattr(b.mlp, "act_fn"), setattr(b.mlp, "act_fn", torch.tanh)),
     "other class": lambda b: setattr(b.mlp.act_fn, "__class__", nn.Tanh),
 }
 # After these, the block is still one call.
@@ -124,6 +127,34 @@ def test_a_later_change_to_a_part_is_not_missed(stock_and_patched, change):
         assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
     assert calls.count("block") == 2
     assert patch(ours).blocks == BLOCKS[:1]
+
+
+@pytest.mark.filterwarnings("ignore::nf4fuse.FallbackWarning")
+@pytest.mark.parametrize("name", ["MLP", "RMSNorm", "DecoderLayer", "Attention", "rotate_half"])
+def test_replaced_code_is_run(stock_and_patched, monkeypatch, name):
+    theirs, ours = stock_and_patched("qwen3")
+    before, home = logits(ours), sys.modules[type(theirs).__module__]
+    owner, name = (home, name) if name.islower() else (getattr(home, f"Qwen3{name}"), "forward")
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def other(*args, **kwargs):
+        out = stock(*args, **kwargs)
+        return (out[0].flip(-1), None) if isinstance(out, tuple) else out.flip(-1)
+
+    monkeypatch.setattr(owner, name, other)
+    assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
+    assert patch(ours).blocks == []
+
+
+def test_a_cache_that_was_trimmed_in_place(stock_and_patched):
+    results = []
+    for model in stock_and_patched("llama"):
+        logits(model, past_key_values=(cache := transformers.DynamicCache()))
+        for tensor in (t for layer in cache.layers for t in (layer.keys, layer.values)):
+            tensor.data = tensor.data[:, :, 2:]
+        results.append(logits(model, TOKENS.repeat(1, 5)[:, :34], past_key_values=cache))
+    assert distance(*results) < CLOSE
 
 
 def test_dropout_in_training_is_applied(stock_and_patched):

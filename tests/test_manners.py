@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -50,9 +51,10 @@ def test_a_closed_pipe():
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk():
+@pytest.mark.parametrize("command", [CHECK, [*CHECK, "--help"]], ids=["check", "help"])
+def test_a_full_disk(command):
     with open("/dev/full", "w") as full:
-        done = subprocess.run(CHECK, stdout=full, stderr=subprocess.PIPE, text=True)
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, line.endswith(os.strerror(errno.ENOSPC))) == (1, True)
 
@@ -67,6 +69,22 @@ def test_a_model_that_cannot_be_had(byte_model, monkeypatch, capsys, command, mo
     assert main([command, model, *COMMANDS[command]]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("nf4fuse: error: ") and model in line
+
+
+@pytest.mark.parametrize("stream", ["stdin", "stdout"])
+def test_a_closed_stream(byte_model, monkeypatch, capsys, stream):
+    monkeypatch.setattr(sys, stream, None)
+    assert main(["score", str(byte_model), "--input", "-"]) == 1
+    assert capsys.readouterr().err.endswith("put is closed\n")
+
+
+def test_ctrl_c_while_torch_is_imported(tmp_path):
+    swallows = "import signal\ntry: signal.raise_signal(2)\nexcept KeyboardInterrupt: pass"
+    (tmp_path / "torch.py").write_text(swallows)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    done = subprocess.run(CHECK, cwd=tmp_path, capture_output=True)
+    signal.signal(signal.SIGINT, before)
+    assert (done.returncode, done.stderr) == (130, b"")
 
 
 def test_a_lack_of_memory(monkeypatch, capsys):

@@ -279,6 +279,8 @@ def test_the_digests_are_those_of_the_newest_tested_transformers():
         ("class LlamaModel(", "# A remark.\nclass LlamaModel(", True),
         ("torch.cat((-x2, x1)", "torch.cat((x2, -x1)", False),
         ("self.o_proj(attn_output)", "self.o_proj(2 * attn_output)", False),
+        ("torch.cat((freqs, freqs)", "torch.cat((freqs, -freqs)", False),
+        ("class LlamaMLP(", "@other\nclass LlamaMLP(", False),
         ("self.act_fn(self.gate_proj(x))", "self.gate_proj(x)", False),
     ],
 )

@@ -18,6 +18,7 @@ def config_only(folder, name="llama", **changes):
     return str(folder)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_every_family_runs_from_its_config(tmp_path, capsys, name):
     if name.startswith(tiny.OLD_CODE):
@@ -32,6 +33,14 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
         overall = result["nf4fuse_tokens_per_second"] / result["stock_tokens_per_second"]
         assert result["lowest_ratio"] <= overall <= result["highest_ratio"]
     assert calls.count("attention") == 2 * 6 + 2 + 2  # recording, warming up and timing
+
+
+def test_a_model_that_also_sees_gives_its_dtype_to_its_text_block(tmp_path, capsys):
+    text = tiny.config("gemma3_text").to_diff_dict()
+    config = {"model_type": "gemma3", "dtype": "bfloat16", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["throughput", str(tmp_path), *SMALL, "9", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["dtype"] == "bfloat16"
 
 
 def test_serve_starts_no_server(tmp_path, capsys):
@@ -76,6 +85,8 @@ def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
     [
         (None, [], "holds no config.json"),
         ("{", [], "not a valid JSON"),
+        ("\ufeff{}", [], "no byte-order mark"),
+        ('{"model_type": "llama", "num_key_value_heads": 3}', [], "divide the 32 heads, got 3"),
         ("{}", [], "model_type"),
         ('{"model_type": "bert"}', [], "'bert' is not supported; these are: bloom"),
         ('{"model_type": "llama", "hidden_size": "wide"}', [], "hidden_size"),

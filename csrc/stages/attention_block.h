@@ -71,7 +71,7 @@ struct Tile {
 // Decode is bound by memory: scoring asks for the values, and weighing those for the next keys.
 const char* run_of_rows(const Tensor& x, const Block& block, int64_t key) {
   if (x.stride[2] != x.shape[3]) return nullptr;
-  const int64_t size = x.dtype == DType::kFloat32 ? 4 : 2;
+  const int64_t size = size_of(x.dtype);
   return static_cast<const char*>(x.data) + offset_of(x, block.batch, block.kv_head, key) * size;
 }
 

@@ -106,14 +106,13 @@ void convert_for_tiles(const Job& job, int64_t token, const float* row) {
 template <class Isa>
 void convert(const Job& job, int64_t token, float* row) {
   float* buffer = row + (job.K + kClasses - 1) / kClasses * kClasses;
-  const bool in_floats = job.method == Method::kRagged || job.method == Method::kDense;
-  if (in_floats) row = job.floats + token * job.K;
+  if (job.in_floats) row = job.floats + token * job.K;
   read_input<Isa>(*job.projection, token, row, buffer);
   job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
 
   if (job.method == Method::kRow) {
     (job.chunk == 64 ? convert_for_rows<Isa, 64> : convert_for_rows<Isa, 32>)(job, token, row);
-  } else if (!in_floats) {
+  } else if (!job.in_floats) {
     (job.chunk == 64 ? convert_for_tiles<Isa, 64> : convert_for_tiles<Isa, 32>)(job, token, row);
   }
 }

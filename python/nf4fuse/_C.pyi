@@ -11,8 +11,6 @@ class Plan:
     # Each read makes a new list.
     order: list[int]
     starts: list[int]
-    rows: list[int]
-    widths: list[int]
     padded_tokens: int
     def __init__(self, lengths: np.ndarray, size: int, budget: int, multiple: int, /) -> None: ...
     def fill(

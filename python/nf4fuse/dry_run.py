@@ -3,6 +3,7 @@
 The two phases are those of Petals' `--throughput dry_run`.
 """
 
+import inspect
 import itertools
 import statistics
 import time
@@ -43,6 +44,9 @@ class DryRun:
                 f"model type {config.model_type!r} is not supported; these are: "
                 + ", ".join(folders)
             )
+        heads, kv_heads = config.num_attention_heads, getattr(config, "num_key_value_heads", 1)
+        if heads % (kv_heads or 1):
+            raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
         stock, self._model = (random_decoder(config, 1, dtype, device) for _ in range(2))
         report = patch(self._model)
         if not report.fused:
@@ -79,7 +83,8 @@ class DryRun:
     def _record(self, tokens: int, steps: int, use_cache: bool) -> list[Call]:
         """What the model hands its block at each step, so that only the block is timed."""
         calls: list[Call] = []
-        cache = {"past_key_values": self._new_cache()} if use_cache else {}
+        is_new = "cache" in inspect.signature(self._model.forward).parameters
+        cache = {"cache" if is_new else "past_key_values": self._new_cache()} if use_cache else {}
         with self._blocks[1].register_forward_pre_hook(
             lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
         ):

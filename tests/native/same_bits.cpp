@@ -44,7 +44,7 @@ class Problem {
       t.shape[d] = shape[d];
       t.stride[d] = count;
     }
-    const int size = dtype == DType::kFloat32 ? 4 : dtype == DType::kBool ? 1 : 2;
+    const int size = size_of(dtype);
     uint8_t* data = bytes(count * size);
     for (uint8_t* top = data + size - 1; top < data + count * size; top += size) {
       // Sign and exponent, for values of up to 2.

@@ -1,22 +1,31 @@
 """The `nf4fuse` command. Results go to standard output, and all else to standard error."""
 
+import argparse
 import contextlib
 import importlib
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from . import arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stderr = sys.stderr or io.StringIO()  # None if it is closed
     try:
-        args = arguments.parser().parse_args(argv)
+        if sys.stdout is None:
+            raise OSError("standard output is closed")
+        with _ending_at_ctrl_c():
+            args = _parse(argv)
+            command = importlib.import_module(f"{__name__}.{args.command}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            status = importlib.import_module(f"{__name__}.{args.command}").run(args)
+            status = command.run(args)
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:
@@ -35,8 +44,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(f"error: out of memory; try a smaller batch or model ({error})")
         return 1
     finally:
-        for stream in (sys.stdout, sys.stderr):
+        for stream in filter(None, (sys.stdout, sys.stderr)):
             _flush_or_drop(stream)
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse would hide a failure to write its help."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            return arguments.parser().parse_args(argv)
+    finally:
+        print(text.getvalue(), end="", flush=True)
+
+
+@contextlib.contextmanager
+def _ending_at_ctrl_c() -> Iterator[None]:
+    """Importing torch swallows a KeyboardInterrupt, and leaves numpy half imported."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _say(message: str) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import is_out_of_memory
 from ..inference.batcher import Batcher
 from ..inference.model import Model
 from ..jobs import link, ranks, records, tasks
@@ -110,8 +111,7 @@ def _compute(command: Command, batcher: Batcher, request: Request) -> list[dict[
         with torch.inference_mode():
             return command.compute(batcher, request)
     except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-        if not is_memory and "can't allocate memory" not in str(error):  # the CPU's has no class
+        if not is_out_of_memory(error):
             raise
         raise OSError(
             f"out of memory in the batch of {request['names'][0]}; run the job again with a "

@@ -42,7 +42,10 @@ def load_config(args: argparse.Namespace) -> Any:
         name = adapter_base(args.model) or args.model
         if Path(name).is_dir() and not Path(name, "config.json").exists():
             raise FileNotFoundError(f"{name} holds no config.json")
-        return AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+        whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = whole.get_text_config()
+    config.dtype = config.dtype or whole.dtype
+    return config
 
 
 def sources(args: argparse.Namespace) -> list[str]:
@@ -78,4 +81,7 @@ def naming(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has its own kinds for a damaged checkpoint
-        raise ValueError(f"cannot load {model}: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).split())
+        if "not a valid JSON" in reason:
+            reason += " It must be UTF-8, with no byte-order mark."
+        raise ValueError(f"cannot load {model}: {reason}") from error

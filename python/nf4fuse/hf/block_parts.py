@@ -32,7 +32,13 @@ class Parts(NamedTuple):
 
 def find(block: Any, family: BlockFamily, kinds: Kinds, dtype: torch.dtype | None) -> Parts | None:
     """`dtype` is that of the input. None takes the one that the block was made for."""
-    found = block._modules
+    try:
+        return _find(block._modules, family, kinds, dtype)
+    except KeyError:  # a part is no module any more
+        return None
+
+
+def _find(found: Any, family: BlockFamily, kinds: Kinds, dtype: torch.dtype | None) -> Parts | None:
     attention, mlp = found["self_attn"], found["mlp"]
     norms = first, second = found["input_layernorm"], found["post_attention_layernorm"]
     if (type(attention), type(mlp), type(first), type(second)) != (*kinds[:3], kinds.norm):

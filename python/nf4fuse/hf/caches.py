@@ -107,4 +107,4 @@ def _has_room(old: Tensor, shape: Shape, like: Tensor) -> bool:
         return False
     (B, G, T, D), (rows, heads, length, width), strides = shape, old.shape, old.stride()
     fits = (rows, heads, width, old.device) == (B, G, D, like.device) and strides[2:] == (D, 1)
-    return fits and (length + T) * D <= strides[1] and not is_frozen(old)
+    return fits and (length + T) * D <= strides[1] and not (old.storage_offset() or is_frozen(old))

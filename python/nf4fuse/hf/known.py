@@ -1,24 +1,49 @@
-"""Whether a transformers that is newer than the tested ones still has the code that we replace."""
+"""Whether transformers' code is still what the kernels stand in for.
+
+A newer version may have changed it, and libraries such as Unsloth replace it at run time.
+"""
 
 import ast
 import functools
 import hashlib
 import importlib
 import inspect
+from collections.abc import Sequence
+from typing import Any
 
 import transformers
 
 NEWEST = (5, 27)
-_PARTS = ("Attention", "MLP", "Norm", "DecoderLayer", "Block", "DynamicLayer", "StaticLayer")
+_PARTS = (
+    "Attention", "MLP", "Norm", "DecoderLayer", "Block", "RotaryEmbedding", "Cache",
+    "CacheLayerMixin", "DynamicLayer", "StaticLayer",
+)  # fmt: skip
 _SHARED = ("transformers.integrations.sdpa_attention", "transformers.cache_utils")
 # Of the newest tested version. tests/test_patch.py prints them when they differ.
 DIGESTS = {
-    "bloom": "e322efb14ffc", "falcon": "85b86da971b3", "gemma2": "59a2d282b4ce",
-    "gemma3": "9ff08f99e265", "gpt_neox": "b13a710276dd", "gptj": "be3f99e29ef5",
-    "llama": "bddf118e96fc", "mistral": "a7121f596dec", "mpt": "36978b02a19b",
-    "phi": "3a268331b595", "phi3": "4dc291c89776", "qwen2": "7bc7913d0f8a",
-    "qwen3": "53fd07964ca4",
+    "bloom": "6c65ae4a5f24", "falcon": "61e8a5af2ce5", "gemma2": "7b15b0b74957",
+    "gemma3": "f19b6b1dcc17", "gpt_neox": "d7e8e61876cc", "gptj": "14f3987b753d",
+    "llama": "8cc4cb9ead1b", "mistral": "cf0e654a3cc6", "mpt": "5ef01027393c",
+    "phi": "930892729db9", "phi3": "47440d05515b", "qwen2": "72cc96d8cf91",
+    "qwen3": "f976a33b47f0",
 }  # fmt: skip
+
+
+def first_replaced(functions: Sequence[tuple[Any, str]]) -> str | None:
+    """Each is given by its class or module, and its name."""
+    for owner, name in functions:
+        if not _is_stock(getattr(owner, name)):
+            return f"{owner.__name__.rpartition('.')[2]}.{name}"
+    return None
+
+
+@functools.lru_cache(256)
+def _is_stock(function: Any) -> bool:
+    # functools.wraps copies a function's __module__, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    if home.partition(".")[0] not in ("transformers", "kernels"):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_stock(function.__wrapped__)
 
 
 def is_known(home: str) -> bool:
@@ -42,7 +67,9 @@ def _code(module: str) -> list[str]:
     source = inspect.getsource(importlib.import_module(module))
     lines, kept = source.splitlines(), []
     for node in ast.parse(source).body:
-        is_part = isinstance(node, ast.ClassDef) and node.name.endswith(_PARTS)
-        if is_part or isinstance(node, ast.FunctionDef):
-            kept += lines[node.lineno - 1 : node.end_lineno]
+        if isinstance(node, ast.FunctionDef) or (
+            isinstance(node, ast.ClassDef) and node.name.endswith(_PARTS)
+        ):
+            first = min(part.lineno for part in (node, *node.decorator_list))
+            kept += lines[first - 1 : node.end_lineno]
     return [line for line in kept if line.strip()[:1] not in ("", "#")]

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import sys
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ from ..ops.projection import beside, linear
 from . import attention, block, block_parts, block_plan, direct
 from .children import cast, for_compute
 from .families import BLOCK_PARAMETERS, BLOCKS, FAMILIES, Arguments, BlockFamily, Family
-from .known import is_known
+from .known import first_replaced, is_known
 from .plain import why_not_nf4
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -33,6 +34,7 @@ class Fused:
     """The first base of each subclass."""
 
     stock_class: ClassVar[type]
+    replaces: ClassVar[Sequence[tuple[Any, str]]]  # the stock functions that it never calls
     _nf4fuse_skipped: str | None = None  # the reason that the user has been given
 
     @classmethod
@@ -86,6 +88,8 @@ class FusedFamily(Fused):
     def why_stock(cls, module: Any) -> str | None:
         if not cls.known_code:
             return "this version of transformers has other code for it; use 5.25 to 5.27"
+        if replaced := _replaced(cls):
+            return f"{replaced} was replaced"
         return attention.why_stock(module, cls.family)
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
@@ -104,10 +108,12 @@ class FusedBlock(Fused):
     kinds: ClassVar[block_parts.Kinds]
 
     def parts(self, dtype: torch.dtype | None) -> block_parts.Parts | None:
+        if first_replaced(self.replaces):
+            return None
         return block_parts.find(self, self.family, self.kinds, dtype)
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
-        return block.forward(self, arguments, cache)
+        return None if _replaced(type(self)) else block.forward(self, arguments, cache)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         vars(self).pop(block_plan.KEY, None)  # or it would keep the tensors that `to` replaces
@@ -126,6 +132,11 @@ class FusedHead(Fused, nn.Linear):
             if fits and weight.numel():
                 return direct.linear(input, weight, direct.bias_of(self))
         return super().forward(input)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _replaced(kind: type[Fused]) -> str | None:
+    return first_replaced(kind.replaces)
 
 
 def _forward_like(stock_forward: Any, names: list[str]) -> Any:
@@ -184,11 +195,22 @@ def fused_class(stock: type) -> Any:
     if key in FAMILIES:
         known_code = parameters == FAMILIES[key].parameters and is_known(home.__name__)
         members |= {"family": FAMILIES[key], "known_code": known_code}
+        members["replaces"] = _attention_functions(home, stock, FAMILIES[key])
         return type(f"Fused{stock.__name__}", (FusedFamily, stock), members)
     if parameters != BLOCK_PARAMETERS:
         return None
-    members |= {"family": BLOCKS[key], "kinds": _kinds(home, stock)}
+    kinds = _kinds(home, stock)
+    replaces = [(kind, "forward") for kind in (stock, kinds.mlp, kinds.norm) if kind]
+    replaces += getattr(kinds.attention, "replaces", [])
+    members |= {"family": BLOCKS[key], "kinds": kinds, "replaces": replaces}
     return type(f"Fused{stock.__name__}", (FusedBlock, stock), members)
+
+
+def _attention_functions(home: ModuleType, stock: type, family: Family) -> list[tuple[Any, str]]:
+    norm = family.norms and getattr(home, stock.__name__.replace("Attention", "RMSNorm"), None)
+    found: list[tuple[Any, str]] = [(stock, "forward"), (norm, "forward")]
+    found += [(home, name) for name in ("apply_rotary_pos_emb", "rotate_half", "rotate_every_two")]
+    return [(owner, name) for owner, name in found if hasattr(owner, name)]
 
 
 def _kinds(home: ModuleType, stock: type) -> block_parts.Kinds:

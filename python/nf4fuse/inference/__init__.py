@@ -1,6 +1,5 @@
 """Scores and continues any number of prompts, with any causal model from transformers."""
 
-from .api import Completion, generate, score
-from .scores import Score
+from .api import generate, score
 
-__all__ = ["Completion", "Score", "generate", "score"]
+__all__ = ["generate", "score"]

@@ -91,10 +91,11 @@ class Model:
             for module in training:
                 module.training = True
 
-    def read(self, ids: Tensor, mask: Tensor, last_only: bool) -> Tensor:
+    def read(self, ids: Tensor, last_only: bool) -> Tensor:
         """The logits of a batch that is padded on the right. No cache is kept."""
         self.rope.reset(self.device)
-        options = {"attention_mask": mask.to(self.device), "use_cache": False}
+        # No real token sees that padding, and to hide it transformers would build [rows, T, T].
+        options = {"attention_mask": torch.ones_like(ids, device=self.device), "use_cache": False}
         logits: Tensor = self._call(ids, options | {"logits_to_keep": int(last_only)}).logits
         return logits
 

@@ -57,6 +57,8 @@ class Sampler:
         Inverting the cumulative distribution would need one random number only. But there the
         rounding of all earlier logits adds up, so that a batch's shape would often change a token.
         """
+        if logits.is_mps:  # it has no float64
+            logits = logits.cpu()
         if self._generator is None:
             # Hashed, or prompt 1 of seed 0 would be prompt 0 of seed 1.
             start = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0])

@@ -52,9 +52,8 @@ def read_odds(
     with_next: bool,
 ) -> Iterator[tuple[int, Tensor]]:
     """Fills each prompt's odds, and yields its index and [`with_next`, vocabulary] more logits."""
-    # No real token can see padding on its right, so this holds even for a model that has no mask.
     (batch,) = pack(prompts, size, side="right")
-    states, head = _states_and_head(model, batch.input_ids, batch.attention_mask)
+    states, head = _states_and_head(model, batch.input_ids)
     states = states[:, -batch.input_ids.shape[1] :]  # prompt tuning puts its own tokens in front
     chunk = max(1, _CHUNK_LOGITS // model.vocabulary)
     for row, index in enumerate(batch.indices):
@@ -68,9 +67,7 @@ def read_odds(
         yield index, beyond
 
 
-def _states_and_head(
-    model: Model, ids: Tensor, mask: Tensor
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """[rows, width, any], and the function that turns a run of one row into its logits."""
     kind = type(model.inner)
     is_listed = kind.__name__ in HEADS and kind.__module__.startswith("transformers.models.")
@@ -81,15 +78,15 @@ def _states_and_head(
             logits: Tensor = layer(hidden)
             return torch.tanh(logits / softcap) * softcap if softcap else logits
 
-        states, last = _states_and_last_logits(model, ids, mask)
+        states, last = _states_and_last_logits(model, ids)
         # A hook or a wrapper, such as autocast's, may stand between the head and the caller.
         if len(states) == 1 and torch.equal(head(states[0][:, -1:]).to(last.device), last):
             return states[0], head
         model.computes_own_logits = True
-    return model.read(ids, mask, last_only=False), lambda logits: logits
+    return model.read(ids, last_only=False), lambda logits: logits
 
 
-def _states_and_last_logits(model: Model, ids: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
+def _states_and_last_logits(model: Model, ids: Tensor) -> tuple[list[Tensor], Tensor]:
     """It calls the whole model, and not its decoder alone, so that adapters prepare the input."""
     states, thread = [], threading.get_ident()
 
@@ -98,4 +95,4 @@ def _states_and_last_logits(model: Model, ids: Tensor, mask: Tensor) -> tuple[li
             states.append(output[0])
 
     with model.inner.base_model.register_forward_hook(keep):
-        return states, model.read(ids, mask, last_only=True)
+        return states, model.read(ids, last_only=True)

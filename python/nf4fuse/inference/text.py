@@ -63,6 +63,8 @@ class Text:
         return text[: len(text) - max(begun, default=0)]
 
     def _extend(self, token: int) -> None:
+        # A run of U+FFFD stays open, and is decoded again at each step. With byte fallback, a cut
+        # in it could fall inside a character, and change the text.
         self._open.append(token)
         before, after = self._decode(self._behind), self._decode(self._behind + self._open)
         # With byte fallback, one stray byte spoils the whole run of bytes that it follows.

@@ -27,6 +27,8 @@ def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> L
     `on_share` hears how much of the file has been read, if it has a size.
     """
     if path == "-":
+        if sys.stdin is None:
+            raise OSError("standard input is closed")
         yield from _decode(sys.stdin.buffer, describe(path), encoding)  # type: ignore[arg-type]
         return
     with open(path, "rb") as file:

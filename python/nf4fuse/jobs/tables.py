@@ -69,7 +69,7 @@ def _rows(
     def watched() -> Iterator[str]:
         nonlocal name, size
         for number, line in lines:
-            name, size = name or f"line {number} of {source}", size + len(line)
+            name, size = name or f"line {number} of {source}", size + len(line.encode())
             if size > MAX_LINE_BYTES + 1:
                 raise ValueError(f"{name} starts a row past the limit of 16 MiB; is a quote open?")
             yield line

@@ -22,6 +22,7 @@ from .metrics import Metrics
 from .room import Room, is_brief
 
 MOST_BATCHES = 4  # at a time; each holds a cache
+_MOST_MISFITS = 64  # requests that a batch looks past, so that a long queue slows no step
 _log = logging.getLogger("nf4fuse.server")
 
 
@@ -82,6 +83,7 @@ class Worker:
             return []
         room, running = self._room(), set(self._owners.values())
         is_full = len(self._batches) >= MOST_BATCHES  # of caches, which a brief row never keeps
+        misfits = 0
         with self._changed:
             for job, groups in list(self._waiting.items()):
                 if job in running or (job.is_suspect and room.rows):
@@ -92,6 +94,9 @@ class Worker:
                 if not groups:
                     del self._waiting[job]
                 if len(room.rows) == self.size or (job.is_suspect and len(room.rows) > before):
+                    break
+                misfits += 0 < before == len(room.rows)
+                if misfits == _MOST_MISFITS:
                     break
             self._queued -= len(room.rows)
         self.metrics.note_admitted(room.rows)
