@@ -30,13 +30,15 @@ def may_fuse(x: Tensor) -> bool:
 def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
     """None if the block's parts must be called one by one."""
     x, state = arguments["hidden_states"], block.__dict__
-    plan = state.pop(KEY, None)
     if not may_fuse(x):
+        if not torch.compiler.is_compiling():  # which would guard on it
+            state.pop(KEY, None)
         return None
-    on_cpu = backends.choose(None, x) is cpu
+    on_cpu, plan = backends.choose(None, x) is cpu, state.get(KEY)
     if on_cpu and plan is not None and plan.holds(block, x.dtype):
-        parts, state[KEY] = plan.parts, plan
+        parts = plan.parts
     else:
+        state.pop(KEY, None)
         if not (parts := block.parts(x.dtype)):
             return None
         if on_cpu and (plan := Plan(block, parts)).may_be_kept(block):
