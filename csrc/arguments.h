@@ -92,6 +92,7 @@ Segment to_segment(Reader& reader, const Fields& fields, const Projection& p) {
   require(heads > 0 && D > 0 && s.run > 0 && heads % s.run == 0 && s.first_row >= 0 &&
               s.run_stride >= 0,
           "segment", "has an impossible layout");
+  require(heads <= s.weight.rows / D, "segment", "ends past its weight");
   const __int128 end =
       s.first_row + __int128{heads / s.run - 1} * s.run_stride + __int128{s.run} * D;
   require(end <= s.weight.rows, "segment", "ends past its weight");

@@ -126,8 +126,9 @@ def test_output_rows_far_apart():
     assert torch.equal(out[0, 0], linear(x, weight))
 
 
-def test_the_binding_refuses_a_segment_past_its_weight():
-    segment = Segment(random_weight(8, 64), None, 1, 8, 1, 1, 0, False)
+@pytest.mark.parametrize(("heads", "first_row"), [(1, 1), (2**62, 0)])
+def test_the_binding_refuses_a_segment_past_its_weight(heads, first_row):
+    segment = Segment(random_weight(8, 64), None, heads, 8, first_row, 1, 0, False)
     with pytest.raises(ValueError, match="past its weight"):
         cpu.project(torch.ones(1, 1, 64), [segment], None, [torch.empty(1, 1, 1, 8)])
 

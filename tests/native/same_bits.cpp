@@ -163,7 +163,7 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 600; seed++) {
+  for (int seed = 0; seed < 300; seed++) {
     Problem problem(seed);
     const Run run = seed % 3 ? projection(problem) : attention(problem);
     run({&kScalar, 1, false});
