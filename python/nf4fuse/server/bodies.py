@@ -41,7 +41,7 @@ async def read(request: Request, schema: type[Schema], limit: int) -> Schema:
                 data += chunk
                 deadline.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
     except ClientDisconnect:
-        raise HTTPException(CLIENT_GONE) from None
+        raise HTTPException(CLIENT_GONE, "the client has gone") from None
     except TimeoutError:
         raise HTTPException(408, f"the body stopped for {SILENCE_SECONDS} seconds") from None
     return await checked(_parse, data, schema)

@@ -54,7 +54,7 @@ class Job:
         """Any thread may call it. Without an error, the client has gone."""
         for row in self.rows:
             row.is_cancelled = True
-        self._send(error or HTTPException(CLIENT_GONE))
+        self._send(error or HTTPException(CLIENT_GONE, "the client has gone"))
 
     def _delta(self, row: Row) -> Delta | None:
         last = self._open[row]
