@@ -7,7 +7,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from nf4fuse import NF4Weight
+from nf4fuse import NF4Weight, threads
 
 Product = Callable[[Tensor], Tensor]
 
@@ -44,4 +44,9 @@ def _session(op: str, weight: NF4Weight, packed: Tensor, scales: Tensor, **more:
     # Each copy of the weights has threads of its own, which would spin on everyone else's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+    def product(x: Tensor) -> Tensor:
+        threads.end_idle()  # and torch's would spin on its cores
+        return torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+    return product

@@ -11,6 +11,7 @@ from . import _C
 count = torch.get_num_threads
 
 _TORCH = ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that it needs
+_CAN_END = hasattr(_TORCH, "GOMP_parallel") and hasattr(_TORCH, "omp_pause_resource_all")
 _SOFT_PAUSE = 1
 
 if hasattr(_TORCH, "torch_parallel_for"):
@@ -18,7 +19,12 @@ if hasattr(_TORCH, "torch_parallel_for"):
 else:
     warnings.warn("this torch lends no threads, so nf4fuse runs on one", stacklevel=1)
 
-# After a fork, GNU's OpenMP waits for threads that the child lacks. Once they have been ended,
-# both processes start new ones when they need them.
-if hasattr(_TORCH, "GOMP_parallel") and hasattr(_TORCH, "omp_pause_resource_all"):
-    os.register_at_fork(before=lambda: _TORCH.omp_pause_resource_all(_SOFT_PAUSE))
+
+def end_idle() -> None:
+    """Under GNU's OpenMP. It starts new ones when it needs them."""
+    if _CAN_END:
+        _TORCH.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+if _CAN_END:  # or a child would wait for threads that it lacks
+    os.register_at_fork(before=end_idle)
