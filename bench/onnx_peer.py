@@ -43,6 +43,7 @@ def _session(op: str, weight: NF4Weight, packed: Tensor, scales: Tensor, **more:
     options.intra_op_num_threads = torch.get_num_threads()
     # Each copy of the weights has threads of its own, which would spin on everyone else's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_mem_pattern = False  # it would map fresh memory on each copy's second call
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     def product(x: Tensor) -> Tensor:

@@ -25,6 +25,17 @@ def run(model, rows, size=None):
         pass
 
 
+@pytest.mark.parametrize("name", [*tiny.CONFIGS, "gpt2"])
+def test_a_long_padded_batch_is_read_in_pieces(monkeypatch, name):
+    monkeypatch.setattr(decoding, "_PIECE", 5)
+    model, prompts = dense(name), [list(range(3, 15)), [7, 8, 9]]
+    rows = [row(prompt, 3) for prompt in prompts]
+    with watching(model) as seen:
+        run(model, rows)
+    assert [ids.shape[1] for ids in seen] == [5, 5, 2, 1, 1]
+    assert [each.tokens for each in rows] == [solo_tokens(model, prompt, 3) for prompt in prompts]
+
+
 @pytest.mark.parametrize("size", [None, 4])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "bloom", "mpt", "falcon-alibi"])
 def test_batches_join_without_reading_their_prompts_again(stock_and_patched, name, size):

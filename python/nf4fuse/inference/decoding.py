@@ -11,9 +11,10 @@ from . import caches
 from .model import Model
 from .odds import Odds, not_a_number
 from .rows import Row, pick
-from .scores import read_odds
+from .scores import HEADS, read_odds
 
 _DROP_SHARE = 1 / 8  # of finished rows, from which a smaller batch repays copying the cache
+_PIECE = 1024  # tokens of a long padded batch that are read at a time
 
 
 class Load(NamedTuple):
@@ -105,7 +106,14 @@ class Decoding:
         self.rows = [live[index] for index in batch.indices]
         self._width, self._cache = batch.input_ids.shape[1], None
         self._set_mask(batch.attention_mask)
-        return self._run(batch.input_ids, batch.position_ids)
+        ids, positions, model, done = batch.input_ids, batch.position_ids, self._model, 0
+        # To hide padding, transformers builds [rows, new tokens, all tokens].
+        is_known = model.may_pad_left and type(model.inner).__name__ in HEADS
+        if self._mask is not None and is_known and model.rope.is_fixed:
+            for end in range(_PIECE, self._width, _PIECE):
+                piece = ids[:, done:end], self._mask[:, :end], positions[:, done:end]
+                (_, self._cache), done = model.step(*piece, self._cache), end
+        return self._run(ids[:, done:], positions[:, done:])
 
     def _may_continue(self, live: Sequence[Row]) -> bool:
         """If not, the live rows must be read afresh."""

@@ -22,6 +22,10 @@ class Rope:
                 self._dynamic_layer_types.append(layer_type)
         self._embeddings = [m for m in model.modules() if hasattr(m, "max_seq_len_cached")]
 
+    @property
+    def is_fixed(self) -> bool:
+        return not self.switches and self._dynamic_from is None
+
     def kind(self, first: int, last: int) -> tuple[str, int]:
         """Rows of one kind may share a batch. The model sees this one at lengths first to last."""
         if self._dynamic_from is not None and last > self._dynamic_from:
