@@ -39,6 +39,9 @@ def pytest_report_header(config):
 
 
 def pytest_runtest_setup(item):
+    is_wanted = os.environ.get("NF4FUSE_SLOW") or HAS_GPU or item.config.getoption("--ptx")
+    if item.get_closest_marker("slow") and not is_wanted:
+        pytest.skip("slow: set NF4FUSE_SLOW=1")
     if item.get_closest_marker("triton") and not HAS_TRITON:
         pytest.skip("Triton is not installed")
 

@@ -120,6 +120,7 @@ def test_a_wrong_packing_is_not_timed(packer, monkeypatch):
         packer("--parts", "lists")
 
 
+@pytest.mark.slow
 def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_path):
     pytest.importorskip("fastapi", reason="needs fastapi: install nf4fuse[serve]")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")

@@ -34,6 +34,7 @@ def generate(folder):
     return main(["generate", str(folder), "--prompt", "Hello", "--max", "8"])
 
 
+@pytest.mark.slow
 def test_a_trained_model_answers_paris(real_model):
     arguments = ["generate", real_model, "--prompt", PROMPT, "--max-new-tokens", "4"]
     done = subprocess.run([sys.executable, "-m", "nf4fuse", *arguments], capture_output=True)
@@ -152,6 +153,7 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_checks_cases_pass_on_triton(triton_device):
     for case in check_ops.cases(torch.device(triton_device), torch.float16):
         assert check_ops.difference(case, "triton") <= check_ops.LIMITS[torch.float16], case.name

@@ -115,6 +115,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_stock(stock_and_patched, name):
 
 @pytest.mark.triton
 @every_family
+@pytest.mark.slow
 def test_on_the_triton_kernels(stock_and_patched, triton_device, name):
     if triton_device == "cpu" and name not in ("qwen3", "mpt-clip"):
         pytest.skip("too slow to interpret for every family")

@@ -245,6 +245,7 @@ def test_float64(stock_and_patched, name):
     assert ours.dtype is torch.float64 and distance(ours, theirs) < CLOSE
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_without_nf4fuse(stock_and_patched, tmp_path):
     theirs, ours = stock_and_patched("qwen3")
     generate(ours)

@@ -85,6 +85,7 @@ def rows_kept():
     return len(WORKING.read_bytes().splitlines()) - 1
 
 
+@pytest.mark.slow
 def test_a_job_killed_twice_resumes_under_torchrun(task, start):
     arguments, expected = task
     for kept in (6, 12):
@@ -105,6 +106,7 @@ def test_a_job_killed_twice_resumes_under_torchrun(task, start):
     [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)],
     ids=["rank 1 dies", "rank 0 dies", "rank 1 falls silent"],
 )
+@pytest.mark.slow
 def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim, blow):
     arguments, expected = task
     ranks = start(*((arguments, blow if rank == victim else None) for rank in (0, 1)))

@@ -48,6 +48,7 @@ def responses(backend, arguments, tasks):
 
 
 @pytest.mark.parametrize("adds_start", [False, True], ids=["plain", "bos"])
+@pytest.mark.slow
 def test_the_scores_are_those_of_the_hf_back_end(tmp_path, adds_start):
     tokenizer = tiny.byte_tokenizer(adds_start)
     tokenizer.save_pretrained(tmp_path)

@@ -188,6 +188,7 @@ def test_the_key_guards_every_route_but_health(model):
         assert client.get("/metrics").status_code == 200
 
 
+@pytest.mark.slow
 def test_2000_mixed_requests_at_once_lose_and_cross_nothing(model):
     resource = pytest.importorskip("resource")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -76,6 +76,7 @@ def test_a_model(stock_and_patched, name):
     assert distance(actual, logits(theirs, attention_mask=MASK)) < CLOSE
 
 
+@pytest.mark.slow
 def test_decoding_with_a_static_cache(stock_and_patched):
     from tiny import CLOSE, TOKENS, distance, logits, transformers
 
@@ -92,6 +93,7 @@ def test_decoding_with_a_static_cache(stock_and_patched):
     assert distance(torch.cat(steps, 1), logits(theirs)) < CLOSE
 
 
+@pytest.mark.slow
 def test_a_qlora_step(stock_and_patched):
     from tiny import CLOSE, TOKENS, add_lora, distance
 
