@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from nf4fuse.cli.devices import default_device
 from timing import describe_machine
 
 
@@ -37,7 +38,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 def start(args: argparse.Namespace, description: str) -> tuple[torch.device, dict[str, str]]:
     """Prints the machine, and the description's second paragraph."""
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device(args.device or default_device())
     machine = describe_machine(device)
     print("\n".join(f"{key}: {value}" for key, value in machine.items()))
     print("\n" + description.split("\n\n")[1].strip())

@@ -81,16 +81,21 @@ NEW_VALUES = {
 }
 
 
-@pytest.mark.parametrize("change", NEW_VALUES)
-def test_a_later_value_is_not_missed(stock_and_patched, change):
-    theirs, ours = stock_and_patched("llama")
+def blocks_after(change, theirs, ours):
+    """Checks that both follow a change to their second block. Counts two passes' fused blocks."""
     before = logits(ours)
     for model in (theirs, ours):
         torch.manual_seed(1)
-        NEW_VALUES[change](model.model.layers[1])
+        change(model.model.layers[1])
     with counting() as calls:
         assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
-    assert calls.count("block") == 4
+    return calls.count("block")
+
+
+@pytest.mark.parametrize("change", NEW_VALUES)
+def test_a_later_value_is_not_missed(stock_and_patched, change):
+    theirs, ours = stock_and_patched("llama")
+    assert blocks_after(NEW_VALUES[change], theirs, ours) == 4
 
 
 def test_parts_are_found_once_and_a_global_hook_sees_them(stock_and_patched, monkeypatch):
@@ -119,13 +124,7 @@ def test_a_replaced_weight_is_let_go(stock_and_patched, then):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_later_change_to_a_part_is_not_missed(stock_and_patched, change):
     theirs, ours = stock_and_patched("llama")
-    before = logits(ours)
-    for model in (theirs, ours):
-        torch.manual_seed(1)
-        CHANGES[change](model.model.layers[1])
-    with counting() as calls:
-        assert distance(logits(ours), logits(theirs)) < CLOSE < distance(logits(ours), before)
-    assert calls.count("block") == 2
+    assert blocks_after(CHANGES[change], theirs, ours) == 2
     assert patch(ours).blocks == BLOCKS[:1]
 
 

@@ -19,7 +19,11 @@ from .devices import gpu_of_this_rank
 
 
 def check_sizes(args: argparse.Namespace, *others: str) -> None:
-    for flag in ("micro_batch_size", "token_budget", "max_length", *others):
+    check_flags(args, "micro_batch_size", "token_budget", "max_length", *others)
+
+
+def check_flags(args: argparse.Namespace, *sizes: str) -> None:
+    for flag in sizes:
         if getattr(args, flag) is not None:
             checked_size(f"--{flag.replace('_', '-')}", getattr(args, flag))
 

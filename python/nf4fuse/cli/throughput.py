@@ -10,26 +10,22 @@ from .. import backends
 from ..dry_run import DryRun, Result
 from ..errors import FLOAT_DTYPES, real
 from ..inference.model import context_length
-from ..packing.packer import checked_size
 from . import model as model_arguments
 from .devices import default_device, describe_device
 
-_SIZES = ("inference_steps", "forward_steps", "forward_tokens")
 _INFERENCE_SHARE = 0.3  # of the time
 
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> None:
-    seconds, flags = real("--seconds", args.seconds, positive=True), {}
-    for name in _SIZES:
-        if (value := getattr(args, name)) is not None:
-            flags[name] = checked_size(f"--{name.replace('_', '-')}", value)
+    seconds = real("--seconds", args.seconds, positive=True)
+    model_arguments.check_flags(args, "inference_steps", "forward_steps", "forward_tokens")
     config = model_arguments.load_config(args)
     context = context_length(config, 0, args.max_length)
-    for name in ("inference_steps", "forward_tokens"):
-        if flags.get(name, 0) > context:
-            flag = f"--{name.replace('_', '-')}"
-            raise ValueError(f"{flag} is past the context length of {context}, got {flags[name]}")
+    lengths = {"--inference-steps": args.inference_steps, "--forward-tokens": args.forward_tokens}
+    for flag, length in lengths.items():
+        if length and length > context:
+            raise ValueError(f"{flag} is past the context length of {context}, got {length}")
     device = args.device or default_device()
     dtype = getattr(torch, args.dtype) if args.dtype else config.dtype
     dtype = dtype if dtype in FLOAT_DTYPES else torch.float32

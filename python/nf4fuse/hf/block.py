@@ -13,7 +13,7 @@ from ..errors import FLOAT_DTYPES
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, describe_linear, describe_prologue
 from ..projection import Prologue, Rotary, Segment
-from . import attention
+from . import attention, block_parts
 from .block_parts import Parts
 from .block_plan import KEY, Plan, gate_and_up, prologue_of
 from .caches import ModelCache
@@ -39,10 +39,10 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
         parts = plan.parts
     else:
         state.pop(KEY, None)
-        if not (parts := block.parts(x.dtype)):
+        if not (parts := block_parts.find(block, block.family, block.kinds, x.dtype)):
             return None
-        if on_cpu and (plan := Plan(block, parts)).may_be_kept(block):
-            state[KEY] = plan
+        if on_cpu and (plan := Plan(parts)).may_be_kept(block):
+            plan.keep_in(block)
 
     module = parts.attention
     function, eager = attention.function_of(module, module.family)

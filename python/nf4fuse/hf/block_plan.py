@@ -19,19 +19,23 @@ _TABLES = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
 
 
 class Plan:
-    def __init__(self, block: Any, parts: Parts) -> None:
+    def __init__(self, parts: Parts) -> None:
         self.parts, self.block = parts, _describe(parts)
+
+    def keep_in(self, block: Any) -> None:
+        """Notes all that it came from, for `holds`."""
         self._modules = block._modules
         watched = [block._modules, hooks._global_forward_hooks, hooks._global_forward_pre_hooks]
         for part in list(block.modules())[1:]:
             state = vars(part)
             watched += [part, state, *(state[name] for name in _TABLES)]
-        for layer in parts.layers:
+        for layer in self.parts.layers:
             state = layer.weight.quant_state
             watched += map(vars, filter(None, (state, state.state2)))
             watched.append(vars(layer.weight))
         self._watched = tuple(watched)
         self._snapshot = _C.snapshot(self._watched)
+        vars(block)[KEY] = self
 
     def holds(self, block: Any, dtype: torch.dtype) -> bool:
         """Tensors may have new contents, since the binding reads each one on every call."""
@@ -45,12 +49,13 @@ class Plan:
 
     def may_be_kept(self, block: Any) -> bool:
         """Not if it holds converted copies, or weights that a hook may want to free."""
+        if why_watched(block, ignore_idle=True):
+            return False
+        if any("_hf_hook" in vars(part) for part in block.modules()):
+            return False
         segments = [field for field in self.block if isinstance(field, Segment)]
         own = {id(tensor) for tensor in (None, *block.parameters())}
-        if any(not {id(s.weight.packed), id(s.bias)} <= own for s in segments):
-            return False
-        hooked = any("_hf_hook" in vars(part) for part in block.modules())
-        return not hooked and not why_watched(block, ignore_idle=True)
+        return all({id(s.weight.packed), id(s.bias)} <= own for s in segments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the block makes its own

@@ -107,10 +107,11 @@ class FusedBlock(Fused):
     family: ClassVar[BlockFamily]
     kinds: ClassVar[block_parts.Kinds]
 
-    def parts(self, dtype: torch.dtype | None) -> block_parts.Parts | None:
-        if first_replaced(self.replaces):
-            return None
-        return block_parts.find(self, self.family, self.kinds, dtype)
+    def is_fusable(self) -> bool:
+        """For input of the dtype that it was made for."""
+        if _replaced(type(self)):
+            return False
+        return block_parts.find(self, self.family, self.kinds, None) is not None
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
         return None if _replaced(type(self)) else block.forward(self, arguments, cache)

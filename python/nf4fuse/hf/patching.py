@@ -70,7 +70,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
         head = module._modules.get("lm_head") or module._modules.get("embed_out")
         if type(head) is nn.Linear and class_forward_runs(head):
             _set_class(head, FusedHead)
-        if isinstance(module, FusedBlock) and module.parts(None):
+        if isinstance(module, FusedBlock) and module.is_fusable():
             report.blocks.append(name)
     return report
 
