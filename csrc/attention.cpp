@@ -2,6 +2,7 @@
 #include "attention.h"
 
 #include <algorithm>
+#include <list>
 #include <vector>
 
 #include "attention_job.h"
@@ -63,67 +64,100 @@ class Scratches {
   Buffer<float> buffer_;
 };
 
-// Prefill: a thread takes some rows through all of their keys.
-void split_rows(const AttentionJob& job, int64_t pieces, const Machine& machine) {
-  const Attention& a = *job.attention;
-  const int64_t G = a.k.shape[1], rows = a.q.shape[2] * job.group;
-  const int64_t even = ceil_div(rows, std::max(pieces, ceil_div(rows, kBlockRows)));
-  const int64_t step = std::min(rows, std::max(round_up(even, 6), kFewestRows));
-  const int64_t blocks = ceil_div(rows, step);
-  const Scratches scratches(step, job.width, machine.threads);
-  parallel_for(a.q.shape[0] * G * blocks, machine.threads, [&](int64_t i, int thread) {
-    // The last rows come first, since under a causal mask they have the most keys.
-    const int64_t head = i / blocks, first = (blocks - 1 - i % blocks) * step;
-    const Block block{head / G, head % G, first, std::min(step, rows - first), 0, job.tiles};
-    machine.kernels->attend_block(job, block, scratches[thread]);
-  });
+double work_of(const Attention& a) {
+  return 1.0 * a.q.shape[0] * a.q.shape[1] * a.q.shape[2] * a.q.shape[3] * (a.length + 1);
 }
 
-// Decode: a kv head has few rows, so threads share its keys, and each key is still read once.
-void split_keys(AttentionJob job, int64_t pieces, const Machine& machine) {
-  const Attention& a = *job.attention;
-  const int64_t G = a.k.shape[1], heads = a.q.shape[0] * G, rows = a.q.shape[2] * job.group;
-  const int64_t row_partials = job.tiles * (job.width + kPartialExtra);
-  const Buffer<float> partials(heads * rows * row_partials);
-  job.partials = partials.data();
-  const Scratches scratches(rows, job.width, machine.threads);
-  parallel_for(heads * pieces, machine.threads, [&](int64_t i, int thread) {
-    const int64_t head = i / pieces, piece = i % pieces;
-    const int64_t first = job.tiles * piece / pieces, end = job.tiles * (piece + 1) / pieces;
-    machine.kernels->attend_block(job, {head / G, head % G, 0, rows, first, end},
-                                  scratches[thread]);
-  });
-  parallel_for(heads, threads_for(heads * rows, row_partials, machine), [&](int64_t i, int thread) {
-    machine.kernels->merge_block(job, {i / G, i % G, 0, rows, 0, job.tiles}, scratches[thread]);
-  });
-}
+// The blocks of all problems, so that one parallel loop takes them.
+class Plan {
+ public:
+  // `pieces` is into how many to cut the problem's work.
+  void add(const Attention& a, int64_t pieces, const Machine& machine) {
+    const int64_t T = a.q.shape[2], G = a.k.shape[1], heads = a.q.shape[0] * G;
+    const MaskSummary& mask = masks_.emplace_back(a, machine);
+    width_ = round_up(a.q.shape[3], 16);
+    AttentionJob& job = jobs_.emplace_back(AttentionJob{&a, a.q.shape[1] / G, width_,
+                                                        mask.spans.data(), mask.anchors.data(),
+                                                        nullptr, ceil_div(a.length, kTileKeys)});
+    pieces = ceil_div(pieces, heads);
+    const bool few_rows = T * job.group <= (T == 1 ? kBlockRows : kFewestRows);
+    const int64_t seen = a.causal && a.window ? T + a.window : a.length;
+    const int64_t tiles = std::min(job.tiles, ceil_div(seen, kTileKeys) + 1);
+    if (few_rows && pieces > 1 && tiles > 2) {  // two tiles do not repay the merge
+      split_keys(job, heads, tiles, std::min(pieces, tiles));
+    } else {
+      split_rows(job, heads, pieces);
+    }
+  }
+
+  void run(const Machine& machine) const {
+    const Scratches scratches(most_rows_, width_, machine.threads);
+    parallel_for(blocks_.size(), machine.threads, [&](int64_t i, int thread) {
+      machine.kernels->attend_block(*blocks_[i].job, blocks_[i].block, scratches[thread]);
+    });
+    parallel_for(merges_.size(), threads_for(1, merged_, machine), [&](int64_t i, int thread) {
+      machine.kernels->merge_block(*merges_[i].job, merges_[i].block, scratches[thread]);
+    });
+  }
+
+ private:
+  // Prefill: a thread takes some rows through all of their keys.
+  void split_rows(const AttentionJob& job, int64_t heads, int64_t pieces) {
+    const int64_t G = job.attention->k.shape[1], rows = job.attention->q.shape[2] * job.group;
+    const int64_t even = ceil_div(rows, std::max(pieces, ceil_div(rows, kBlockRows)));
+    const int64_t step = std::min(rows, std::max(round_up(even, 6), kFewestRows));
+    most_rows_ = std::max(most_rows_, step);
+    for (int64_t head = 0; head < heads; head++) {
+      // The last rows come first, since under a causal mask they have the most keys.
+      for (int64_t first = (rows - 1) / step * step; first >= 0; first -= step) {
+        const int64_t count = std::min(step, rows - first);
+        blocks_.push_back({&job, {head / G, head % G, first, count, 0, job.tiles}});
+      }
+    }
+  }
+
+  // Decode: a kv head has few rows, so threads share its last `tiles`, which hold all that it sees.
+  void split_keys(AttentionJob& job, int64_t heads, int64_t tiles, int64_t pieces) {
+    const int64_t G = job.attention->k.shape[1], rows = job.attention->q.shape[2] * job.group;
+    const int64_t size = heads * rows * job.tiles * (job.width + kPartialExtra);
+    job.partials = partials_.emplace_back(size).data();
+    merged_ += size;
+    most_rows_ = std::max(most_rows_, rows);
+    // A mask moves the tiles, so the first piece starts at 0 all the same.
+    const auto edge = [&](int64_t i) { return i ? job.tiles - tiles + tiles * i / pieces : 0; };
+    for (int64_t head = 0; head < heads; head++) {
+      for (int64_t i = 0; i < pieces; i++) {
+        blocks_.push_back({&job, {head / G, head % G, 0, rows, edge(i), edge(i + 1)}});
+      }
+      merges_.push_back({&job, {head / G, head % G, 0, rows, 0, job.tiles}});
+    }
+  }
+
+  struct Task {
+    const AttentionJob* job;
+    Block block;
+  };
+  std::list<MaskSummary> masks_;
+  std::list<AttentionJob> jobs_;
+  std::list<Buffer<float>> partials_;
+  std::vector<Task> blocks_, merges_;
+  int64_t most_rows_ = 0, width_ = 0, merged_ = 0;
+};
 
 }  // namespace
 
-void attend(const Attention& a, const Machine& whole_machine) {
-  const int64_t B = a.q.shape[0], H = a.q.shape[1], T = a.q.shape[2], D = a.q.shape[3];
-  if (B * H * T * D == 0) return;
+void attend(const std::vector<Attention>& problems, const Machine& whole_machine) {
+  double work = 0;
+  for (const Attention& a : problems) work += work_of(a);
   Machine machine = whole_machine;
-  machine.threads = threads_for(B * H * T * D, a.length, machine);
-  const MaskSummary mask(a, machine);
-  const int64_t G = a.k.shape[1];
-  const AttentionJob job{&a,
-                         H / G,
-                         round_up(D, 16),
-                         mask.spans.data(),
-                         mask.anchors.data(),
-                         nullptr,
-                         ceil_div(a.length, kTileKeys)};
-
-  // Into how many pieces to cut each kv head's work.
-  const int64_t pieces =
-      machine.threads > 1 ? ceil_div(kBlocksAThread * machine.threads, B * G) : 1;
-  const bool few_rows = T * job.group <= (T == 1 ? kBlockRows : kFewestRows);
-  if (few_rows && pieces > 1 && job.tiles > 2) {  // two tiles do not repay the merge
-    split_keys(job, std::min(pieces, job.tiles), machine);
-  } else {
-    split_rows(job, pieces, machine);
+  if (work <= kParallelWork) machine.threads = 1;
+  const int64_t pieces = machine.threads > 1 ? kBlocksAThread * machine.threads : 1;
+  Plan plan;
+  for (const Attention& a : problems) {
+    if (work_of(a) == 0) continue;
+    plan.add(a, std::max<int64_t>(1, pieces * (work_of(a) / work)), machine);
   }
+  plan.run(machine);
 }
 
 }  // namespace nf4fuse

@@ -3,9 +3,13 @@
 // Pointers and sizes, already checked by the caller.
 #pragma once
 
+#include <vector>
+
 #include "machine.h"
 
 namespace nf4fuse {
+
+constexpr int kPageTokens = 128;
 
 struct Attention {
   Tensor q, out;        // [B, heads, T, D]
@@ -18,8 +22,12 @@ struct Attention {
   float softcap;   // 0 for none
   float scale;
   bool averages;  // a query that sees no key gives the mean of the values, and not zeros
+  // Or null. With these B is 1 and there is no mask; k and v are [pages, kv_heads, kPageTokens, D],
+  // and key i lies in page pages[i / kPageTokens].
+  const int32_t* pages;
 };
 
-void attend(const Attention& attention, const Machine& machine);
+// The problems, such as the sequences of a flat batch, share the threads and a head size.
+void attend(const std::vector<Attention>& problems, const Machine& machine);
 
 }  // namespace nf4fuse

@@ -8,7 +8,7 @@ namespace nf4fuse {
 // Keys are cut into tiles, counted from the first that a sequence's mask shows. Each tile has a
 // softmax of its own, and a query's tiles are merged in ascending order. So its bits depend
 // neither on padding, nor on which thread took which tile, nor on the other queries.
-constexpr int kTileKeys = 128;
+constexpr int kTileKeys = kPageTokens;  // so that paging changes no bit
 constexpr int kBlockRows = 192;
 
 // The keys from a query's first visible one to its last.

@@ -5,11 +5,11 @@
 #include <cstdlib>
 
 #include "arguments.h"
-#include "block.h"
 #include "dispatch.h"
 #include "id_reader.h"
 #include "packer.h"
 #include "parallel.h"
+#include "program_reader.h"
 #include "snapshot.h"
 
 namespace nf4fuse {
@@ -33,14 +33,9 @@ Machine to_machine(int threads, bool winograd) {
 }
 
 void py_project(py::handle x, const py::sequence& segments, py::handle rotary,
-                const py::sequence& outs, py::handle prologue, int threads, bool winograd) {
+                const py::sequence& outs, int threads, bool winograd) {
   Reader reader;
-  Projection p = to_projection(reader, reader.floats(x, "x", 3), rotary, prologue);
-  require(segments.size() > 0, "segments", "must be 1 to 3");
-  for (size_t i = 0; i < segments.size(); i++) {
-    const py::object segment = segments[i], out = outs[i];
-    set_output(add_segment(reader, segment, p), reader.output(out, 4));
-  }
+  const Projection p = to_projection(reader, x, segments, rotary, outs);
   const Machine machine = to_machine(threads, winograd);
   py::gil_scoped_release release;
   project(p, machine);
@@ -57,62 +52,20 @@ void py_dequantize(py::handle stored, py::handle out, int threads) {
   dequantize(weight, view, machine);
 }
 
-void py_attend(py::handle q, py::handle k, py::handle v, py::handle scoring, py::handle out,
+void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py::handle out,
                int threads) {
   Reader reader;
-  Attention a = to_attention(reader, reader.floats(q, "q", 4), k, v, scoring);
+  Attention a = to_attention(reader, reader.floats(q, "q", 4), k, v, options);
   a.out = reader.output(out, 4);
   require(std::equal(a.q.shape, a.q.shape + 4, a.out.shape), "out", "does not match q");
   const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
-  attend(a, machine);
+  attend({a}, machine);
 }
 
-// The shape of [B, heads, T, D] as [B, T, heads x D].
-Tensor by_token(const Tensor& t) {
-  return {nullptr, t.dtype, {t.shape[0], t.shape[2], t.shape[1] * t.shape[3]}, {}};
-}
-
-// Where a block writes its keys or its values: the cache's tokens from `start` on.
-Tensor new_tokens(Tensor cache, int64_t start, int64_t count) {
-  require(0 <= start && start <= cache.shape[2] - count, "the cache", "has no room");
-  cache.data = static_cast<char*>(cache.data) + start * cache.stride[2] * size_of(cache.dtype);
-  cache.shape[2] = count;
-  return cache;
-}
-
-void py_run_block(py::handle x, py::handle block, py::handle rotary, py::handle k, py::handle v,
-                  int64_t start, py::handle scoring, py::handle out, int threads, bool winograd) {
-  Reader reader;
-  const Fields parts(block, "block", 9);
-  const Tensor input = reader.floats(x, "x", 3);
-  const py::none none;
-  DecoderBlock b{};
-  b.qkv = to_projection(reader, input, rotary, parts[0]);
-  b.qkv.cos.shape[2] = b.qkv.sin.shape[2] /= 2;
-  for (const int part : {1, 2, 3}) add_segment(reader, parts[part], b.qkv);
-  b.attention = to_attention(reader, b.qkv.segments[0].out, k, v, scoring);
-  set_output(b.qkv.segments[1], new_tokens(b.attention.k, start, input.shape[1]));
-  set_output(b.qkv.segments[2], new_tokens(b.attention.v, start, input.shape[1]));
-
-  const auto is_like = [](const Segment& s, int64_t width) {
-    return s.out.shape[1] == 1 && s.out.shape[3] == width && s.first_row == 0;
-  };
-  b.out = to_projection(reader, by_token(b.attention.out), none, none);
-  const Segment& h = add_segment(reader, parts[4], b.out);
-  b.gate_up = to_projection(reader, by_token(h.out), none, parts[5]);
-  const Segment& gate = add_segment(reader, parts[6], b.gate_up);
-  const Segment& up = add_segment(reader, parts[7], b.gate_up);
-  b.down = to_projection(reader, by_token(up.out), none, none);
-  Segment& y = add_segment(reader, parts[8], b.down);
-  set_output(y, reader.output(out, 4));
-  require(is_like(h, input.shape[2]) && is_like(y, input.shape[2]) &&
-              by_token(gate.out).shape[2] == b.down.x.shape[2],
-          "the block", "has layers whose shapes do not fit together");
-
-  const Machine machine = to_machine(threads, winograd);
-  py::gil_scoped_release release;
-  run_block(b, machine);
+void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
+            int threads, bool winograd) {
+  program.run(inputs, outputs, to_machine(threads, winograd));
 }
 
 using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
@@ -180,9 +133,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("project", &nf4fuse::py_project);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
-  module.def("run_block", &nf4fuse::py_run_block);
+  pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
+      .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
+      .def("run", &nf4fuse::py_run);
   module.def("snapshot", &nf4fuse::snapshot);
   module.def("matches", &nf4fuse::matches);
+  module.def("placement", &nf4fuse::placement);
   using nf4fuse::Plan;
   pybind11::class_<Plan>(module, "Plan")
       .def(pybind11::init(&nf4fuse::py_plan))

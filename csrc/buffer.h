@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 
 namespace nf4fuse {
 
@@ -13,7 +14,10 @@ inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : storage_(new T[count + 64 / sizeof(T)]) {}
+  // AddressSanitizer's throwing `new` would end the process.
+  explicit Buffer(int64_t count) : storage_(new (std::nothrow) T[count + 64 / sizeof(T)]) {
+    if (!storage_) throw std::bad_alloc();
+  }
   T* data() const {
     return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(storage_.get()) + 63) / 64 * 64);
   }

@@ -6,7 +6,7 @@
 namespace nf4fuse::dlpack {
 
 constexpr int32_t kCpu = 1, kPinnedCuda = 3, kPinnedRocm = 11;
-constexpr uint8_t kFloat = 2, kBFloat = 4, kBool = 6;
+constexpr uint8_t kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
 
 struct Tensor {
   void* data;

@@ -39,6 +39,9 @@ struct Job {
   int32_t* crosses;  // per chunk: Winograd's correction
   float* gains;      // per token: the power of two that was divided out of it
   float* floats;     // or, in floats: [tokens, K]
+
+  float* lows;                           // [tokens, all ranks]: x @ down.T * scale, of every LoRA
+  int64_t first_rank[kMaxSegments + 1];  // where each segment's begin, and where the last's end
 };
 
 // One thread's unit of work: some tokens by some rows of one head. A head that rotates or
@@ -57,6 +60,7 @@ struct Scratch {
   float* partials;  // [item.tokens, kItemRows]
   float* scales;    // [kClasses, chunks]: some rows' scales, where they need decoding
   float* columns;   // [chunks, kItemRows]: a strip's scales, transposed
+  float* ups;       // [ranks, tile_stride]: the item's rows of its LoRAs, transposed
   float* row;       // [max(2 * K, rounded up to vectors, 4 * tile_stride)]
 };
 

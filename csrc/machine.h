@@ -9,6 +9,7 @@ struct Weight;
 struct Job;
 struct Item;
 struct Scratch;
+struct Rowwise;
 struct Attention;
 struct AttentionJob;
 struct Block;
@@ -22,6 +23,8 @@ struct Kernels {
   void (*convert)(const Job& job, int64_t token, float* row);
   void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
   void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
+  // rowwise.h
+  void (*map_row)(const Rowwise& op, int64_t token, float* values, float* buffer);
   // attention_job.h
   Span (*scan_mask)(const Attention& attention, int64_t mask_row, float* buffer);
   void (*attend_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);

@@ -40,6 +40,12 @@ Job plan(const Projection& projection, const Machine& machine) {
     job.method = winograd ? Method::kWinograd : Method::kTiled;
   }
   job.in_floats = job.method == Method::kRagged || job.method == Method::kDense;
+  for (int s = 0; s < projection.num_segments; s++) {
+    const Segment& segment = projection.segments[s];
+    job.first_rank[s + 1] = job.first_rank[s];
+    for (int i = 0; i < segment.num_loras; i++)
+      job.first_rank[s + 1] += segment.loras[i].up.shape[1];
+  }
   return job;
 }
 
@@ -69,17 +75,19 @@ class Scratches {
         partials_(item_tokens * tile_stride_),
         scales_(partials_ + item_tokens * kItemRows),
         columns_(scales_ + kClasses * job.chunks),
-        row_(columns_ + kItemRows * job.chunks),
+        ups_(columns_ + kItemRows * job.chunks),
+        row_(ups_ + job.first_rank[job.projection->num_segments] * tile_stride_),
         size_(row_ + std::max(2 * round_up(job.K, 16), 4 * tile_stride_)),
         buffer_(size_ * threads) {}
 
   Scratch operator[](int thread) const {
     float* base = buffer_.data() + thread * size_;
-    return {base, tile_stride_, base + partials_, base + scales_, base + columns_, base + row_};
+    return {base,        tile_stride_, base + partials_, base + scales_, base + columns_,
+            base + ups_, base + row_};
   }
 
  private:
-  int64_t tile_stride_, partials_, scales_, columns_, row_, size_;
+  int64_t tile_stride_, partials_, scales_, columns_, ups_, row_, size_;
   Buffer<float> buffer_;
 };
 
@@ -92,6 +100,8 @@ void launch(const Projection& projection, const Machine& machine) {
   const Buffer<int32_t> pairs(input_chunks * job.chunk / 2), crosses(input_chunks);
   const Buffer<float> steps(input_chunks), gains(job.tokens);
   const Buffer<float> floats(job.in_floats ? job.tokens * job.K : 0);
+  const Buffer<float> lows(job.tokens * job.first_rank[projection.num_segments]);
+  job.lows = lows.data();
   job.pairs = pairs.data();
   job.crosses = crosses.data();
   job.steps = steps.data();

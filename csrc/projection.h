@@ -1,5 +1,5 @@
-// out = rotary(norm(clip(x @ decode(W).T + bias + addend))), over one to three weight segments,
-// in one launch. x may first pass a norm, or meet a gate.
+// out = rotary(norm(clip(x @ decode(W).T + bias + lora(x) + addend))), over one to three weight
+// segments, in one launch. x may first pass a norm or an activation, or meet a gate.
 //
 // Pointers and sizes, already checked by the caller.
 #pragma once
@@ -17,15 +17,21 @@ struct Weight {
   // Nested only: scale i = scale_table[scale_codes[i]] * absmax[i / 256] + scale_offset.
   const uint8_t* scale_codes;
   const float* scale_table;
-  float scale_offset;
+  const float* scale_offset;
   Tensor dense;  // or, in place of all codes and scales, floats with contiguous rows
 };
 
-// Over a head: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias.
+// Over a head, or a whole token: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias.
 struct Norm {
   Tensor weight, bias;  // [D]
   float eps, offset;
   bool centers;  // the mean is subtracted first
+};
+
+// It adds x @ down.T @ up.T * scale.
+struct Lora {
+  Tensor down, up;  // [rank, K] and [weight.rows, rank]
+  float scale;
 };
 
 // Some heads of a weight. Head h starts at row first_row + h / run * run_stride + h % run * D.
@@ -38,14 +44,22 @@ struct Segment {
   float clip;  // 0 for none
   Norm norm;
   bool rotates;
+  const Lora* loras;
+  int num_loras;
+  // [B * T], or null. With these, `out` is pages: token i goes to place slots[i] of all their
+  // tokens, or nowhere if that is negative.
+  const int32_t* slots;
 };
 
 constexpr int kMaxSegments = 3;
 
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh };
+
 struct Projection {
-  Tensor x;     // [B, T, K]
-  Norm norm;    // an RMS norm of x, with only a weight of [K] and eps
-  Tensor gate;  // [B, T, K]: x is multiplied by silu(gate)
+  Tensor x;   // [B, T, K]
+  Norm norm;  // of x
+  Activation activation;
+  Tensor gate;  // [B, T, K]. With it x becomes x * activation(gate), and without activation(x).
   Segment segments[kMaxSegments];
   int num_segments;
   Tensor cos, sin;  // [B, T, pairs]

@@ -8,15 +8,12 @@
 #include <vector>
 
 #include "dlpack.h"
-#include "tensor.h"
+#include "program.h"
+#include "require.h"
 
 namespace nf4fuse {
 
 namespace py = pybind11;
-
-inline void require(bool condition, const char* name, const char* what) {
-  if (!condition) throw py::value_error(std::string(name) + " " + what);
-}
 
 // An attribute's name, looked up at the speed of Python's own code. It lives for good.
 class Name {
@@ -55,6 +52,14 @@ class Reader {
     return tensor_class_ && PyObject_TypeCheck(object.ptr(), tensor_class_);
   }
 
+  // Of a tensor on any device. It points into the tensor, and so holds until that changes.
+  static dlpack::Tensor describe(py::handle tensor, const char* name) {
+    require(is_tensor(tensor), name, "is no tensor");
+    dlpack::Tensor t;
+    if (exchange_->describe(tensor.ptr(), &t)) throw py::error_already_set();
+    return t;
+  }
+
   Tensor floats(py::handle tensor, const char* name, int ndim, bool or_bool = false) {
     return typed(open(tensor, name, ndim, ndim, true), name, or_bool);
   }
@@ -67,15 +72,21 @@ class Reader {
     return t;
   }
 
-  // With one dimension less, a dimension of size 1 is put in second place.
   Tensor output(py::handle tensor, int ndim) {
-    const Opened opened = open(tensor, "out", ndim - 1, ndim, false);
-    Tensor t = typed(opened, "out", false);
-    for (int d = ndim - 1; d > 0 && opened.ndim < ndim; d--) {
-      t.shape[d] = d > 1 ? t.shape[d - 1] : 1;
-      t.stride[d] = t.stride[d - 1];
+    return typed(open(tensor, "out", ndim, ndim, false), "out", false);
+  }
+
+  // An input or an output of a program.
+  Value value(py::handle tensor, bool is_input) {
+    const char* name = is_input ? "an input" : "out";
+    Opened t = open(tensor, name, is_input ? 1 : 3, is_input ? 3 : 4, is_input);
+    if (!is_input || t.code != dlpack::kInt) return {typed(t, name, false), t.ndim};
+    require(t.bits == 32, "indices", "are not int32");
+    for (int64_t d = t.ndim - 1, size = 1; d >= 0 && t.count; size *= t.view.shape[d--]) {
+      require(t.view.shape[d] == 1 || t.view.stride[d] == size, "indices", "are not contiguous");
     }
-    return t;
+    t.view.dtype = DType::kInt32;
+    return {t.view, t.ndim};
   }
 
   // Exactly `count` contiguous floats, or bytes. bitsandbytes holds its bytes in any dtype.
@@ -119,8 +130,7 @@ class Reader {
       require(is_input, name, "is a negated view");
       tensor = resolved = kResolve.call(tensor);
     }
-    dlpack::Tensor t;
-    if (exchange_->describe(tensor.ptr(), &t)) throw py::error_already_set();
+    const dlpack::Tensor t = describe(tensor, name);
     require(t.device_type == dlpack::kCpu || t.device_type == dlpack::kPinnedCuda ||
                 t.device_type == dlpack::kPinnedRocm,
             name, "is not on the CPU");

@@ -1,37 +1,67 @@
-// Tells whether Python objects have changed, for bindings.cpp. It compares addresses only, since
+// Tells whether Python objects have changed, for hf/prepared.py. It compares addresses only, since
 // touching hundreds of values that no cache holds would take as long as a small model's block.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include "reader.h"
 
 namespace nf4fuse {
 
-namespace py = pybind11;
-
-// Shows `see` each object's class, and then a dict's keys and values, until it gives false.
+// Shows `see` what each object holds, until it gives false: a dict's keys and values but for one
+// key, a list's items, the attribute that a pair (owner, name) stands for, or else the class.
 template <class See>
-bool walk(const py::tuple& objects, const See& see) {
-  for (const py::handle object : objects) {
-    if (!see(reinterpret_cast<PyObject*>(Py_TYPE(object.ptr())))) return false;
-    if (!PyDict_Check(object.ptr())) continue;
-    PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(object.ptr(), &at, &key, &value);) {
-      if (!see(key) || !see(value)) return false;
+bool walk(const py::tuple& objects, py::handle ignored, const See& see) {
+  for (const py::handle handle : objects) {
+    PyObject* object = handle.ptr();
+    if (PyDict_Check(object)) {
+      PyObject *key, *value;
+      for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value);) {
+        if (key != ignored.ptr() && !(see(key) && see(value))) return false;
+      }
+    } else if (PyList_Check(object)) {
+      for (Py_ssize_t at = 0; at < PyList_GET_SIZE(object); at++) {
+        if (!see(PyList_GET_ITEM(object, at))) return false;
+      }
+    } else if (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == 2) {
+      const py::object value =
+          py::getattr(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1), py::none());
+      if (!see(value.ptr())) return false;
     }
+    // The class also marks where one object's items end.
+    if (!see(reinterpret_cast<PyObject*>(Py_TYPE(object)))) return false;
   }
   return true;
 }
 
-inline py::list snapshot(const py::tuple& objects) {
+inline py::list snapshot(const py::tuple& objects, py::handle ignored) {
   py::list seen;
-  walk(objects, [&](PyObject* item) { return seen.append(py::handle(item)), true; });
+  walk(objects, ignored, [&](PyObject* item) { return seen.append(py::handle(item)), true; });
   return seen;
 }
 
-inline bool matches(const py::tuple& objects, const py::list& snapshot) {
-  PyObject **next = PySequence_Fast_ITEMS(snapshot.ptr()), **end = next + snapshot.size();
-  return walk(objects, [&](PyObject* item) { return next != end && *next++ == item; }) &&
-         next == end;
+inline bool matches(const py::tuple& objects, py::handle ignored, const py::list& snapshot) {
+  Py_ssize_t next = 0;
+  const auto is_next = [&](PyObject* item) {
+    return next < PyList_GET_SIZE(snapshot.ptr()) &&
+           PyList_GET_ITEM(snapshot.ptr(), next++) == item;
+  };
+  return walk(objects, ignored, is_next) && next == PyList_GET_SIZE(snapshot.ptr());
+}
+
+// Where tensors lie and how, and the sizes of their storages. `tensor.data = other` and
+// `storage.resize_` change those, and no Python object.
+inline py::bytes placement(const py::tuple& tensors, const py::tuple& storages) {
+  static const Name kSize("nbytes");
+  std::vector<int64_t> facts;
+  facts.reserve(9 * tensors.size() + storages.size());
+  for (const py::handle tensor : tensors) {
+    const dlpack::Tensor t = Reader::describe(tensor, "a weight");
+    facts.push_back(reinterpret_cast<intptr_t>(t.data) + t.byte_offset);
+    facts.push_back(t.code << 8 | t.bits);
+    facts.insert(facts.end(), t.shape, t.shape + t.ndim);
+    if (t.strides) facts.insert(facts.end(), t.strides, t.strides + t.ndim);
+  }
+  for (const py::handle storage : storages) facts.push_back(kSize.call(storage).cast<int64_t>());
+  return {reinterpret_cast<const char*>(facts.data()), facts.size() * sizeof(int64_t)};
 }
 
 }  // namespace nf4fuse

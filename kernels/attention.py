@@ -40,6 +40,21 @@ class Heads(NamedTuple):
     softcap: float | None
     mask_floor: float | None  # at which a float mask hides
     averages: bool
+    page: int | None  # the tokens of one, if keys and values lie in pages
+
+
+class Place(NamedTuple):
+    """Where a program's queries and their keys are: a scalar each."""
+
+    batch: tl.tensor
+    kv_head: tl.tensor
+    first_row: tl.tensor  # among the sequence's
+    first_token: tl.tensor  # of the sequence, in q
+    tokens: tl.tensor
+    length: tl.tensor
+    split: tl.tensor
+    table: tl.tensor  # with pages only: a pointer to the sequence's, and how many there are in all
+    pages: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -58,7 +73,7 @@ class Work(NamedTuple):
     scale: tl.tensor
     slopes: tl.tensor
     rows: Rows
-    kv_head: tl.tensor
+    place: Place
 
 
 @triton.jit
@@ -112,16 +127,21 @@ def hide_and_add(
 
 @triton.jit
 def load_keys(
-    x: tl.tuple, work: tl.tuple, keys: tl.tensor, end: tl.tensor,
+    x: tl.tuple, work: tl.tuple, start: tl.tensor, keys: tl.tensor, end: tl.tensor,
     MODE: tl.constexpr, HEADS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[KEYS, WIDTH], of the keys or the values."""
+    """[KEYS, WIDTH], of the keys or the values from `start` on."""
     WIDTH: tl.constexpr = HEADS.width
     dims = tl.arange(0, WIDTH)[None, :]
     live = dims < HEADS.head_dim
     if MODE != "inner":
         live = live & (keys < end)[:, None]
-    head_ptr = x.ptr + work.rows.batch * x.b + work.kv_head * x.h
+    batch = work.rows.batch
+    if HEADS.page is not None:  # a step's keys lie in one page, which stands in for the batch
+        page = tl.load(work.place.table + start // HEADS.page)
+        batch = tl.minimum(tl.maximum(page, 0), work.place.pages - 1).to(tl.int64)
+        keys = start % HEADS.page + tl.arange(0, keys.shape[0])
+    head_ptr = x.ptr + batch * x.b + work.place.kv_head * x.h
     return tl.load(head_ptr + keys[:, None].to(tl.int64) * x.t + dims.to(tl.int64) * x.d, live, 0)
 
 
@@ -140,14 +160,13 @@ def walk(
     for step in tl.range(bound(first // KEYS), bound(tl.cdiv(end, KEYS)), num_stages=STAGES):
         start = step * KEYS
         keys = start + tl.arange(0, KEYS)
-        scores = (
-            dot(work.queries, tl.trans(load_keys(k, work, keys, end, MODE, HEADS))) * work.scale
-        )
+        tile = load_keys(k, work, start, keys, end, MODE, HEADS)
+        scores = dot(work.queries, tl.trans(tile)) * work.scale
         if HEADS.softcap is not None:
             scores = tanh(scores * (1 / HEADS.softcap)) * HEADS.softcap
         if HEADS.alibi:
             scores += work.slopes * (keys[None, :] - work.positions).to(tl.float32)
-        values = load_keys(v, work, keys, end, MODE, HEADS)
+        values = load_keys(v, work, start, keys, end, MODE, HEADS)
         if MODE == "careful":  # a NaN or an infinity moves from the value to its key's score
             zeros = values.to(tl.float32) * 0
             scores += tl.sum(zeros, 1)[None, :]
@@ -193,40 +212,31 @@ def store_result(
     tl.store(pointers, round_to(result, out.ptr.dtype.element_ty), live & (dims < HEADS.head_dim))
 
 
-@triton.jit(do_not_specialize=["T", "S", "splits"])
-def attention_kernel(
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, mask: tl.tuple, bias: tl.tuple,
-    slopes_ptr: tl.tensor, length_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
-    T: tl.tensor, S: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+@triton.jit
+def attend_rows(
+    place: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, mask: tl.tuple,
+    bias: tl.tuple, slopes_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
+    length_ptr: tl.tensor, T: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """There are S keys, or as many as length_ptr holds.
+    """A program's whole work, once it knows its place. q has T tokens.
 
     partials is [B, heads, T, splits, WIDTH + 2]: the weighted values, the top score, and the total.
     """
     ROWS: tl.constexpr = TILES.rows
     KEYS: tl.constexpr = TILES.keys
     WIDTH: tl.constexpr = HEADS.width
-    count = T * HEADS.group
-    split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
-    tiles = tl.cdiv(count, ROWS)
-    batch, kv_head = tile // tiles // HEADS.kv_heads, tile // tiles % HEADS.kv_heads
-    batch, kv_head = batch.to(tl.int64), kv_head.to(tl.int64)
-    # The last rows start first, since under a causal mask they have the most keys.
-    first_row = (tiles - 1 - tile % tiles) * ROWS
+    batch, first_row, length, split = place.batch, place.first_row, place.length, place.split
+    count, past = place.tokens * HEADS.group, length - place.tokens
     numbers = first_row + tl.arange(0, ROWS)[:, None]
     row = tl.minimum(numbers, count - 1)
-    rows = Rows(batch, kv_head * HEADS.group + row % HEADS.group, (row // HEADS.group).to(tl.int64))
-
-    length = S
-    if length_ptr is not None:
-        asked = tl.load(length_ptr)
-        length = tl.minimum(tl.maximum(asked, 0), S).to(tl.int32)
-    positions = length - T + row // HEADS.group
-    earliest = length - T + first_row // HEADS.group
+    head, token = place.kv_head * HEADS.group + row % HEADS.group, row // HEADS.group
+    rows = Rows(batch, head, (place.first_token + token).to(tl.int64))
+    positions, earliest = past + token, past + first_row // HEADS.group
 
     first, end = length * 0, length
     if HEADS.causal:
-        end = tl.minimum(end, length - T + (first_row + ROWS - 1) // HEADS.group + 1)
+        end = tl.minimum(end, past + (first_row + ROWS - 1) // HEADS.group + 1)
     if HEADS.window is not None:
         first = (tl.maximum(earliest + 1, HEADS.window) - HEADS.window) // KEYS * KEYS
     span = tl.cdiv(tl.maximum(end - first, 0), splits * KEYS) * KEYS
@@ -238,11 +248,11 @@ def attention_kernel(
     # An infinity becomes NaN, or scores of minus infinity would pass for hidden keys.
     scale += tl.sum(queries.to(tl.float32) * 0, 1)[:, None]
     slopes = tl.load(slopes_ptr + rows.head) if HEADS.alibi else scale
-    work = Work(queries, positions, scale, slopes, rows, kv_head)
+    work = Work(queries, positions, scale, slopes, rows, place)
     seen_by_all = tl.minimum(end, earliest + 1) if HEADS.causal else end
     top, total, acc = softmax(work, k, v, mask, bias, first, seen_by_all, end, HEADS, TILES)
     if length_ptr is not None:  # the host never saw it, so a wrong one gives NaN
-        acc = tl.where(asked == length, acc, float("nan"))
+        acc = tl.where(tl.load(length_ptr) == length, acc, float("nan"))
 
     live = numbers < count
     if partials_ptr is None:
@@ -253,6 +263,31 @@ def attention_kernel(
         tl.store(partial + dims, acc, live)
         tl.store(partial + WIDTH, top[:, None], live)
         tl.store(partial + WIDTH + 1, total[:, None], live)
+
+
+@triton.jit(do_not_specialize=["T", "S", "splits"])
+def attention_kernel(
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, mask: tl.tuple, bias: tl.tuple,
+    slopes_ptr: tl.tensor, length_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
+    T: tl.tensor, S: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """There are S keys, or as many as length_ptr holds."""
+    ROWS: tl.constexpr = TILES.rows
+    split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
+    tiles = tl.cdiv(T * HEADS.group, ROWS)
+    batch, kv_head = tile // tiles // HEADS.kv_heads, tile // tiles % HEADS.kv_heads
+    # The last rows start first, since under a causal mask they have the most keys.
+    first_row = (tiles - 1 - tile % tiles) * ROWS
+    length, zero = S, T * 0
+    if length_ptr is not None:
+        length = tl.minimum(tl.maximum(tl.load(length_ptr), 0), S).to(tl.int32)
+    place = Place(
+        batch.to(tl.int64), kv_head.to(tl.int64), first_row, zero, T, length, split, zero, zero
+    )
+    attend_rows(
+        place, q, k, v, out, mask, bias, slopes_ptr, partials_ptr, scale, length_ptr, T, splits,
+        HEADS, TILES,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["T", "splits"])

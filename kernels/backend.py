@@ -2,5 +2,6 @@
 
 from .launch_attention import attend
 from .launch_projection import dequantize, project
+from .program import prepare
 
-__all__ = ["attend", "dequantize", "project"]
+__all__ = ["attend", "dequantize", "prepare", "project"]

@@ -11,15 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..projection import Rotary, Segment
+from ..backends.program import PAGE_TOKENS
+from ..backends.projection import Rotary, Segment
 from .portable import round_to
+from .queue import Queue
 from .segments import channels, only_if, optional_tensors, pick, weight_rows
+
+PAGE = tl.constexpr(PAGE_TOKENS)
 
 
 class Epilogue(NamedTuple):
     """Run-time arguments. Tuples have one entry a segment."""
 
-    outs: tuple[Tensor, ...]  # [B, heads, T, head_dim]
+    outs: tuple[Tensor, ...]  # [B, heads, T, head_dim], or pages
     stride_b: tuple[int, ...]
     stride_h: tuple[int, ...]
     stride_t: tuple[int, ...]
@@ -29,6 +33,8 @@ class Epilogue(NamedTuple):
     addends: tuple[Tensor, ...] | None  # [M, the rows of its weight]
     norm_weights: tuple[Tensor, ...] | None
     norm_biases: tuple[Tensor, ...] | None
+    cache_slots: Tensor | None  # [M]
+    pages: int | None
     cos: Tensor | None = None  # [B or 1, T, pairs], contiguous along the pairs
     sin: Tensor | None = None
     table_stride_b: int | None = None
@@ -36,30 +42,39 @@ class Epilogue(NamedTuple):
 
     @classmethod
     def of(
-        cls, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+        cls,
+        queue: Queue,
+        segments: Sequence[Segment],
+        rotary: Rotary | None,
+        outs: Sequence[Tensor],
     ) -> "Epilogue":
         b, h, t, d = zip(*[out.stride() for out in outs], strict=True)
-        tables = _tables(rotary.cos, rotary.sin) if rotary else ()
-        biases, addends, scales, shifts = map(_pointers, optional_tensors(segments))
+        tables = _tables(queue, rotary.cos, rotary.sin) if rotary else ()
+        *floats, _ = optional_tensors(segments)
+        biases, addends, scales, shifts = [_pointers(queue, *each) for each in enumerate(floats)]
         addend_stride = tuple([addend.shape[2] for addend in addends]) if addends else None
-        return cls(tuple(outs), b, h, t, d, addend_stride, biases, addends, scales, shifts, *tables)
+        slots = segments[-1].slots  # keys and values come last, and share theirs
+        optional = addend_stride, biases, addends, scales, shifts
+        pages = None if slots is None else len(outs[-1])
+        return cls(tuple(outs), b, h, t, d, *optional, slots, pages, *tables)
 
 
-def _pointers(tensors: Sequence[Tensor | None]) -> tuple[Tensor, ...] | None:
+def _pointers(
+    queue: Queue, kind: int, tensors: Sequence[Tensor | None]
+) -> tuple[Tensor, ...] | None:
     """Pointers of one type. A segment with no tensor borrows another's, and never reads it."""
     present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return None
-    filled = [present[0] if tensor is None else tensor for tensor in tensors]
-    if any(tensor.dtype is not filled[0].dtype for tensor in filled):
-        filled = [tensor.to(torch.float32) for tensor in filled]
-    return tuple([tensor.resolve_neg().contiguous() for tensor in filled])
+    dtype = None if all(tensor.dtype is present[0].dtype for tensor in present) else torch.float32
+    filled = enumerate(present[0] if tensor is None else tensor for tensor in tensors)
+    return tuple([queue.contiguous(f"epilogue {kind}.{i}", tensor, dtype) for i, tensor in filled])
 
 
-def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int, int]:
-    cos, sin = cos.resolve_neg(), sin.resolve_neg()
-    if cos.shape != sin.shape or cos.stride() != sin.stride() or cos.stride(2) != 1:
-        cos, sin = (table.contiguous() for table in torch.broadcast_tensors(cos, sin))
+def _tables(queue: Queue, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    alike = cos.shape == sin.shape and cos.stride() == sin.stride() and cos.stride(2) == 1
+    if not alike or cos.is_neg() or sin.is_neg():
+        cos, sin = map(queue.copy, ("cos", "sin"), torch.broadcast_tensors(cos, sin))
     return cos, sin, cos.stride(0) if cos.shape[0] > 1 else 0, cos.stride(1)
 
 
@@ -133,8 +148,14 @@ def finish(
         y = round_to(y, dtype).to(tl.float32)
         y = rotate(y, epilogue, slots, b, t, only_if(LAYOUT.rotates, segment, tokens < M), LAYOUT)
 
+    stored = tokens < M
+    if epilogue.cache_slots is not None:  # a page stands in for the batch
+        paged = only_if(LAYOUT.is_paged, segment, stored)
+        slot = tl.load(epilogue.cache_slots + tokens, mask=paged, other=0).to(tl.int64)
+        stored = stored & (slot >= 0) & (slot // PAGE < epilogue.pages)
+        b, t = tl.where(paged, slot // PAGE, b), tl.where(paged, slot % PAGE, t)
     by_token = b * pick(epilogue.stride_b, segment) + t * pick(epilogue.stride_t, segment)
     by_slot = head.to(tl.int64) * pick(epilogue.stride_h, segment)
     by_slot += dim.to(tl.int64) * pick(epilogue.stride_d, segment)
     out_ptrs = pick(epilogue.outs, segment) + by_token[:, None] + by_slot[None, :]
-    tl.store(out_ptrs, round_to(y, dtype), mask=(tokens < M)[:, None] & live[None, :])
+    tl.store(out_ptrs, round_to(y, dtype), mask=stored[:, None] & live[None, :])

@@ -1,23 +1,25 @@
-"""Launches attention."""
+"""Launches attention, on contiguous keys or on pages."""
 
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..backends import reference
+from ..backends.attention import AttentionOptions
+from ..backends.program import PAGE_TOKENS, Attention, FlatBatch
 from ..errors import warn_of_reference
-from ..scoring import Scoring
-from . import attention, target, tiles
+from . import attention, paged, target, tiles
 from .attention import Heads, Strided
+from .queue import Queue
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> None:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor) -> None:
     (B, H, T, D), G = q.shape, k.shape[1]
     if D > tiles.WIDEST_HEAD:
         warn_of_reference(f"the attention kernel takes heads up to {tiles.WIDEST_HEAD}, got {D}")
-        return reference.attend(q, k, v, scoring, out)
-    if not out.numel():
+        return reference.attend(q, k, v, options, out)
+    if not B * T:
         return None
-    scale, length, causal, mask, bias, slopes, window, softcap, averages = scoring
+    length, mask, bias, window = options.length, options.mask, options.bias, options.window
     length_tensor, S = (length, k.shape[2]) if isinstance(length, Tensor) else (None, length)
     floor = None
     if mask is not None and mask.is_floating_point():
@@ -25,31 +27,67 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor) -> No
     elif mask is not None:
         mask = mask.view(torch.uint8)
 
-    width, rows = max(16, 1 << (D - 1).bit_length()), T * H // G
-    heads = Heads(G, H // G, D, width, causal, slopes is not None, window, softcap, floor, averages)
+    queue, rows = Queue(q.device), T * H // G
+    heads = _heads(q, G, options, options.causal, floor, options.averages, None)
     masked = mask is not None or bias is not None
-    tile = tiles.for_attention(rows, width, masked, q.dtype, target.current(q.device))
+    tile = tiles.for_attention(rows, heads.width, masked, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
-    splits = tiles.key_splits(programs, T, min(S, window or S) if causal else S)
-    partials = (
-        q.new_empty((B, H, T, splits, width + 2), dtype=torch.float32) if splits > 1 else None
-    )
-    tensors = [_strided(tensor) for tensor in (q, k, v, out, mask, bias)]
-    arguments = *tensors, slopes, length_tensor, partials, scale, T, S, splits, heads, tile
+    splits = tiles.key_splits(programs, T, min(S, window or S) if options.causal else S)
+    partials = _partials(queue, q, splits, heads)
+    tensors = [x if x is None else _strided(x) for x in (q, k, v, out, mask, bias)]
+    arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
     with target.guard(q.device):
-        attention.attention_kernel[(programs * splits,)](
-            *arguments, **tiles.options(tile, fuses=True)
-        )
+        kernel, keywords = attention.attention_kernel, tiles.options(tile, fuses=True)
+        queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
         if partials is not None:
-            arguments = tensors[3], partials, T, splits, heads, tiles.MOST_SPLITS
-            attention.merge_kernel[(B * H * T,)](*arguments, enable_fp_fusion=True)
+            _merge(queue, partials, out, heads)
     return None
 
 
-def _strided(tensor: Tensor | None) -> Strided | None:
+def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
+    """Nothing here depends on what the batch's tensors hold."""
+    (_, H, M, _), (pages, G, _, _), (count, width) = q.shape, op.cache.keys.shape, batch.table.shape
+    heads, tokens = _heads(q, G, op, True, None, False, PAGE_TOKENS), -(-M // count)  # on average
+    tile = tiles.for_attention(
+        tokens * H // G, heads.width, op.bias is not None, q.dtype, queue.target
+    )
+    programs, S = G * (M * H // G // tile.rows + count), width * PAGE_TOKENS
+    splits = tiles.key_splits(programs, tokens, min(S, op.window or S))
+    partials, bias = _partials(queue, q, splits, heads), None
+    if op.bias is not None:
+        bias, S = _strided(op.bias[None, :, None]), min(S, op.bias.shape[1])
+    tensors = [_strided(x) for x in (q, op.cache.keys, op.cache.values, out)]
+    arguments = *tensors, bias, paged.Batch(*batch), op.slopes, partials, op.scale
+    sizes, keywords = (M, S, count, width, pages, splits), tiles.options(tile, fuses=True)
+    queue.launch(
+        paged.paged_kernel, programs * splits, (*arguments, *sizes, heads, tile), **keywords
+    )
+    if partials is not None:
+        _merge(queue, partials, out, heads)
+
+
+def _heads(
+    q: Tensor, G: int, op: Attention | AttentionOptions, causal: bool, floor: float | None,
+    averages: bool, page: int | None,
+) -> Heads:  # fmt: skip
+    _, H, _, D = q.shape
+    width, alibi = max(16, 1 << (D - 1).bit_length()), op.slopes is not None
+    return Heads(G, H // G, D, width, causal, alibi, op.window, op.softcap, floor, averages, page)
+
+
+def _partials(queue: Queue, q: Tensor, splits: int, heads: Heads) -> Tensor | None:
+    shape = *q.shape[:3], splits, heads.width + 2
+    return queue.scratch("partials", shape, torch.float32) if splits > 1 else None
+
+
+def _merge(queue: Queue, partials: Tensor, out: Tensor, heads: Heads) -> None:
+    B, H, T, splits, _ = partials.shape
+    arguments = _strided(out), partials, T, splits, heads, tiles.MOST_SPLITS
+    queue.launch(attention.merge_kernel, B * H * T, arguments, enable_fp_fusion=True)
+
+
+def _strided(tensor: Tensor) -> Strided:
     """A dimension of size 1 gets a stride of 0, which broadcasts it."""
-    if tensor is None:
-        return None
     tensor = tensor.resolve_neg()
-    sizes = zip(tensor.shape, tensor.stride(), strict=True)
-    return Strided(tensor, *[0 if size == 1 else stride for size, stride in sizes])
+    (B, H, T, D), (b, h, t, d) = tensor.shape, tensor.stride()
+    return Strided(tensor, b * (B > 1), h * (H > 1), t * (T > 1), d * (D > 1))

@@ -1,17 +1,16 @@
-"""Launches the projection."""
+"""Launches the projection. Float weights and LoRAs go to the vendor's matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..eager import without_autocast
+from ..backends.projection import LoRA, Rotary, Segment
 from ..nf4 import NF4Weight
-from ..projection import Prologue, Rotary, Segment
 from . import decode, product, scratch, target
 from .epilogue import Epilogue
-from .prologue import prepare
+from .queue import Queue
 from .segments import Layout
 from .tiles import SCRATCH, Tiles, choose, for_heads, options
 
@@ -20,127 +19,162 @@ _DEQUANTIZE_VALUES = 2048
 
 
 def project(
-    x: Tensor,
-    segments: Sequence[Segment],
-    rotary: Rotary | None,
-    outs: Sequence[Tensor],
-    prologue: Prologue | None = None,
+    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
 ) -> None:
-    if prologue:
-        x = prepare(x, prologue)
-    B, T, K = x.shape
-    device = x.device
-    gpu = target.current(device)
-    tiles = choose(B * T, K, x.dtype, gpu)
-    # Asynchronous copies need aligned rows, and x is small beside the weights.
-    if not x.is_contiguous() or x.data_ptr() % 16 or x.is_neg():
-        x = x.clone(memory_format=torch.contiguous_format)
-    if not _share_a_kernel(segments):
-        for segment, out in zip(segments, outs, strict=True):
-            project(x, [segment], rotary, [out])
-        return
-    with target.guard(device):
-        if tiles.route == "scratch":
-            _through_scratch(x, segments, rotary, outs)
-        elif any(segment.norm for segment in segments):
-            _fused_then_norm(x, segments, rotary, outs, tiles, gpu)
-        else:
-            _fused(x, segments, rotary, outs, tiles, gpu)
+    with target.guard(x.device):
+        launch(Queue(x.device), x, segments, rotary, outs)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
     out = weight.packed.new_empty(weight.shape, dtype=dtype)
     with target.guard(weight.device):
-        _dequantize_into(out, weight)
+        _dequantize_into(Queue(weight.device), out, weight)
     return out
 
 
+def launch(
+    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+    outs: Sequence[Tensor],
+) -> None:  # fmt: skip
+    B, T, K = x.shape
+    # Asynchronous copies need aligned rows, and x is small beside the weights.
+    x = queue.copy("x", x) if x.data_ptr() % 16 else queue.contiguous("x", x)
+    if any(segment.loras for segment in segments):
+        segments = _with_loras_as_addends(queue, x, segments)
+    if not _share_a_kernel(segments):
+        for segment, out in zip(segments, outs, strict=True):
+            launch(queue, x, [segment], rotary, [out])
+        return
+    tiles = choose(B * T, K, x.dtype, queue.target)
+    if tiles.route == "scratch" or isinstance(segments[0].weight, Tensor):
+        _through_scratch(queue, x, segments, rotary, outs)
+    elif any(segment.norm for segment in segments):
+        _fused_then_norm(queue, x, segments, rotary, outs, tiles)
+    else:
+        _fused(queue, x, segments, rotary, outs, tiles)
+
+
 def _share_a_kernel(segments: Sequence[Segment]) -> bool:
-    formats = {(s.weight.blocksize, s.weight._nested is None, s.clip) for s in segments}
-    return len(formats) == 1 and len({s.norm[2:] for s in segments if s.norm}) <= 1
+    def format_of(weight: NF4Weight | Tensor) -> Hashable:
+        is_dense = isinstance(weight, Tensor)
+        return id(weight) if is_dense else (weight.blocksize, weight._nested is None)  # type: ignore[union-attr]
+
+    formats = {(format_of(s.weight), s.clip, s.head_dim) for s in segments}
+    norms = {(s.norm.eps, s.norm.offset, s.norm.centers) for s in segments if s.norm}
+    return len(formats) == 1 and len(norms) <= 1
+
+
+def _with_loras_as_addends(queue: Queue, x: Tensor, segments: Sequence[Segment]) -> list[Segment]:
+    """Segments of one weight share their LoRAs, and a layer's LoRAs a dtype."""
+    terms: dict[int, Tensor] = {}
+    inputs, found = {x.dtype: x}, []
+    for segment in segments:
+        if loras := segment.loras:
+            if (dtype := loras[0].up.dtype) not in inputs:
+                inputs[dtype] = queue.copy("LoRA's input", x, dtype)
+            if id(loras) not in terms:
+                terms[id(loras)] = _lora_term(queue, f"LoRA {len(terms)}", inputs[dtype], loras)
+            addend = terms[id(loras)]
+            if segment.addend is not None:
+                addend = queue.copy("LoRA and residual", addend, torch.float32)
+                queue.call(Tensor.add_, addend, segment.addend)
+            segment = segment._replace(addend=addend, loras=())
+        found.append(segment)
+    return found
+
+
+def _lora_term(queue: Queue, name: str, x: Tensor, loras: Sequence[LoRA]) -> Tensor:
+    B, T, K = x.shape
+    term = queue.scratch(name, (B * T, len(loras[0].up)), x.dtype)
+    for number, lora in enumerate(loras):
+        low = queue.scratch("low rank", (B * T, len(lora.down)), x.dtype)
+        queue.call(_multiply, x.view(B * T, K), lora.down.T, low)
+        queue.call(_multiply, low, lora.up.T, term, lora.scale, number > 0)
+    return term.view(B, T, -1)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = False) -> None:
+    """Autocast leaves a call with `out` alone."""
+    torch.addmm(out, a, b, beta=int(adds), alpha=scale, out=out)
 
 
 def _fused(
-    x: Tensor,
-    segments: Sequence[Segment],
-    rotary: Rotary | None,
-    outs: Sequence[Tensor],
-    tiles: Tiles,
-    gpu: target.Target,
-) -> None:
+    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+    outs: Sequence[Tensor], tiles: Tiles,
+) -> None:  # fmt: skip
     B, T, _ = x.shape
-    narrow = gpu.has_tensor_cores(x.dtype) and tiles.route != "ragged"
+    narrow = queue.target.has_tensor_cores(x.dtype) and tiles.route != "ragged"
     dtype = x.dtype if narrow else torch.float32
-    weights, format = decode.describe([segment.weight for segment in segments], dtype, gpu)
-    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(segments, rotary, outs)
-    _launch(_KERNELS[tiles.route], B * T, layout, tiles, x, weights, epilogue, B * T, T, format)
+    weights, format = decode.describe([segment.nf4 for segment in segments], dtype, queue.target)
+    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(queue, segments, rotary, outs)
+    arguments = x, weights, epilogue, B * T, T, format
+    _launch(queue, _KERNELS[tiles.route], B * T, layout, tiles, arguments)
 
 
 def _fused_then_norm(
-    x: Tensor,
-    segments: Sequence[Segment],
-    rotary: Rotary | None,
-    outs: Sequence[Tensor],
-    tiles: Tiles,
-    gpu: target.Target,
-) -> None:
+    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+    outs: Sequence[Tensor], tiles: Tiles,
+) -> None:  # fmt: skip
     """Tiles of a whole head would leave most of a GPU idle, so the norm is a second launch."""
     heads = [segment.heads for segment in segments]
-    y = x.new_empty((*x.shape[:2], sum(heads), segments[0].head_dim))
+    y = queue.scratch("product", (*x.shape[:2], sum(heads), segments[0].head_dim), x.dtype)
     products = y.transpose(1, 2).split(heads, 1)
-    _fused(x, [s._replace(rotates=False, norm=None) for s in segments], None, products, tiles, gpu)
+    first = [s._replace(rotates=False, norm=None, slots=None) for s in segments]
+    _fused(queue, x, first, None, products, tiles)
     rest = [
-        Segment(s.weight, None, s.heads, s.head_dim, 0, s.heads, 0, s.rotates, norm=s.norm)
+        s._replace(bias=None, addend=None, clip=None, first_row=0, run=s.heads, run_stride=0)
         for s in segments
     ]
-    _finish(products, y.stride(1), rest, rotary, outs)
+    _finish(queue, x, products, y.stride(1), rest, rotary, outs)
 
 
 def _through_scratch(
-    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
-) -> None:
-    B, T, K = x.shape
+    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+    outs: Sequence[Tensor],
+) -> None:  # fmt: skip
+    (B, T, K), first = x.shape, segments[0]
     first_rows, rows = {}, 0
     for weight in dict.fromkeys(segment.weight for segment in segments):
         first_rows[weight] = rows
         rows += weight.shape[0]
-    dense = x.new_empty((rows, K))
-    for weight, start in first_rows.items():
-        _dequantize_into(dense[start : start + weight.shape[0]], weight)
+    if isinstance(first.weight, Tensor):
+        dense = first.weight
+    else:
+        dense = queue.scratch("dequantized", (rows, K), x.dtype)
+        for nf4 in dict.fromkeys(segment.nf4 for segment in segments):
+            _dequantize_into(queue, dense[first_rows[nf4] : first_rows[nf4] + nf4.shape[0]], nf4)
 
-    first = segments[0]
-    steps = *segments[1:], first.bias, first.addend, first.clip, first.norm, rotary
+    steps = *segments[1:], first.bias, first.addend, first.clip, first.norm, first.slots, rotary
     nothing_follows = all(step is None for step in steps)
     direct = nothing_follows and outs[0].shape == (B, 1, T, rows) and outs[0].is_contiguous()
-    y = outs[0].view(B * T, rows) if direct else x.new_empty((B * T, rows))
-    with without_autocast(x.device):
-        torch.mm(x.view(B * T, K), dense.T, out=y)
+    y = outs[0].view(B * T, rows) if direct else queue.scratch("product", (B * T, rows), x.dtype)
+    queue.call(_multiply, x.view(B * T, K), dense.T, y)
     if not direct:
         products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
-        _finish(products, rows, segments, rotary, outs)
+        _finish(queue, x, products, rows, segments, rotary, outs)
 
 
 def _finish(
-    products: tuple[Tensor, ...],
-    stride: int,
-    segments: Sequence[Segment],
-    rotary: Rotary | None,
-    outs: Sequence[Tensor],
-) -> None:
-    B, _, T, _ = outs[0].shape
-    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(segments, rotary, outs)
+    queue: Queue, x: Tensor, products: tuple[Tensor, ...], stride: int,
+    segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor],
+) -> None:  # fmt: skip
+    B, T, _ = x.shape
+    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(queue, segments, rotary, outs)
     tiles = for_heads(layout.slots) if layout.has_norm else SCRATCH
-    _launch(scratch.finish_kernel, B * T, layout, tiles, products, epilogue, B * T, T, stride)
+    arguments = products, epilogue, B * T, T, stride
+    _launch(queue, scratch.finish_kernel, B * T, layout, tiles, arguments)
 
 
-def _dequantize_into(out: Tensor, weight: NF4Weight) -> None:
-    weights, format = decode.describe([weight], torch.float32, target.current(out.device))
-    grid = (-(-out.numel() // _DEQUANTIZE_VALUES),)
+def _dequantize_into(queue: Queue, out: Tensor, weight: NF4Weight) -> None:
+    weights, format = decode.describe([weight], torch.float32, queue.target)
+    programs = -(-out.numel() // _DEQUANTIZE_VALUES)
     arguments = out, weights, out.numel(), format, _DEQUANTIZE_VALUES
-    scratch.dequantize_kernel[grid](*arguments, enable_fp_fusion=False)
+    queue.launch(scratch.dequantize_kernel, programs, arguments, enable_fp_fusion=False)
 
 
-def _launch(kernel: Any, M: int, layout: Layout, tiles: Tiles, *arguments: object) -> None:
-    grid = (-(-M // tiles.tokens) * layout.row_tiles(tiles.rows),)
+def _launch(
+    queue: Queue, kernel: Any, M: int, layout: Layout, tiles: Tiles, arguments: tuple[Any, ...]
+) -> None:
+    programs = -(-M // tiles.tokens) * layout.row_tiles(tiles.rows)
     # Every fused multiply-add is written out: nested scales and rotary must round twice.
-    kernel[grid](*arguments, layout, tiles, **options(tiles, fuses=False))
+    queue.launch(kernel, programs, (*arguments, layout, tiles), **options(tiles, fuses=False))

@@ -5,14 +5,14 @@ head are its rotary pair j. A program owns consecutive slots, and so both halves
 Rows are contiguous along K, which makes any choice of rows as cheap to read as any other.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..projection import Rotary, Segment
+from ..backends.projection import Rotary, Segment
 
 
 class Layout(NamedTuple):
@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     has_addend: int
     has_norm: int
     has_norm_bias: int
+    is_paged: int
     clip: float | None
     eps: float | None = None  # of the norm
     offset: float | None = None
@@ -38,23 +39,24 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, segments: Sequence[Segment], rotary: Rotary | None) -> "Layout":
-        columns: list[Any] = list(zip(*segments, strict=True))
-        _, _, heads, dims, *rows, rotates, _, clips, norms = columns
         pairs, interleaved = (rotary.cos.shape[-1], rotary.interleaved) if rotary else (0, True)
-        present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
-        norm = next(filter(None, norms), ())
-        D = dims[0]
+        D, norm = segments[0].head_dim, next((s.norm for s in segments if s.norm), None)
         slots = max(2, 1 << (D - 1).bit_length()) if norm else D + D % 2
-        steps = _bits(rotates), *present, clips[0], *norm[2:]
-        return cls(D, slots, pairs, interleaved, heads, *rows, *steps)
+        rows = zip(*[(s.heads, s.first_row, s.run, s.run_stride) for s in segments], strict=True)
+        present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
+        steps = _bits([s.rotates for s in segments]), *present, segments[0].clip
+        of_norm = (norm.eps, norm.offset, norm.centers) if norm else ()
+        return cls(D, slots, pairs, interleaved, *rows, *steps, *of_norm)  # type: ignore[arg-type]
 
     def row_tiles(self, rows: int) -> int:
         return sum([-(-heads * self.slots // rows) for heads in self.heads])
 
 
-def optional_tensors(segments: Sequence[Segment]) -> Iterable[tuple[Tensor | None, ...]]:
-    """The segments' biases, addends, norm weights and norm biases."""
-    return zip(*[(s.bias, s.addend, *(s.norm or (None, None))[:2]) for s in segments], strict=True)
+def optional_tensors(segments: Sequence[Segment]) -> list[tuple[Tensor | None, ...]]:
+    """The segments' biases, addends, norm weights, norm biases and slots in a paged cache."""
+    norms = [(s.norm.weight, s.norm.bias) if s.norm else (None, None) for s in segments]
+    rows = [(s.bias, s.addend, *norm, s.slots) for s, norm in zip(segments, norms, strict=True)]
+    return list(zip(*rows, strict=True))
 
 
 def _bits(flags: Sequence[bool]) -> int:

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import background
-from nf4fuse import cpu, patch
+from nf4fuse import patch
+from nf4fuse.backends import cpu
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_GPU = torch.cuda.is_available()

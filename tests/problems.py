@@ -1,15 +1,17 @@
 """Seeded inputs for the ops, described by a few numbers, and their check against the contract."""
 
+import functools
 from dataclasses import dataclass, fields
 
 import torch
 
 import contract
-from nf4fuse import NF4Weight, alibi_slopes, attention, fused_qkv, linear
-from nf4fuse.autograd import project
+from nf4fuse import NF4Weight, alibi_slopes, attention, backends, fused_qkv, linear
+from nf4fuse.backends import program
+from nf4fuse.backends.projection import LoRA, Norm, qkv_segments, whole_segment
 from nf4fuse.nf4 import NestedScales
+from nf4fuse.ops.autograd import project
 from nf4fuse.ops.projection import describe_rotary, describe_segments, extend_epilogue
-from nf4fuse.projection import Norm, Prologue, whole_segment
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -71,35 +73,164 @@ class Linear(Problem):
         contract.assert_accurate(y, lambda dtype: contract.linear(x, weight, bias, dtype))
 
 
+def run_ops(ops, inputs, shapes, backend="cpu", device="cpu"):
+    """Runs a program twice, so that Triton also replays it. Gives its outputs, which start as NaN."""
+    like = next(x for x in inputs.values() if x.is_floating_point()).to(device)
+    prepared = backends.choose(backend, like).prepare(ops, list(inputs), list(shapes))
+    for _ in range(1 if backend == "cpu" else 2):
+        outputs = tuple(like.new_full(shape, torch.nan) for shape in shapes.values())
+        prepared.run(tuple(x.to(device, copy=backend != "cpu") for x in inputs.values()), outputs)
+    return outputs
+
+
+def dense_linear(x, weight, bias=None):
+    op = program.Projection("x", (whole_segment(weight, bias),), ("y",))
+    return run_ops([op], {"x": x}, {"y": (*x.shape[:2], len(weight))})[0]
+
+
+ACTIVATIONS = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
+
+
 @dataclass(frozen=True)
 class Prepared(Linear):
-    """Its input first passes a norm, or meets a gate."""
+    """A projection with the steps that only a program has."""
 
-    kind: str = "norm"
+    norm: str | None = None  # "rms", "gemma" or "layer"
+    activation: str | None = None
+    gated: bool = False
+    ranks: tuple[int, ...] = ()  # of its LoRAs
+    dense: bool = False
+    residual: bool = False
 
-    def inputs(self):
-        x, weight, _ = super().inputs()
-        if self.kind == "norm":
-            return x[None], weight, Prologue(torch.randn(2 * self.K).to(self.dtype)[::2], 0.1)
-        gate = 3 * torch.randn(1, self.K, self.tokens).to(self.dtype).mT
-        gate[..., :3] = torch.tensor([-100.0, 0.0, -0.0])
-        return x[None], weight, Prologue(gate=gate)
+    def parts(self, device="cpu"):
+        """The op, and its inputs by name."""
+        x, weight, bias = to(device, self.inputs())
+        scale, shift = torch.randn(2, 2 * self.K).to(device, self.dtype)[:, ::2]
+        layer = self.norm == "layer"
+        norm = self.norm and Norm(scale, shift if layer else None, 0.1, self.norm == "gemma", layer)
+        matrices = [
+            (torch.randn(r, self.K) / self.K**0.5, torch.randn(self.N, r)) for r in self.ranks
+        ]
+        loras = tuple(LoRA(*to(device, pair), 0.5) for pair in matrices)
+        segment = whole_segment(weight.dequantize(self.dtype) if self.dense else weight, bias)
+        inputs = {"x": x[None].cpu() + layer}
+        if self.gated:
+            inputs["gate"] = 3 * torch.randn(1, self.K, self.tokens).to(self.dtype).mT
+            inputs["gate"][..., :3] = torch.tensor([-100.0, 0.0, -0.0])
+        if self.residual:
+            inputs["residual"] = torch.randn(1, self.tokens, self.N).to(self.dtype)
+        names = [name if name in inputs else None for name in ("gate", "residual")]
+        segments = (segment._replace(loras=loras),)
+        return program.Projection("x", segments, ("y",), norm, self.activation, *names), inputs
 
-    def run(self, backend, device="cpu", inputs=None):
-        x, weight, prologue = to(device, inputs or self.inputs())
-        return project(x, [whole_segment(weight, None)], None, backend, (), Prologue(*prologue))[0]
+    def run(self, backend, device="cpu", parts=None):
+        op, inputs = parts or self.parts(device)
+        return run_ops([op], inputs, {"y": (1, self.tokens, self.N)}, backend, device)[0]
 
     def check(self, backend, device="cpu"):
-        x, weight, (scale, eps, gate) = self.inputs()
+        op, inputs = self.parts()
+        (segment,) = op.segments
 
         def unfused(dtype):
-            if gate is None:
-                y = torch.rms_norm(x.to(dtype), (self.K,), None, eps) * scale.to(dtype)
+            x = contract.normalise(inputs["x"].to(dtype), op.norm)
+            if self.activation:
+                activated = ACTIVATIONS[self.activation](inputs.get("gate", x).to(dtype))
+                x = x * activated if self.gated else activated
+            if self.dense:
+                y = x @ segment.weight.to(dtype).T + (segment.bias.to(dtype) if self.bias else 0)
             else:
-                y = x.to(dtype) * torch.nn.functional.silu(gate.to(dtype))
-            return contract.linear(y, weight, None, dtype)
+                y = contract.linear(x, segment.weight, segment.bias, dtype)
+            for down, up, scale in segment.loras:
+                y = y + (x.double() @ down.double().T @ up.double().T * scale).to(dtype)
+            return y + inputs["residual"].to(dtype) if self.residual else y
 
-        contract.assert_accurate(self.run(backend, device)[:, 0], unfused)
+        contract.assert_accurate(self.run(backend, device), unfused)
+
+
+@dataclass(frozen=True)
+class Paged(Named):
+    """A flat batch: keys and values go from a projection to their pages, and attention reads those.
+
+    All that no query may see is NaN, and the pages behind a window have been given back.
+    """
+
+    runs: tuple[tuple[int, int], ...] = ((1, 130), (5, 5), (0, 0))  # (tokens, length)
+    dtype: torch.dtype = torch.float32
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    window: int | None = None
+    softcap: float | None = None
+    alibi: str | None = None  # "slopes" or "bias"
+    width: int = 3  # of the page table
+    padding: int = 1  # tokens of no sequence
+
+    def parts(self, device="cpu"):
+        """The ops, their inputs by name, and each sequence's keys and values before the step."""
+        torch.manual_seed(0)
+        H, G, D, count = self.heads, self.kv_heads, self.head_dim, len(self.runs)
+        table = torch.randperm(count * self.width, dtype=torch.int32).view(count, -1)
+        pool = torch.full((table.numel(), 2, G, 128, D), torch.nan, dtype=self.dtype)
+        slots, pasts = [], []
+        for (tokens, length), pages in zip(self.runs, table, strict=True):
+            first = max(0, length - tokens + 1 - (self.window or length + 1))
+            at = torch.arange(length)
+            old, new = at[first : length - tokens], at[length - tokens :]
+            pasts.append(torch.randn(length - tokens, 2, G, D).to(self.dtype))
+            pool[pages[old // 128], :, :, old % 128] = pasts[-1][old]
+            slots += (pages[new // 128] * 128 + new % 128).tolist()
+            pages[: first // 128] = pages[-(-length // 128) :] = -1
+        cache = program.Pages(*pool.to(device).unbind(1), 1)
+        weight = random_weight((H + 2 * G) * D, 64).to(device)
+        segments = tuple(qkv_segments([weight], [None], H, G, D, "grouped", False))
+        slopes = alibi_slopes(H).to(device) if self.alibi == "slopes" else None
+        bias = (
+            torch.randn(H, 128 * self.width).to(device, self.dtype)
+            if self.alibi == "bias"
+            else None
+        )
+        ops = [
+            program.Projection("x", segments, ("q",), cache=cache),
+            program.Attention("q", "y", H, cache, 0.3, self.window, self.softcap, slopes, bias),
+        ]
+        slots = torch.tensor(slots + [-1] * self.padding, dtype=torch.int32)
+        tokens, lengths = torch.tensor([(0, 0), *self.runs], dtype=torch.int32).T
+        inputs = {"x": torch.randn(1, len(slots), 64).to(self.dtype)}
+        inputs |= {"starts": tokens.cumsum(0).int(), "lengths": lengths[1:].contiguous()}
+        # The layer reads the second table.
+        inputs |= {
+            "tables": torch.stack([table * 0, table]),
+            "slots": torch.stack([slots * 0, slots]),
+        }
+        return ops, inputs, pasts
+
+    def run(self, backend, device="cpu", parts=None):
+        ops, inputs, _ = parts or self.parts(device)
+        shape = 1, inputs["x"].shape[1], self.heads * self.head_dim
+        return run_ops(ops, inputs, {"y": shape}, backend, device)[0]
+
+    def check(self, backend, device="cpu"):
+        (projection, op), inputs, pasts = parts = self.parts(device)
+        out, starts = self.run(backend, device, parts), inputs["starts"].tolist()
+        heads = {"num_heads": self.heads, "num_kv_heads": self.kv_heads, "layout": "grouped"}
+        weight = projection.segments[0].weight
+        qkv = to("cpu", fused_qkv(inputs["x"].to(device), weight, backend=backend, **heads))
+        for (tokens, length), start, past in zip(self.runs, starts, pasts, strict=False):
+            if tokens:
+                q, *new = (x[:, :, start : start + tokens] for x in qkv)
+                k, v = (
+                    torch.cat(pair, 2)
+                    for pair in zip(past.permute(1, 2, 0, 3)[:, None], new, strict=True)
+                )
+                options = {"scale": 0.3, "window": self.window, "softcap": self.softcap}
+                options["alibi_slopes"] = to("cpu", op.slopes)
+                options["bias"] = None if op.bias is None else op.bias[:, None, :length].cpu()
+                found = (
+                    out[:, start : start + tokens].unflatten(2, (self.heads, -1)).transpose(1, 2)
+                )
+                options = {name: value for name, value in options.items() if value is not None}
+                expected = functools.partial(contract.attention, q, k, v, **options)
+                contract.assert_accurate(found, expected)
 
 
 @dataclass(frozen=True)
@@ -278,7 +409,8 @@ _FP32, _BF16, _FP16 = DTYPES
 _FEW, _MANY, _RAGGED = {"few_kernel"}, {"many_kernel"}, {"ragged_kernel"}
 _SCRATCH = {"dequantize_kernel", "finish_kernel"}
 _NORM, _ATTEND = {"finish_kernel"}, {"attention_kernel"}
-_DECODE = {"attention_kernel", "merge_kernel"}
+_PREPARE, _PAGED, _MERGE = {"prepare_kernel"}, {"paged_kernel"}, {"merge_kernel"}
+_DECODE = _ATTEND | _MERGE
 # Each Triton kernel in each of its tile sizes, with the kernels that the problem launches.
 EVERY_KERNEL = {
     QKV(1, 2048, _BF16): _FEW,
@@ -297,8 +429,13 @@ EVERY_KERNEL = {
     Linear(257, 35, _BF16, N=7): {"dequantize_kernel"},
     Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _NORM,
     Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _NORM,
-    Prepared(2, 2112, _BF16, N=16): _FEW | {"prepare_kernel"},
-    Prepared(2, 256, _FP16, N=16, kind="gate"): _FEW | {"prepare_kernel"},
+    Prepared(2, 2112, _BF16, N=16, norm="rms"): _FEW | _PREPARE,
+    Prepared(2, 256, _FP16, N=16, activation="silu", gated=True): _FEW | _PREPARE,
+    Prepared(3, 96, _BF16, N=16, norm="layer", ranks=(4,), residual=True): _FEW | _PREPARE,
+    Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _NORM | _PREPARE,
+    Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
+    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED,
+    Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
     Attention(
         1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True

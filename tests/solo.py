@@ -5,10 +5,26 @@ import random
 import torch
 
 import tiny
+from nf4fuse.engine.model import Model
+from nf4fuse.engine.rows import Row
+from nf4fuse.engine.runner import Limits
+from nf4fuse.engine.runners import open_runner
+from nf4fuse.engine.sampling import Sampler, Sampling
+from nf4fuse.engine.scheduler import Scheduler
+from nf4fuse.engine.text import Text
 
 _rng = random.Random(0)
 PROMPTS = [_rng.choices(range(96), k=length) for length in (5, 1, 9, 3, 9, 12, 2, 7, 4)]
 NEW = 4
+
+
+def row(prompt, new, ends=(), sampling=Sampling(), **options):  # noqa: B008
+    parts = frozenset(ends), Sampler(sampling, 0, len(prompt)), Text(None, prompt, ())
+    return Row("", prompt, new, *parts, **options)
+
+
+def scheduler_of(model, max_length=None, **limits):
+    return Scheduler(open_runner(Model(model, max_length), Limits(**limits)))
 
 
 def solo_logits(model, prompt):

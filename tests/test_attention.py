@@ -8,8 +8,8 @@ import torch
 
 import contract
 from nf4fuse import FallbackWarning, alibi_slopes, attention
-from nf4fuse.autograd import attend
-from nf4fuse.ops.attention import describe_scoring
+from nf4fuse.ops.attention import describe_options
+from nf4fuse.ops.autograd import attend
 from problems import DTYPES, Attention, check_attention, run_attention, to
 
 FP32, BF16, FP16 = DTYPES
@@ -97,8 +97,8 @@ def test_a_float_mask_adds_and_hides(backend, dtype):
     options["mask"][:, :, 0], options["bias"] = False, options["bias"].to(dtype)
     mask = options["bias"].masked_fill(~options["mask"], torch.finfo(dtype).min)
     inputs = to(backend.device, (q, k, v, mask))
-    scoring = describe_scoring(*inputs, None, True, *[None] * 5)
-    out = attend(*inputs[:3], scoring, backend.name)
+    described = describe_options(*inputs, None, True, *[None] * 5)
+    out = attend(*inputs[:3], described, backend.name)
     contract.assert_accurate(out, lambda dtype: contract.attention(q, k, v, dtype, **options))
 
 
@@ -148,14 +148,14 @@ def test_a_length_on_the_device(backend, keys):
     """As CUDA graphs and torch.compile have it: the host never reads it."""
     q, k, v, options = Attention(1, keys, BF16, kv_heads=1, alibi=True, spare=300).inputs()
     inputs = to(backend.device, (q, k, v))
-    scoring = describe_scoring(*inputs, None, None, True, options["alibi_slopes"], *[None] * 4)
-    scoring = scoring._replace(length=torch.tensor(keys, device=backend.device))
-    out = attend(*inputs, scoring, backend.name)
+    described = describe_options(*inputs, None, None, True, options["alibi_slopes"], *[None] * 4)
+    described = described._replace(length=torch.tensor(keys, device=backend.device))
+    out = attend(*inputs, described, backend.name)
     contract.assert_accurate(out, lambda dtype: contract.attention(q, k, v, dtype, **options))
     if backend.name == "triton":
         for wrong in (-1, keys + 301, 2**40):
-            scoring.length.fill_(wrong)
-            assert attend(*inputs, scoring, "triton").isnan().all()
+            described.length.fill_(wrong)
+            assert attend(*inputs, described, "triton").isnan().all()
 
 
 @pytest.mark.parametrize(("B", "T", "S"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
@@ -184,7 +184,7 @@ def test_a_head_too_wide_for_triton_falls_back_and_says_so(triton_device):
     ids=str,
 )
 def test_gradients(backend, problem, monkeypatch):
-    monkeypatch.setattr("nf4fuse.reference.attention._SCORES_AT_A_TIME", 200)
+    monkeypatch.setattr("nf4fuse.backends.reference.attention._SCORES_AT_A_TIME", 200)
     q, k, v, options = problem.inputs()
     learned = [options[name] for name in ("bias", "alibi_slopes") if name in options]
     leaves = [leaf.requires_grad_() for leaf in (q, k, v, *learned)]
@@ -228,11 +228,11 @@ def test_as_in_eager_attention_a_blind_query_can_average(backend, tokens, keys):
     q, k, v, options = Attention(tokens, keys, mask="random", causal=False, kv_heads=1).inputs()
     options["mask"][:, 1:3, 0] = False
     inputs = to(backend.device, (q, k, v, options["mask"]))
-    scoring = describe_scoring(*inputs, None, False, *[None] * 5)._replace(averages=True)
+    described = describe_options(*inputs, None, False, *[None] * 5)._replace(averages=True)
     expected = contract.attention(q, k, v, torch.float64, **options)
     blind = ~options["mask"].any(-1)
     expected[blind] = v.mean(2)[0].double()
-    contract.assert_accurate(attend(*inputs[:3], scoring, backend.name), lambda _: expected)
+    contract.assert_accurate(attend(*inputs[:3], described, backend.name), lambda _: expected)
 
 
 def test_one_tensor_as_q_k_and_v():
@@ -244,7 +244,7 @@ def test_one_tensor_as_q_k_and_v():
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])
 def test_alibi_needs_no_score_matrix(name, monkeypatch):
-    monkeypatch.setattr("nf4fuse.reference.attention._SCORES_AT_A_TIME", 2**16)
+    monkeypatch.setattr("nf4fuse.backends.reference.attention._SCORES_AT_A_TIME", 2**16)
     q, k, v, options = Attention(1024, alibi=True, **ONE_HEAD).inputs()
     with torch.profiler.profile(profile_memory=True) as profile:
         attention(q, k, v, backend=name, **options)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import itertools
 import pickle
 import sys
 import weakref
@@ -14,31 +15,35 @@ from torch import nn
 import nf4fuse
 import tiny
 from nf4fuse import patch, unpatch
-from nf4fuse.hf import block, block_parts
 from problems import DTYPES
 from tiny import CLOSE, MASK, TOKENS, counting, distance, logits, padded_logits, transformers
+
+from nf4fuse.hf import block  # isort: skip
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
 BLOCKS = ["model.layers.0", "model.layers.1"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", FAMILIES)
-def test_one_call_has_the_bits_of_five_and_the_logits_of_stock(
-    stock_and_patched, monkeypatch, name, dtype
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, DTYPES[0]) for name in tiny.CONFIGS), *itertools.product(FAMILIES, DTYPES[1:])],
+    ids=str,
+)
+def test_a_block_is_fused_with_any_cache_and_has_the_logits_of_stock(
+    stock_and_patched, name, dtype
 ):
     (theirs, ours), exact = stock_and_patched(name, dtype=dtype), stock_and_patched(name)[0]
-    assert patch(ours).blocks == BLOCKS
+    assert len(patch(ours).blocks) == 2
     with counting() as calls:
-        fused = padded_logits(ours, transformers.DynamicCache())
+        fused = padded_logits(ours)  # its cache follows the config, and so may slide
     assert calls == (["block", "qkv", "attention"] * 2 + ["head"]) * 3
     expected = padded_logits(exact)
     assert distance(fused, expected) < CLOSE + 2 * distance(padded_logits(theirs), expected)
 
-    monkeypatch.setattr(block, "_in_one_call", lambda *_: None)
-    with counting() as calls:
-        assert torch.equal(padded_logits(ours, transformers.DynamicCache()), fused)
-    assert calls == (["qkv", "attention", "linear", "linear", "linear"] * 2 + ["head"]) * 3
+
+def test_a_block_keeps_the_name_of_its_class(stock_and_patched):
+    _, ours = stock_and_patched("gemma2")
+    assert type(ours.model.layers[0]).__name__ in ours._no_split_modules
 
 
 def test_biases_nested_scales_and_odd_sizes(tmp_path):
@@ -63,12 +68,14 @@ CHANGES = {
     "own forward": lambda b: setattr(b.mlp, "forward", torch.neg),
     "other activation": lambda b: setattr(b.mlp, "act_fn", nn.Tanh()),
     "other norm": lambda b: setattr(b, "post_attention_layernorm", nn.Identity()),
-    "dense layer": lambda b: setattr(b.mlp, "down_proj", nn.Linear(128, 64)),
     "a function": lambda b: (delattr(b.mlp, "act_fn"), setattr(b.mlp, "act_fn", torch.tanh)),
     "other class": lambda b: setattr(b.mlp.act_fn, "__class__", nn.Tanh),
 }
-# After these, the block is still one call.
+# After these, the block is still fused.
 NEW_VALUES = {
+    "dense layer": lambda b: setattr(b.mlp, "down_proj", nn.Linear(128, 64)),
+    "activation": lambda b: setattr(b.mlp, "act_fn", nn.GELU()),
+    "norm's data": lambda b: setattr(b.input_layernorm.weight, "data", torch.randn(64)),
     "weight": lambda b: setattr(b.mlp.up_proj, "weight", b.mlp.gate_proj.weight),
     "bytes": lambda b: setattr(w := b.mlp.up_proj.weight, "data", w.data.flip(0)),
     "bytes in place": lambda b: b.mlp.up_proj.weight.data.add_(1),
@@ -102,7 +109,7 @@ def test_parts_are_found_once_and_a_global_hook_sees_them(stock_and_patched, mon
     _, ours = stock_and_patched("llama")
     expected, seen = logits(ours), []
     with monkeypatch.context() as patches:
-        patches.delattr(block_parts, "find")
+        patches.delattr(block, "describe_block")
         assert torch.equal(logits(ours), expected)
     hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module))
     with hook, pytest.warns(nf4fuse.FallbackWarning):
@@ -188,6 +195,14 @@ def test_layers_that_do_not_fit_are_an_error(stock_and_patched):
         logits(ours)
 
 
+def test_a_storage_that_was_freed_is_never_read(stock_and_patched):
+    _, ours = stock_and_patched("llama")
+    logits(ours)
+    ours.model.layers[0].mlp.up_proj.weight.quant_state.absmax.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        logits(ours)
+
+
 def test_copies_are_fused_and_unpatch_restores_every_class(stock_and_patched):
     theirs, ours = stock_and_patched("qwen3")
     logits(ours)
@@ -230,7 +245,7 @@ def test_smollm2_has_the_same_bits_at_any_size_padding_and_thread_count(real_mod
 @pytest.mark.triton
 def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypatch):
     """A value that the host reads would stall a GPU, and end the capture of a graph."""
-    from nf4fuse.kernels import backend
+    from nf4fuse.kernels import backend, queue
 
     _, ours = stock_and_patched("llama")
     for module in ours.model.layers[0].modules():  # on the meta device, such a read is an error
@@ -239,12 +254,15 @@ def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypat
             if state := getattr(weight, "quant_state", None):
                 module.weight.quant_state, state.absmax = state, state.absmax.to("meta")
     launches = []
-    for name in ("project", "attend"):
-        monkeypatch.setattr(backend, name, lambda *_, name=name: launches.append(name))
+    for kind in (queue.Queue, queue.Recorder):
+        monkeypatch.setattr(kind, "launch", lambda _, k, *__, **___: launches.append(k.fn.__name__))
+    monkeypatch.setattr("nf4fuse.kernels.target.INTERPRETED", True)
+    monkeypatch.setattr("nf4fuse._C.placement", lambda *_: b"")
     monkeypatch.setattr("nf4fuse.backends.choose", lambda *_: backend)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     cache, x = transformers.StaticCache(ours.config, 16), torch.empty(1, 1, 64, device="meta")
     tables, mask = x.new_empty(2, 1, 1, 16), x.new_empty((1, 1, 1, 16), dtype=torch.bool)
     with torch.no_grad():
         ours.model.layers[0](x, mask, None, cache, True, tuple(tables))
-    assert launches == ["project", "attend", "project", "project", "project"]
+    kernels = " ".join(launches).replace("_kernel", "")
+    assert kernels == "prepare few attention few prepare few prepare few"

@@ -9,7 +9,8 @@ import sys
 import pytest
 import torch
 
-from nf4fuse import cpu
+from nf4fuse.backends import cpu
+from nf4fuse.backends.program import Angles
 from nf4fuse.cli import check_ops, main
 
 PROMPT = "The Eiffel Tower is in the city of"
@@ -163,12 +164,13 @@ def test_check_on_a_model(tiny_model, monkeypatch, capsys):
     arguments = ["check", tiny_model, "--dtype", "float32"]
     assert main(arguments) == 0
     pattern = (
-        r"fused: model.layers.0.self_attn and 1 more\n  logits against stock's.* \d\.\de-0[3-7]  ok"
+        r"fused: model.layers.0.self_attn and 1 more\n  runner: engine\n"
+        r"  logits against stock's.* \d\.\de-0[3-7]  ok\n  the runner's .* ok"
     )
     assert re.search(pattern, capsys.readouterr().out)
-    monkeypatch.setattr("nf4fuse.hf.block.Rotary", lambda cos, sin, _: (sin, cos, False))
+    monkeypatch.setattr("nf4fuse.hf.describe.Angles", lambda cos, sin, _: Angles(sin, cos, False))
     assert main([*arguments, "--device", "cpu"]) == 1
-    assert re.search(r"logits against stock's.*FAILED", capsys.readouterr().out)
+    assert re.search(r"logits against stock's.*FAILED\n.*runner's.*FAILED", capsys.readouterr().out)
 
 
 def test_check_says_what_is_skipped(folder, capsys):

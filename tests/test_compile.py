@@ -11,7 +11,7 @@ import torch
 
 from nf4fuse import NF4Weight, attention, fused_qkv
 from nf4fuse.nf4 import NestedScales
-from problems import DTYPES, Epilogue, Linear
+from problems import DTYPES, Epilogue, Linear, Paged
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -69,6 +69,16 @@ def compile_attention(arch, tokens, dtype, head_dim, extras):
     }
     attention(q, k, k, backend="triton", **{name: options[name] for name in extras.split()})
     return [describe(kernel) for kernel in launched]
+
+
+def compile_paged(arch, tokens, dtype, extras):
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    options = {"bias": {"alibi": "bias"}, "gemma": {"window": 1024, "softcap": 50.0}}.get(
+        extras, {}
+    )
+    Paged(((tokens, 2048),), dtype, 32, 8, 128, width=16, padding=0, **options).run("triton")
+    return [describe(kernel) for kernel in dict.fromkeys(launched)]
 
 
 def compile_epilogue(arch):
@@ -141,6 +151,15 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
     assert_fit(outcome.result(), arch, dtype, spill)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "extras"), [(1, BF16, ""), (1, FP16, "bias"), (512, BF16, "gemma")]
+)
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.compiles(function=compile_paged)
+def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
+    assert_fit(outcome.result(), arch, dtype, {80: 16, 89: 16, "gfx942": 40}.get(arch, 0))
+
+
 @pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.compiles(function=compile_epilogue)
 def test_the_whole_epilogue_fits(outcome, arch):
@@ -152,7 +171,7 @@ def assert_fit(kernels, arch, dtype, stack_bytes=0):
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
         assert kernel.stack_bytes <= stack_bytes
-        tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel")
+        tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel", "paged_kernel")
         if arch == "gfx942":  # its matrix cores also have a full float32 mode, and a rounding one
             assert "v_mfma" in kernel.code or not tuned
             assert "xf32" not in kernel.code

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import contract
-from nf4fuse import NF4Weight, attention, cpu, linear
-from nf4fuse.hf import direct
+from nf4fuse import NF4Weight, attention, linear
+from nf4fuse.backends import cpu
+from nf4fuse.backends.projection import Segment
 from nf4fuse.nf4 import NestedScales
-from nf4fuse.projection import Segment
-from problems import DTYPES, QKV, Attention, Linear, random_weight, run_qkv
+from problems import DTYPES, QKV, Attention, Linear, dense_linear, random_weight, run_qkv
 
 
 def fenced(tensor, at_end):
@@ -115,8 +115,8 @@ def test_nothing_is_read_out_of_bounds(cpu_kernels, nested, at_end):
             assert torch.equal(y, linear(x, w, bias))
             assert torch.equal(cpu.dequantize(weight, torch.float32), w.dequantize())
             dense = w.dequantize(torch.bfloat16)
-            y = direct.linear(x.view(1, -1, K), fenced(dense, at_end), None)
-            assert torch.equal(y, direct.linear(x.view(1, -1, K), dense, None))
+            y = dense_linear(x.view(1, -1, K), fenced(dense, at_end))
+            assert torch.equal(y, dense_linear(x.view(1, -1, K), dense))
 
 
 def test_output_rows_far_apart():

@@ -1,33 +1,30 @@
-"""What the server asks of the decoding loop: batches that join, beams, and odds."""
+"""What the server asks of the transformers runner: batches that join, beams, and logprobs."""
 
 import pytest
 import torch
 
 import tiny
-from nf4fuse.inference import decoding, scores
-from nf4fuse.inference.beams import Search
-from nf4fuse.inference.model import Model
-from nf4fuse.inference.odds import Odds
-from nf4fuse.inference.rows import Row
-from nf4fuse.inference.sampling import Sampler, Sampling
-from nf4fuse.inference.text import Text
-from solo import PROMPTS, solo_logits, solo_odds, solo_tokens
+from nf4fuse.engine import logprobs
+from nf4fuse.engine.beams import Search
+from nf4fuse.engine.logprobs import Logprobs
+from nf4fuse.engine.model import Model
+from nf4fuse.engine.padded import batch as padded
+from nf4fuse.engine.rows import Request
+from nf4fuse.engine.sampling import Sampler, Sampling, draw
+from solo import PROMPTS, row, scheduler_of, solo_logits, solo_odds, solo_tokens
 from tiny import dense, watching
 
 
-def row(prompt, new, ends=(), **options):
-    parts = frozenset(ends), Sampler(Sampling(), 0, 0), Text(None, prompt, ())
-    return Row("", prompt, new, *parts, **options)
-
-
-def run(model, rows, size=None):
-    for _ in decoding.steps(Model(model), rows, size):
-        pass
+def run(model, groups, size=None):
+    scheduler = scheduler_of(model, size=size)
+    scheduler.submit(Request(each if isinstance(each, list) else [each] for each in groups))
+    while not scheduler.is_idle:
+        scheduler.step_or_raise()
 
 
 @pytest.mark.parametrize("name", [*tiny.CONFIGS, "gpt2"])
 def test_a_long_padded_batch_is_read_in_pieces(monkeypatch, name):
-    monkeypatch.setattr(decoding, "_PIECE", 5)
+    monkeypatch.setattr(padded, "_PIECE", 5)
     model, prompts = dense(name), [list(range(3, 15)), [7, 8, 9]]
     rows = [row(prompt, 3) for prompt in prompts]
     with watching(model) as seen:
@@ -45,10 +42,10 @@ def test_batches_join_without_reading_their_prompts_again(stock_and_patched, nam
     arrivals = {0: [row(PROMPTS[1], 12)], 1: [row(PROMPTS[5], 3), row(PROMPTS[3], 9)]}
     arrivals[6] = [row(PROMPTS[6], 4)]
     batch = None
-    with watching(patched) as seen:
+    with watching(patched) as seen, torch.no_grad():
         for step in range(12):
             if step in arrivals:
-                other, batch = batch, decoding.Decoding(model, arrivals[step], size)
+                other, batch = batch, padded.PaddedBatch(model, arrivals[step], size)
                 batch.step()
                 if other:
                     assert batch.may_join(other)
@@ -62,13 +59,15 @@ def test_batches_join_without_reading_their_prompts_again(stock_and_patched, nam
 
 def test_batches_that_take_turns_keep_their_own_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
-    model = Model(dense(rope_parameters=rope, max_position_embeddings=4), max_length=64)
-    alone, turns = ([row(PROMPTS[5] * 3, 6), row(PROMPTS[0], 6, odds=Odds())] for _ in range(2))
-    for _ in decoding.steps(model, alone[1:], None):
+    model = dense(rope_parameters=rope, max_position_embeddings=4)
+    alone, turns = (
+        [row(PROMPTS[5] * 3, 6), row(PROMPTS[0], 6, logprobs=Logprobs())] for _ in range(2)
+    )
+    for _ in scheduler_of(model, 64).run(alone[1:]):
         pass
-    for _ in zip(*(decoding.steps(model, [each], None) for each in turns), strict=True):
+    for _ in zip(*(scheduler_of(model, 64).run([each]) for each in turns), strict=True):
         pass
-    assert turns[1].odds == alone[1].odds
+    assert turns[1].logprobs == alone[1].logprobs
 
 
 @pytest.mark.parametrize("penalty", [1.0, 0.0, 2.0])
@@ -78,7 +77,7 @@ def test_beams_are_those_of_transformers(name, size, penalty):
     ends = [solo_tokens(model, prompts[0], 3)[-1], solo_tokens(model, prompts[1], 2)[-1]]
     searches = [Search(3, penalty) for _ in prompts]
     pairs = list(zip(prompts, searches, strict=True))
-    run(model, [row(p, 6, ends, search=search) for p, search in pairs for _ in range(3)], size)
+    run(model, [[row(p, 6, ends, search=search) for _ in range(3)] for p, search in pairs], size)
     options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": penalty}
     options |= {"return_dict_in_generate": True, "output_scores": True, "use_cache": False}
     for prompt, search in pairs:
@@ -95,16 +94,16 @@ def test_beams_are_those_of_transformers(name, size, penalty):
 
 @pytest.mark.parametrize(("new", "calls"), [(0, 1), (1, 1), (3, 3)])
 def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
-    monkeypatch.setattr(scores, "_CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
-    model, rows = dense(), [row(p, new, odds=Odds(2), scores_prompt=True) for p in PROMPTS]
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
+    model, rows = dense(), [row(p, new, logprobs=Logprobs(2), scores_prompt=True) for p in PROMPTS]
     with watching(model) as seen:
         run(model, rows)
     assert len(seen) == calls
     for each in rows:
         assert each.tokens == solo_tokens(model, each.prompt, new)
-        tokens, odds = each.prompt + each.tokens, each.prompt_odds.then(each.odds)
-        logprobs, is_greedy = solo_odds(model, tokens)
-        assert (odds.logprobs, odds.is_greedy) == (pytest.approx(logprobs, abs=1e-3), is_greedy)
+        tokens, odds = each.prompt + each.tokens, each.prompt_logprobs.then(each.logprobs)
+        values, is_greedy = solo_odds(model, tokens)
+        assert (odds.values, odds.is_greedy) == (pytest.approx(values, abs=1e-3), is_greedy)
         best = solo_logits(model, tokens)[:-1].topk(2).indices.tolist()
         assert [[token for token, _ in top] for top in odds.top] == best
 
@@ -112,5 +111,5 @@ def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
 def test_top_p_decays_down_to_its_bound():
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
     samplers = [Sampler(Sampling(1.0, 0, 1.0, 0.8, 0.45), 0, index) for index in range(200)]
-    seen = [{int(sampler.draw(logits)) for sampler in samplers} for _ in range(7)]
+    seen = [set(draw(samplers, logits.expand(200, 4)).tolist()) for _ in range(7)]
     assert list(map(len, seen)) == [4, 3, 2, 2, 2, 2, 2]

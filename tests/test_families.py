@@ -17,7 +17,7 @@ from tiny import (
     counting,
     distance,
     logits,
-    on_triton,
+    on_backend,
     padded_logits,
     save_model,
     stock,
@@ -121,7 +121,7 @@ def test_on_the_triton_kernels(stock_and_patched, triton_device, name):
         pytest.skip("too slow to interpret for every family")
     theirs, ours = stock_and_patched(name, triton_device)
     steps = (5, 2, 1) if triton_device == "cuda" else (4, 1)
-    with on_triton():
+    with on_backend("triton"):
         assert (
             distance(padded_logits(ours, steps=steps), padded_logits(theirs, steps=steps)) < CLOSE
         )

@@ -13,12 +13,14 @@ import pytest
 import torch
 
 import packer_twin
-from nf4fuse import _C, NF4Weight, cpu, pack
+from nf4fuse import _C, NF4Weight, pack
+from nf4fuse.backends import cpu, program
+from nf4fuse.backends.attention import AttentionOptions
+from nf4fuse.backends.projection import LoRA, Norm, Rotary, qkv_segments, whole_segment
 from nf4fuse.jobs.outputs import json_line
 from nf4fuse.jobs.records import read_records
 from nf4fuse.nf4 import NestedScales
-from nf4fuse.projection import Block, Norm, Prologue, Rotary, qkv_segments, whole_segment
-from nf4fuse.scoring import Scoring
+from problems import Paged
 
 SCALE = int(os.environ.get("NF4FUSE_FUZZ", "1"))
 NUMBERS = [0, 1, -1, 2, 3, 31, 32, 64, 2**30, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63), 2**64]
@@ -58,6 +60,7 @@ def spoiled_tensor(rng, t):
         lambda: t[None],
         lambda: t[0],
         lambda: t.to_sparse(),
+        lambda: torch.full_like(t, rng.choice([-2, 3, 127, 2**31 - 1]), dtype=torch.int32),
         shrunk,
     ]
     return rng.choice(changes)()
@@ -69,7 +72,9 @@ def spoiled(rng, value):
         return rng.choice(JUNK + NUMBERS)
     if isinstance(value, tuple) and value:
         at = rng.randrange(len(value))
-        return (*value[:at], spoiled(rng, value[at]), *value[at + 1 :])
+        return tuple.__new__(type(value), (*value[:at], spoiled(rng, value[at]), *value[at + 1 :]))
+    if isinstance(value, str):
+        return rng.choice(["x", "q", "y", "slots", "ids", "other", None])
     if isinstance(value, NF4Weight):
         other, name = object.__new__(NF4Weight), rng.choice(sorted(vars(value)))
         vars(other).update(vars(value), **{name: spoiled(rng, vars(value)[name])})
@@ -95,20 +100,46 @@ def good_calls(rng):
     merged = weight(rng, N := (H + 2 * G) * D, K)
     q, k, v = qkv_segments([merged], [rand(N)], H, G, D, rng.choice(["concat", "grouped"]), True)
     q = q._replace(addend=rand(B, T, N), clip=3.0, norm=Norm(rand(D), rand(D), 1e-5, 1.0, True))
-    norm, outs = Prologue(rand(K), 1e-5), tuple(rand(B, heads, T, D) for heads in (H, G, G))
-    scoring = Scoring(0.3, S, True, rand(B, 1, T, S) > 0, rand(1, H, 1, S), rand(H), 5, 3.0)
-    cache, dense = (rand(B, G, S, D), rand(B, G, S, D)), whole_segment(rand(5, K), None)
-    sizes = (K, H * D), (32, K), (32, K), (K, 32)
-    out, gate, up, down = (whole_segment(weight(rng, *size), None) for size in sizes)
-    block = Block(norm, q, k, v, out, norm, gate, up, down)
-    half, whole = (Rotary(rand(B, T, n), rand(1, T, n), False) for n in (D // 2, D))
+    outs, cache = tuple(rand(B, heads, T, D) for heads in (H, G, G)), rand(2, B, G, S, D)
+    options = AttentionOptions(
+        0.3, S, True, rand(B, 1, T, S) > 0, rand(1, H, 1, S), rand(H), 5, 3.0
+    )
+    rotary = Rotary(rand(B, T, D // 2), rand(1, T, D // 2), False)
+
+    norm, lora = Norm(rand(K), rand(K), 1e-5), LoRA(rand(3, K), rand(K, 3), 2.0)
+    square, angles = whole_segment(weight(rng, K, K), None), program.Angles("cos", "sin", False)
+    block = (
+        program.Projection("x", (q, k, v), ("q", "k", "v"), norm, rotary=angles),
+        program.Projection("x", (square._replace(loras=(lora,)),), ("h",), None, "gelu", "x", "x"),
+        program.Normalize("h", "h", norm, "x"),
+        program.Gather("h", "h", "ids"),
+        program.Gather(rand(9, 4), "other", "ids", 2.0),
+        program.Projection("h", (whole_segment(rand(5, K), None),), ("h",)),
+        program.Softcap("h", "y", 3.0),
+    )
+    ids, names = torch.zeros(3, dtype=torch.int32), ("x", "cos", "sin", "ids")
+    ops, inputs, _ = Paged(
+        window=rng.choice([None, 3]), alibi=rng.choice(["bias", "slopes"])
+    ).parts()
     return [
-        (_C.project, (x, (q, k, v), half, outs, norm._replace(gate=x)), (2, True)),
-        (_C.project, (x, (dense,), None, (rand(B, T, 5),), None), (2, False)),
+        (_C.project, (x, (q, k, v), rotary, outs), (2, True)),
         (_C.dequantize, (merged, rand(N, K)), (2,)),
-        (_C.attend, (outs[0], *cache, scoring, rand(B, H, T, D)), (2,)),
-        (_C.run_block, (x, block, whole, *cache, S - T, scoring, rand(B, T, K)), (2, True)),
+        (_C.attend, (outs[0], *cache, options, rand(B, H, T, D)), (2,)),
+        (
+            run_program,
+            (block, names, ("y", "k"), (x, *rotary[:2], ids), (rand(B, 3, 5), outs[1])),
+            (),
+        ),
+        (
+            run_program,
+            (tuple(ops), tuple(inputs), ("y",), (*inputs.values(),), (rand(1, 7, 64),)),
+            (),
+        ),
     ]
+
+
+def run_program(ops, input_names, output_names, inputs, outputs):
+    _C.Program(ops, input_names, output_names).run(inputs, outputs, 2, True)
 
 
 @pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nf4fuse import patch
-from nf4fuse.reference import attention as reference
+from nf4fuse.backends.reference import attention as reference
 from tiny import (
     CLOSE,
     MASK,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nf4fuse import FusedAttention, KVCache
+from nf4fuse import FusedAttention, KVCache, generate
 from nf4fuse.cli import main
 from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
 
@@ -82,6 +82,18 @@ def test_a_graph_of_a_fused_block_with_a_static_cache(stock_and_patched):
         mask[..., i] = True
         graph.replay()
         assert torch.equal(out, block(token, mask, None, eager, True, tables))
+
+
+def test_the_engine_decodes_by_graphs(stock_and_patched, monkeypatch):
+    """A graph that fails its own check warns, which is an error here."""
+    from solo import PROMPTS, solo_tokens
+
+    stock, model = stock_and_patched("llama", "cuda")
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    made = generate(model, None, PROMPTS[:3], max_new_tokens=6)
+    assert [each.tokens for each in made] == [solo_tokens(stock, p, 6) for p in PROMPTS[:3]]
+    assert len(replays) == 5
 
 
 def test_the_check_command_passes():

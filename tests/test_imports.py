@@ -3,22 +3,24 @@
 import ast
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import nf4fuse
 
 PACKAGE = Path(nf4fuse.__file__).parent
 # A module may import from its own folder, and from those to its right.
 ORDER = [
-    "__main__", "cli", "server", "jobs", "dry_run", "__init__", "inference", "packing", "hf",
-    "layer", "quantized", "cache", "ops", "autograd", "compiled", "backends", "kernels", "cpu",
-    "reference", "positions", "scoring", "projection", "nf4", "bnb", "eager",
-    "errors", "threads", "_C",
+    "__main__", "cli", "server", "jobs", "__init__", "inference", "engine", "packing", "hf", "layer",
+    "quantized", "cache", "ops", "backends", "positions", "nf4", "bnb", "errors", "threads",
+    "torch_compat", "_C",
 ]  # fmt: skip
+SAME = {"kernels": "backends"}  # the Triton back end has a folder of its own
 
 
 def imported_parts(path):
@@ -31,7 +33,7 @@ def imported_parts(path):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for top, part, *_ in (f"{name}.".split(".") for name in names):
             if top == "nf4fuse":
-                yield part if part in ORDER else "__init__"
+                yield part if part in ORDER else SAME.get(part, "__init__")
 
 
 def test_imports_point_one_way():
@@ -40,7 +42,14 @@ def test_imports_point_one_way():
     for path in paths:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for part in imported_parts(path):
-            assert ORDER.index(part) >= ORDER.index(own), f"{path} imports {part}"
+            assert ORDER.index(part) >= ORDER.index(SAME.get(own, own)), f"{path} imports {part}"
+
+
+def test_private_names_of_torch_are_in_one_file():
+    attributes = {name for name in dir(torch.nn.Module()) if re.match("_[a-z]", name)}
+    private = re.compile(rf"\btorch(\.\w+)*\._[a-zA-Z]|(def |\.)({'|'.join(attributes)})\b(?![.])")
+    paths = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
+    assert [path.name for path in paths if private.search(path.read_text())] == ["torch_compat.py"]
 
 
 def test_a_cpu_call_loads_no_heavy_library_and_triton_explains_itself():

@@ -9,12 +9,10 @@ import torch
 import nf4fuse
 import tiny
 from nf4fuse import generate, score
-from nf4fuse.inference import decoding, scores
-from nf4fuse.inference.api import new_row
-from nf4fuse.inference.batcher import Batcher
-from nf4fuse.inference.model import Model
-from nf4fuse.inference.sampling import Sampler, Sampling
-from solo import NEW, PROMPTS, solo_odds, solo_tokens
+from nf4fuse.engine import logprobs
+from nf4fuse.engine.model import Model
+from nf4fuse.engine.padded import scores
+from solo import NEW, PROMPTS, row, scheduler_of, solo_odds, solo_tokens
 from tiny import dense, watching
 
 TOKENIZER = tiny.byte_tokenizer()
@@ -23,8 +21,8 @@ TOKENIZER = tiny.byte_tokenizer()
 def check_scores(model, prompts, found):
     assert [each.tokens for each in found] == prompts
     for prompt, each in zip(prompts, found, strict=True):
-        logprobs, is_greedy = solo_odds(model, prompt)
-        assert each.logprobs == pytest.approx(logprobs, abs=5e-3)
+        expected, is_greedy = solo_odds(model, prompt)
+        assert each.logprobs == pytest.approx(expected, abs=5e-3)
         assert each.is_greedy == is_greedy
 
 
@@ -52,9 +50,11 @@ def test_any_count_of_prompts_runs_in_whole_batches_with_solo_results(stock_and_
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_every_family(stock_and_patched, name):
+def test_every_family_under_a_hook(stock_and_patched, name):
     stock, model = stock_and_patched(name)
-    check_both(model, stock, PROMPTS[:3], micro_batch_size=4)
+    with watching(model) as seen:
+        check_both(model, stock, PROMPTS[:3], micro_batch_size=4)
+    assert len(seen) == 1 + NEW
 
 
 _SEQUENCE = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
@@ -96,7 +96,7 @@ def test_adapters_and_training_mode():
 def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     name = getattr(tiny.transformers, kind).config_class.model_type
     model = dense(name, **{"final_logit_softcapping": 1.5} if "gemma" in name else {})
-    monkeypatch.setattr(scores, "_CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
     shapes = []
     with model.lm_head.register_forward_hook(lambda *call: shapes.append(call[2].shape[:2])):
         found = score(model, None, PROMPTS[:3])
@@ -187,17 +187,12 @@ def test_a_batch_ends_with_its_last_real_row(stock_and_patched, name, size):
 def test_rows_have_limits_and_cancel_flags_of_their_own():
     """Together they are wider than the model's table of biases."""
     model = dense("mpt", max_seq_len=14)
-    rows = [
-        new_row(
-            Batcher(Model(model), None, 4, None, new), "", prompt, Sampler(Sampling(), 0, 0), ()
-        )
-        for prompt, new in ((PROMPTS[5], 2), (PROMPTS[1], 9), (PROMPTS[3], 11))
-    ]
-    for step, _ in enumerate(decoding.steps(Model(model), rows, 4)):
+    rows = [row(PROMPTS[5], 2), row(PROMPTS[1], 9), row(PROMPTS[3], 11)]
+    for step, _ in enumerate(scheduler_of(model, size=4).run(rows)):
         rows[2].is_cancelled = step >= 4
     assert step == 8
     counts = zip(rows, (2, 9, 5), strict=True)
-    assert [row.tokens for row in rows] == [solo_tokens(model, r.prompt, n) for r, n in counts]
+    assert [each.tokens for each in rows] == [solo_tokens(model, r.prompt, n) for r, n in counts]
 
 
 def test_a_stop_string_ends_the_row_and_is_cut():
@@ -275,7 +270,7 @@ def test_the_context_may_be_filled_exactly():
         {"max_new_tokens": 0}, {"temperature": -1}, {"temperature": float("nan")}, {"top_k": -1},
         {"top_k": 1.5}, {"top_p": 0}, {"top_p": 1.1}, {"stop": [""]}, {"stop": [1]}, {"seed": -1},
         {"micro_batch_size": 0}, {"token_budget": "9"}, {"prompts": "text"}, {"model": None},
-        {"tokenizer": "gpt2"},
+        {"tokenizer": "gpt2"}, {"max_cache_bytes": 0}, {"max_cache_bytes": 1e9},
     ],
     ids=str,
 )  # fmt: skip

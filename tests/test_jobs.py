@@ -31,17 +31,18 @@ def run(byte_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tasks, "WINDOW_ROWS", 4)
     write(PROMPTS)
-    compute = job._compute
+    compute = job.compute
 
     def run(*flags, command="generate", model=byte_model, code=0, stop_after=None):
         def counted(*arguments):
-            if run.batches == stop_after:
-                raise KeyboardInterrupt
-            run.batches += 1
-            return compute(*arguments)
+            for finished in compute(*arguments):
+                if run.batches == stop_after:
+                    raise KeyboardInterrupt
+                run.batches += 1
+                yield finished
 
         run.batches = 0
-        monkeypatch.setattr(job, "_compute", counted)
+        monkeypatch.setattr(job, "compute", counted)
         usual = ["--input", "in.jsonl", "--output", str(OUTPUT), "--micro-batch-size", "2"]
         usual += SAMPLED if command == "generate" else []
         assert main([command, str(model), *usual, *flags]) == (code if stop_after is None else 130)
@@ -68,7 +69,9 @@ def test_rows_are_those_of_the_functions(run, byte_model):
     err = run()
     made = nf4fuse.generate(model, tokenizer, PROMPTS, max_new_tokens=4, temperature=1, seed=3)
     assert rows() == [{"index": i, **vars(completion)} for i, completion in enumerate(made)]
-    assert re.search(r"11/11.*\n11 prompts in .* 44 tokens, [\d.]+ tokens/s, 2\d\.\d% padding", err)
+    assert re.search(
+        r"11/11.*\n11 prompts in .* 44 tokens, [\d.]+ tokens/s, 0.0% padding.*runner: engine", err
+    )
     assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "out.jsonl"]
 
     run("--output", "-", command="score")
@@ -94,7 +97,8 @@ def test_chat_takes_a_string_or_messages(run):
 
 
 def test_no_quantize_gives_the_float_models_scores(run, byte_model):
-    assert "kernels: stock" in run("--no-quantize", command="score")
+    closing = r"2\d\.\d% padding; kernels: stock; runner: transformers, as the model is not patched"
+    assert re.search(closing, run("--no-quantize", command="score"))
     model = tiny.transformers.AutoModelForCausalLM.from_pretrained(byte_model)
     (expected,) = nf4fuse.score(model, tiny.byte_tokenizer(), PROMPTS[1:2])
     assert rows()[1]["logprobs"] == pytest.approx(expected.logprobs, abs=1e-4)
@@ -175,7 +179,7 @@ def test_a_line_that_is_still_to_be_run_may_change(run):
 
 
 def test_running_out_of_memory_gives_advice(run, monkeypatch):
-    monkeypatch.setattr("nf4fuse.cli.score.score_batch", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr("nf4fuse.engine.paged.runner.flatten", lambda *_: torch.empty(2**60))
     assert "out of memory in the batch of line 2" in run(command="score", code=1)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import contract
 from nf4fuse import FusedAttention, KVCache, NF4Weight, alibi_slopes
-from nf4fuse.projection import Norm
+from nf4fuse.backends.projection import Norm
 from problems import QKV, by_token, random_weight, unfused_qkv
 
 HIDDEN = 64

@@ -42,6 +42,11 @@ def test_another_program_gets_the_public_names(tmp_path):
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).stdout == b"ran\n"
 
 
+def test_a_script_named_nf4fuse_gets_them_too(tmp_path):
+    (tmp_path / "nf4fuse").write_text("from nf4fuse import linear; print('ran')")
+    assert subprocess.check_output([sys.executable, tmp_path / "nf4fuse"]) == b"ran\n"
+
+
 def test_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import pickle
 
 import pytest
@@ -22,10 +21,6 @@ from tiny import (
     stock,
     transformers,
 )
-
-# isort: split
-from nf4fuse.hf import known, modules  # after tiny, which skips without transformers
-from nf4fuse.hf.families import FAMILIES
 
 FUSED = ["block", "qkv", "attention"] * 2 + ["head"]
 
@@ -266,36 +261,12 @@ def test_only_a_module_can_be_patched():
         patch("llama")
 
 
-def test_the_digests_are_those_of_the_newest_tested_transformers():
-    if transformers.__version__ != "5.27.1":
-        pytest.skip("they are those of transformers 5.27.1")
-    homes = {name: f"transformers.models.{name}.modeling_{name}" for name, _ in FAMILIES}
-    assert {name: known.digest(home) for name, home in homes.items()} == known.DIGESTS
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "is_fused"),
-    [
-        ("class LlamaModel(", "# A remark.\nclass LlamaModel(", True),
-        ("torch.cat((-x2, x1)", "torch.cat((x2, -x1)", False),
-        ("self.o_proj(attn_output)", "self.o_proj(2 * attn_output)", False),
-        ("torch.cat((freqs, freqs)", "torch.cat((freqs, -freqs)", False),
-        ("class LlamaMLP(", "@other\nclass LlamaMLP(", False),
-        ("self.act_fn(self.gate_proj(x))", "self.gate_proj(x)", False),
-    ],
-)
-def test_a_newer_transformers_is_fused_only_with_the_same_code(
-    model, monkeypatch, old, new, is_fused
-):
-    home = "transformers.models.llama.modeling_llama"
-    monkeypatch.setitem(known.DIGESTS, "llama", known.digest(home))
-    monkeypatch.setattr(known, "NEWEST", (5, 0))
-    monkeypatch.setattr(known, "_code", known._code.__wrapped__)
-    monkeypatch.setattr(modules, "fused_class", functools.cache(modules.fused_class.__wrapped__))
-    source = inspect.getsource
-    monkeypatch.setattr(inspect, "getsource", lambda module: source(module).replace(old, new))
-    expected, report = logits(model), patch(model)
-    assert (len(report.fused), len(report.blocks)) == (2 * is_fused, 2 * is_fused)
-    assert is_fused or "has other code" in report.skipped[ATTENTIONS[0]]
-    assert ("attention" in launches(model)) == is_fused
+@pytest.mark.parametrize("version", ["5.28.0.dev0", "6.0.0", "5.16.2"])
+def test_an_untested_transformers_gets_only_our_linears(model, monkeypatch, version):
+    expected = logits(model)
+    monkeypatch.setattr("transformers.__version__", version)
+    report = patch(model)
+    assert report.fused == report.blocks == []
+    assert f"transformers, {version}, is untested" in report.skipped[ATTENTIONS[0]]
+    assert launches(model) == ["linear"] * 14 + ["head"]
     assert distance(logits(model), expected) < CLOSE

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -48,10 +49,10 @@ def emulate_model(name):
 
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.stock(tiny.save_model(folder, name, num_hidden_layers=1))
-    expected, launched = tiny.padded_logits(model, steps=(4, 1)), emulator.install()
+    expected, launched = tiny.padded_logits(model, steps=(4, 1, 1)), emulator.install()
     patch(model, strict=True)
-    with tiny.on_triton():
-        actual = tiny.padded_logits(model, steps=(4, 1))
+    with tiny.on_backend("triton"):
+        actual = tiny.padded_logits(model, steps=(4, 1, 1))  # the last is a replay
     return tiny.distance(actual, expected), [kernel.name for kernel in launched]
 
 
@@ -62,13 +63,67 @@ def test_a_patched_model_has_the_logits_of_stock(outcome, name):
         pytest.skip("needs transformers: install nf4fuse[hf]")
     distance, kernels = outcome.result()
     assert distance < 1e-3
-    assert kernels.count("attention_kernel") == 2 and "few_kernel" in kernels
+    assert kernels.count("attention_kernel") == 3 and "few_kernel" in kernels
+
+
+def emulate_engine(name):
+    """Two rows decode across a page's edge. Gives each step's error, and how it was launched."""
+    if not all(map(importlib.util.find_spec, ("transformers", "accelerate", "bitsandbytes"))):
+        return None
+    import solo
+    import tiny
+    from nf4fuse.engine.paged.runner import Engine
+    from nf4fuse.kernels.program import Program
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = tiny.save_model(
+            folder, name, num_hidden_layers=1, hidden_size=32, num_attention_heads=2
+        )
+        stock, model = tiny.stock(path), tiny.stock(path)
+    patch(model, strict=True)
+    rows = [solo.row([*range(1, 64)] * 2, 5), solo.row([7, 8, 9], 5)]
+    emulator.install()
+    steps, choose = [], Engine.choose
+
+    def with_logits(engine, running):
+        run = engine.cache.run
+
+        def watched(inputs):
+            engine.cache.run, before = run, record.call_count
+            logits = run(inputs)
+            expected = [
+                solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in engine._pieces
+            ]
+            steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
+            return logits
+
+        engine.cache.run = watched
+        return choose(engine, running)
+
+    with (
+        tiny.on_backend("triton"),
+        mock.patch.object(Engine, "choose", with_logits),
+        mock.patch.object(Program, "record", autospec=True, side_effect=Program.record) as record,
+    ):
+        list(solo.scheduler_of(model, max_length=256).run(rows))
+    return steps
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"], ids=["rotary", "alibi"])
+@pytest.mark.compiles(function=emulate_engine)
+def test_the_launches_of_one_decode_step_give_the_logits_of_the_next_ones(outcome, name):
+    """That is what a graph does: nothing changes but what the buffers hold."""
+    if outcome.result() is None:
+        pytest.skip("needs transformers: install nf4fuse[hf]")
+    errors, recordings = zip(*outcome.result(), strict=True)
+    assert max(errors) < 1e-3
+    assert recordings == (1, 1, 0, 0, 0)
 
 
 def test_no_kernel_is_left_out():
-    from nf4fuse.kernels import attention, product, prologue, scratch
+    from nf4fuse.kernels import attention, paged, product, prologue, scratch
 
-    modules = attention, product, prologue, scratch
+    modules = attention, paged, product, prologue, scratch
     defined = {name for module in modules for name in vars(module) if "_kernel" in name}
     assert defined == set().union(*EVERY_KERNEL.values())
 

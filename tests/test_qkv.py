@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import contract
-from nf4fuse import NF4Weight, backends, linear, reference
-from nf4fuse.projection import Rotary, Segment
+from nf4fuse import NF4Weight, backends, linear
+from nf4fuse.backends import reference
+from nf4fuse.backends.projection import Rotary, Segment
 from problems import DTYPES, QKV, by_token, check_qkv, random_weight, run_qkv, to
 
 FP32, BF16, FP16 = DTYPES

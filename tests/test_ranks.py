@@ -33,15 +33,16 @@ def command(arguments, env, log, blow):
     os.environ.update(env)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     torch.set_num_threads(1)
-    compute, count = job._compute, itertools.count(1)
+    compute, count = job.compute, itertools.count(1)
 
-    def doomed(*request):
-        link.SILENCE = datetime.timedelta(seconds=4)
-        if next(count) == 3 and blow:
-            os.kill(os.getpid(), blow)
-        return compute(*request)
+    def doomed(batches):
+        for batch in batches:
+            link.SILENCE = datetime.timedelta(seconds=4)
+            if next(count) == 3 and blow:
+                os.kill(os.getpid(), blow)
+            yield batch
 
-    job._compute = doomed
+    job.compute = lambda computation, reader, batches: compute(computation, reader, doomed(batches))
     sys.exit(main(arguments))
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from nf4fuse.inference.sampling import Sampler, Sampling
-from nf4fuse.inference.text import Text
+from nf4fuse.engine.sampling import Sampler, Sampling, draw, lowest_kept
+from nf4fuse.engine.text import Text
 from tiny import byte_tokenizer, transformers
 
 
@@ -27,9 +27,7 @@ def test_draws_follow_the_distribution_of_transformers(sampling):
     expected = stock_probabilities(logits, sampling)
     # Half are steps of one prompt, and half the first steps of many.
     samplers = [Sampler(sampling, 0, 0)] * 1000 + [Sampler(sampling, 1, i) for i in range(1000)]
-    found = (
-        torch.stack([sampler.draw(logits) for sampler in samplers]).bincount(minlength=8) / count
-    )
+    found = draw(samplers, logits.expand(count, 8)).bincount(minlength=8) / count
     assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
@@ -37,13 +35,13 @@ def test_draws_follow_the_distribution_of_transformers(sampling):
 @pytest.mark.parametrize("top_k", [0, 300, 5000])
 def test_the_kept_tokens_are_those_of_transformers(top_k, top_p):
     logits, sampling = torch.randn(1000).double(), Sampling(1.0, top_k, top_p)
-    kept = logits >= Sampler(sampling, 0, 0)._lowest_kept(logits)
+    kept = logits >= lowest_kept(logits[None], top_k, top_p)[0]
     assert torch.equal(kept, stock_probabilities(logits, sampling) > 0)
 
 
 def test_a_tiny_temperature_is_greedy():
     logits = torch.tensor([1e4, -torch.inf, 3e4, 0.0])
-    assert Sampler(Sampling(1e-300), 0, 0).draw(logits) == 2
+    assert draw([Sampler(Sampling(1e-300), 0, 0)], logits[None]) == 2
 
 
 def sentencepiece_like():

@@ -23,11 +23,13 @@ def client(model):
         yield client
 
 
+@pytest.mark.parametrize("is_watched", [False, True], ids=["engine", "transformers"])
 @pytest.mark.parametrize("name", ["llama", "bloom"], ids=["rotary", "alibi"])
-def test_any_count_of_prompts_gives_solo_results(tmp_path, name):
+def test_any_count_of_prompts_gives_solo_results(tmp_path, name, is_watched):
     folder = tiny.save_model(tmp_path, name, vocab_size=tiny.BYTE_VOCABULARY)
     stock, model = tiny.stock(folder), nf4fuse.load(folder, device_map="cpu")
-    with serving(model, micro_batch_size=4) as client, tiny.watching(model) as seen:
+    watch = tiny.watching(model) if is_watched else tiny.counting()
+    with watch as seen, serving(model, micro_batch_size=4) as client:
         for prompts, ids in ((PROMPTS, PROMPTS), (TEXTS, list(map(ids_of, TEXTS)))):
             whole = [each + solo_tokens(stock, each) for each in ids]
             odds = [solo_odds(stock, each) for each in whole]
@@ -40,7 +42,7 @@ def test_any_count_of_prompts_gives_solo_results(tmp_path, name):
                     assert both["logprobs"][i] == pytest.approx(logprobs, abs=5e-3)
                     assert scored["logprobs"][i] == pytest.approx(logprobs[:-4], abs=5e-3)
                     assert scored["is_max_logprobs"][i] == is_greedy[:-4]
-    assert {len(ids) for ids in seen} == {4}
+    assert {len(ids) for ids in seen} == {4} if is_watched else set(seen) == {"step"}
 
 
 def test_text_and_segments_hold_the_prompt_and_the_generation(client, model):

@@ -6,8 +6,9 @@ import re
 import pytest
 
 import tiny
-from nf4fuse import cpu, dry_run
+from nf4fuse.backends import cpu
 from nf4fuse.cli import main
+from nf4fuse.hf import dry_run
 
 SMALL = ["--device", "cpu", "--inference-steps", "6", "--forward-steps", "2", "--forward-tokens"]
 
@@ -74,7 +75,7 @@ def test_steps_are_cut_before_tokens(tmp_path, capsys, monkeypatch, fixed, per_t
 
 
 def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cpu, "run_block", lambda x, *_: x)
+    monkeypatch.setattr(cpu.Program, "run", lambda _, inputs, outputs: outputs[0].zero_())
     assert main(["throughput", config_only(tmp_path), *SMALL, "9"]) == 1
     out, err = capsys.readouterr()
     assert (out, "from stock, so its speed means nothing" in err) == ("", True)

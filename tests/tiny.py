@@ -1,12 +1,13 @@
 """Miniature models, with weights large enough that attention is far from uniform."""
 
 import contextlib
+import os
 from unittest import mock
 
 import pytest
 import torch
 
-from nf4fuse import backends, cpu
+from nf4fuse.backends import cpu, program
 
 for _module in ("bitsandbytes", "accelerate", "transformers"):
     pytest.importorskip(_module, reason=f"needs {_module}: install nf4fuse[hf]")
@@ -44,13 +45,18 @@ CONFIGS = {
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
     "gptj": {"rotary_dim": 8},
     "gpt_neox": {"intermediate_size": 128},
-    "gpt_neox-unrotated": {"intermediate_size": 128, "rotary_pct": 0.0},
+    "gpt_neox-unrotated": {
+        "intermediate_size": 128,
+        "rotary_pct": 0.0,
+        "use_parallel_residual": False,
+    },
     "falcon": {},
     "falcon-plain": _PLAIN_FALCON,
     "falcon-new": _NEW_FALCON,
     "falcon-alibi": _PLAIN_FALCON | _SIX_HEADS | {"alibi": True},
     "falcon-new-alibi": _NEW_FALCON | {"alibi": True},
     "bloom": _SIX_HEADS,
+    "bloom-normed": {"apply_residual_connection_post_layernorm": True},
     "mpt": _SIX_HEADS,
     "mpt-clip": {"attn_config": {"clip_qkv": 0.1, "softmax_scale": 20.0}},
 }
@@ -171,38 +177,42 @@ def padded_logits(model, cache=None, steps=(5, 2, 1)):
 
 
 @contextlib.contextmanager
-def counting(backend=cpu):
-    """Collects what the kernels are asked: "qkv", "linear", "attention" or "head".
+def counting():
+    """Collects what the CPU kernels are asked: "qkv", "linear", "attention", "head" or "step".
 
-    A block in one call counts as a "block", and as its "qkv" and its "attention".
+    A fused block counts as a "block", and as its "qkv" and its "attention".
     """
-    calls, project, attend = [], backend.project, backend.attend
-    run_block = cpu.run_block
+    calls, project, attend, run = [], cpu.project, cpu.attend, cpu.Program.run
+
+    def kind_of(segments):
+        is_dense = isinstance(segments[0].weight, torch.Tensor)
+        return "qkv" if len(segments) == 3 else "head" if is_dense else "linear"
 
     def counted_project(x, segments, *rest):
-        is_dense = isinstance(segments[0].weight, torch.Tensor)
-        calls.append("head" if is_dense else "qkv" if len(segments) == 3 else "linear")
+        calls.append(kind_of(segments))
         project(x, segments, *rest)
 
     def counted_attend(*arguments):
         calls.append("attention")
         attend(*arguments)
 
-    def counted_block(*arguments):
-        calls.extend(["block", "qkv", "attention"])
-        return run_block(*arguments)
+    def counted_run(self, *arguments):
+        if any(isinstance(op, program.Attention) for op in self.ops):
+            calls.append("step")
+        elif len(self.ops) == 1:
+            calls.extend(["block"] * bool(self.ops[0].norm) + [kind_of(self.ops[0].segments)])
+        run(self, *arguments)
 
     with (
-        mock.patch.multiple(backend, project=counted_project, attend=counted_attend),
-        mock.patch.object(cpu, "run_block", counted_block),
+        mock.patch.multiple(cpu, project=counted_project, attend=counted_attend),
+        mock.patch.object(cpu.Program, "run", counted_run),
     ):
         yield calls
 
 
-def on_triton():
-    """Sends a patched model's calls to Triton, even with its tensors on the CPU."""
-    choose = backends.choose
-    return mock.patch.object(backends, "choose", lambda _, x: choose("triton", x))
+def on_backend(name):
+    """Sends a patched model's calls there, even with its tensors on the CPU."""
+    return mock.patch.dict(os.environ, NF4FUSE_BACKEND=name)
 
 
 def distance(actual, expected):

@@ -67,23 +67,29 @@ struct Tile {
   }
 };
 
+// Where a key lies in x, which is k or v. The rest of its tile follows it.
+int64_t key_offset(const Attention& a, const Tensor& x, const Block& block, int64_t key) {
+  if (!a.pages) return offset_of(x, block.batch, block.kv_head, key);
+  return offset_of(x, a.pages[key / kPageTokens], block.kv_head, key % kPageTokens);
+}
+
 // The address of a key or a value, if those after it follow with no gap, as in a cache.
 // Decode is bound by memory: scoring asks for the values, and weighing those for the next keys.
-const char* run_of_rows(const Tensor& x, const Block& block, int64_t key) {
-  if (x.stride[2] != x.shape[3]) return nullptr;
-  const int64_t size = size_of(x.dtype);
-  return static_cast<const char*>(x.data) + offset_of(x, block.batch, block.kv_head, key) * size;
+const char* run_of_rows(const Attention& a, const Tensor& x, const Block& block, int64_t key) {
+  if (x.stride[2] != x.shape[3] || (a.pages && key >= a.length)) return nullptr;
+  return static_cast<const char*>(x.data) + key_offset(a, x, block, key) * size_of(x.dtype);
 }
 
 template <class Isa>
 void score_tile(const AttentionJob& job, const Block& block, const Tile& tile,
                 const BlockScratch& scratch) {
   constexpr int kStrip = kTileVectors * Isa::kLanes;
-  const Tensor& k = job.attention->k;
+  const Attention& a = *job.attention;
+  const Tensor& k = a.k;
   for (int key = tile.of_block.first / kStrip * kStrip; key < tile.of_block.end; key += kStrip) {
-    const int64_t offset = offset_of(k, block.batch, block.kv_head, tile.base + key);
+    const int64_t offset = key_offset(a, k, block, tile.base + key);
     transpose_keys<Isa>({k, offset, least(kStrip, tile.of_block.end - key)}, job.width, scratch,
-                        run_of_rows(job.attention->v, block, tile.base + key));
+                        run_of_rows(a, a.v, block, tile.base + key));
     for (int r = 0, s = 0; r < tile.rows; r += tile.step, s++) {
       const Range range = tile.of_step[s];
       if (range.end <= key || range.first >= key + kStrip) continue;
@@ -103,9 +109,10 @@ template <class Isa>
 void weigh_values(const AttentionJob& job, const Block& block, const Tile& tile, float* partials,
                   const BlockScratch& scratch) {
   constexpr int kStrip = kTileVectors * Isa::kLanes;
-  const Tensor& v = job.attention->v;
+  const Attention& a = *job.attention;
+  const Tensor& v = a.v;
   const int64_t D = v.shape[3], stride = job.width + kPartialExtra;
-  const int64_t offset = offset_of(v, block.batch, block.kv_head, tile.base);
+  const int64_t offset = key_offset(a, v, block, tile.base);
   // In decode, a copy would cost more than the few products that read it.
   const bool in_place = tile.rows <= 3 * Isa::kFloatRows && v.stride[3] == 1 && D % 16 == 0;
 
@@ -128,7 +135,7 @@ void weigh_values(const AttentionJob& job, const Block& block, const Tile& tile,
     with_format(v.dtype, [&](auto format) {
       using Format = decltype(format);
       const auto* values = static_cast<const typename Format::Stored*>(v.data) + offset + d;
-      const char* next = run_of_rows(job.attention->k, block, tile.base + kTileKeys);
+      const char* next = run_of_rows(a, a.k, block, tile.base + kTileKeys);
       const int64_t size = sizeof(*values);
       const Ahead ahead{next ? next + d * kTileKeys * size : nullptr, columns * size};
       if (in_place) return multiply_rows(Strip<Format>{values, v.stride[2]}, ahead);
@@ -173,8 +180,8 @@ void attend_tile(const AttentionJob& job, const Block& block, const Query* queri
   for (int r = 0; r < tile.rows; r++) {
     float* sums = partials + r * stride;
     if (tile.of_row[r].empty() || largest_magnitude(sums, a.v.shape[3]) < kInfinity) continue;
-    weigh_visible_values(a.v, offset_of(a.v, block.batch, block.kv_head, tile.base),
-                         scratch.scores + r * kTileKeys, tile.of_row[r], sums, scratch.staged);
+    weigh_visible_values(a.v, key_offset(a, a.v, block, tile.base), scratch.scores + r * kTileKeys,
+                         tile.of_row[r], sums, scratch.staged);
   }
 }
 
@@ -190,8 +197,7 @@ void store_block(const AttentionJob& job, const Block& block, const Query* queri
       if (!every_value) {
         clear_partial(every_value = scratch.tile, width);
         for (int64_t key = 0; key < a.length; key++) {
-          read(a.v, offset_of(a.v, block.batch, block.kv_head, key), a.v.stride[3], D,
-               scratch.staged);
+          read(a.v, key_offset(a, a.v, block, key), a.v.stride[3], D, scratch.staged);
           for (int64_t d = 0; d < D; d++) every_value[d] += scratch.staged[d];
         }
         every_value[width + 1] = a.length;

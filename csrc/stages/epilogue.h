@@ -1,9 +1,9 @@
-// Finishes an item's fp32 tile while it is in cache: bias, addend, clip, norm, rotary and store.
+// Finishes an item's fp32 tile in cache: bias, LoRA, addend, clip, norm, rotary and store.
 //
 // Between steps it rounds as separate calls would, so that fusing changes no bit.
 #pragma once
 
-#include "stages/numbers.h"
+#include "stages/lora.h"
 
 namespace nf4fuse {
 namespace {
@@ -54,12 +54,13 @@ void normalise_head(const Norm& norm, const float* __restrict weight, const floa
 void finish(const Job& job, const Item& item, const Scratch& scratch) {
   const Segment& segment = *item.segment;
   const Tensor &out = segment.out, &addend = segment.addend;
-  const int64_t rows = item.rows, T = out.shape[2];
+  const int64_t rows = item.rows, T = job.projection->x.shape[1];
   float* __restrict bias = scratch.row;
   float* __restrict norm_weight = bias + scratch.tile_stride;
   float* __restrict norm_bias = norm_weight + scratch.tile_stride;
   float* __restrict buffer = norm_bias + scratch.tile_stride;
   read_or_zeros(segment.bias, item.first_row, rows, bias);
+  stage_ups(item, scratch);
   if (segment.norm.weight.data) {
     read_or_zeros(segment.norm.weight, 0, rows, norm_weight);
     read_or_zeros(segment.norm.bias, 0, rows, norm_bias);
@@ -70,6 +71,11 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
     const float gain = job.gains[token];
     float* __restrict y = scratch.tile + i * scratch.tile_stride;
     for (int64_t r = 0; r < rows; r++) y[r] = y[r] * gain + bias[r];
+    if (segment.num_loras) {
+      round_to(out.dtype, rows, y);
+      project_up(job, item, scratch, token, buffer);
+      for (int64_t r = 0; r < rows; r++) y[r] += buffer[r];
+    }
     if (addend.data) {
       round_to(out.dtype, rows, y);
       read(addend, offset_of(addend, b, t, item.first_row), addend.stride[2], rows, buffer);
@@ -86,7 +92,10 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
       round_to(out.dtype, rows, y);
       rotate_head(*job.projection, b, t, y, buffer);
     }
-    write(out, offset_of(out, b, item.head, t, item.first_dim), out.stride[3], rows, y);
+    const int64_t slot = segment.slots ? segment.slots[token] : token, across = out.shape[2];
+    if (slot < 0) continue;
+    const int64_t offset = offset_of(out, slot / across, item.head, slot % across, item.first_dim);
+    write(out, offset, out.stride[3], rows, y);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "stages/attention_block.h"
 #include "stages/epilogue.h"
+#include "stages/map_row.h"
 #include "stages/product_dense.h"
 #include "stages/product_ragged.h"
 #include "stages/product_row.h"
@@ -30,14 +31,15 @@ void product(const Job& job, const Item& item, const Scratch& scratch) {
 
 template <class Isa>
 void compute(const Job& job, const Item& item, const Scratch& scratch) {
+  prefetch_ups(item);
   (job.chunk == 64 ? product<Isa, 64> : product<Isa, 32>)(job, item, scratch);
   finish(job, item, scratch);
 }
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  return {name,      convert<Isa>,      compute<Isa>,    dequantize_row,
-          scan_mask, attend_block<Isa>, merge_block<Isa>};
+  return {name,         convert<Isa>, compute<Isa>,      dequantize_row,
+          map_row<Isa>, scan_mask,    attend_block<Isa>, merge_block<Isa>};
 }
 
 }  // namespace

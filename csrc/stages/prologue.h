@@ -7,6 +7,7 @@
 #pragma once
 
 #include "stages/input.h"
+#include "stages/lora.h"
 #include "stages/weights.h"
 
 namespace nf4fuse {
@@ -108,6 +109,7 @@ void convert(const Job& job, int64_t token, float* row) {
   float* buffer = row + (job.K + kClasses - 1) / kClasses * kClasses;
   if (job.in_floats) row = job.floats + token * job.K;
   read_input<Isa>(*job.projection, token, row, buffer);
+  project_down(job, token, row, buffer);
   job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
 
   if (job.method == Method::kRow) {

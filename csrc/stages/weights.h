@@ -44,7 +44,7 @@ constexpr auto level_bytes(int shift) {
 
 NF4FUSE_INLINE float block_scale(const Weight& w, int64_t block) {
   if (!w.scale_codes) return w.absmax[block];
-  return w.scale_table[w.scale_codes[block]] * w.absmax[block >> 8] + w.scale_offset;
+  return w.scale_table[w.scale_codes[block]] * w.absmax[block >> 8] + *w.scale_offset;
 }
 
 // The scales of `count` chunks, counted over the flat weight from chunk `first`: in place where
@@ -63,7 +63,7 @@ NF4FUSE_INLINE const float* chunk_scales(const Weight& w, int64_t first, int64_t
   while (i < count) {
     const int64_t block = first + i;
     const int64_t end = least(count, i + 256 - block % 256);
-    const float group = w.absmax[block / 256], offset = w.scale_offset;
+    const float group = w.absmax[block / 256], offset = *w.scale_offset;
     for (; i + Isa::kLanes <= end; i += Isa::kLanes) {
       Isa::store(buffer + i,
                  Isa::look_up(w.scale_table, w.scale_codes + first + i) * group + offset);

@@ -3,9 +3,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from .backends.attention import AttentionOptions
+from .backends.program import Op
+from .backends.projection import Rotary, Segment
 from .nf4 import NF4Weight
-from .projection import Block, Prologue, Rotary, Segment
-from .scoring import Scoring
+
+class Program:
+    def __init__(
+        self, ops: tuple[Op, ...], inputs: tuple[str, ...], outputs: tuple[str, ...], /
+    ) -> None: ...
+    def run(
+        self,
+        inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...],
+        threads: int,
+        winograd: bool,
+        /,
+    ) -> None: ...
 
 class Plan:
     # Each read makes a new list.
@@ -31,30 +45,17 @@ def project(
     segments: Sequence[Segment],
     rotary: Rotary | None,
     outs: Sequence[Tensor],
-    prologue: Prologue | None,
     threads: int,
     winograd: bool,
     /,
 ) -> None: ...
 def dequantize(weight: NF4Weight, out: Tensor, threads: int, /) -> None: ...
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, threads: int, /
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor, threads: int, /
 ) -> None: ...
-def run_block(
-    x: Tensor,
-    block: Block,
-    rotary: Rotary,
-    k: Tensor,
-    v: Tensor,
-    start: int,
-    scoring: Scoring,
-    out: Tensor,
-    threads: int,
-    winograd: bool,
-    /,
-) -> None: ...
-def snapshot(objects: tuple[object, ...], /) -> list[object]: ...
-def matches(objects: tuple[object, ...], snapshot: list[object], /) -> bool: ...
+def snapshot(objects: tuple[object, ...], ignored: str, /) -> list[object]: ...
+def matches(objects: tuple[object, ...], ignored: str, snapshot: list[object], /) -> bool: ...
+def placement(tensors: tuple[Tensor, ...], storages: tuple[object, ...], /) -> bytes: ...
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
 def has_spare_adders() -> bool: ...

@@ -1,7 +1,7 @@
 """Fused kernels for language models in bitsandbytes' NF4 format."""
 
-import os as _os
-import sys as _sys
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
 __all__ = [
@@ -9,22 +9,32 @@ __all__ = [
     "fused_qkv", "generate", "linear", "load", "pack", "patch", "run_batched", "score", "unpatch",
 ]  # fmt: skip
 
-
-def _is_the_command() -> bool:
-    name = _sys.argv[0] if _sys.argv else ""
-    if name == "-m":  # until Python has found the module
-        return _sys.orig_argv[-len(_sys.argv) :][:1] == ["nf4fuse"]
-    return _os.path.basename(name) == "nf4fuse"
-
-
-# The command uses none of these, and its --help must not wait seconds for torch.
-if not _is_the_command():
+if _typing.TYPE_CHECKING:
     from .cache import KVCache
+    from .engine.api import generate, score
     from .errors import FallbackWarning
     from .hf import load, patch, unpatch
-    from .inference import generate, score
     from .layer import FusedAttention
     from .nf4 import NF4Weight
     from .ops import attention, fused_qkv, linear
     from .packing import pack, run_batched
     from .positions import alibi_slopes
+
+_HOMES = {
+    "KVCache": "cache", "generate": "engine.api", "score": "engine.api",
+    "FallbackWarning": "errors", "load": "hf", "patch": "hf", "unpatch": "hf",
+    "FusedAttention": "layer", "NF4Weight": "nf4", "attention": "ops", "fused_qkv": "ops",
+    "linear": "ops", "pack": "packing", "run_batched": "packing", "alibi_slopes": "positions",
+}  # fmt: skip
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Imports a public name on first use, so that the command's --help need not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .torch_compat import without_subclasses
+
 _REPACK_ROWS = 32
 
 
@@ -32,6 +34,13 @@ def why_not_nf4(weight: Any) -> str | None:
     return None
 
 
+def tensors_of(layer: Any) -> list[Tensor]:
+    """Its codes and then its scales, as it holds them."""
+    state = layer.weight.quant_state
+    nested = [state.state2.absmax, state.state2.code, state.offset] if state.nested else []
+    return [layer.weight, state.absmax, *nested]
+
+
 def is_repacked(state: Any) -> bool:
     return bool(state.absmax.ndim == 2)
 
@@ -44,8 +53,7 @@ def read(layer: Any) -> tuple[Tensor, Any]:
     state = weight.quant_state
     if is_repacked(state):
         _undo_repack(weight, state)
-    # Params4bit's __torch_function__ would cost more than a small product does.
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         packed = weight.reshape(-1)
     # quant_storage may present the same bytes as floats.
     return packed if packed.dtype is torch.uint8 else packed.view(torch.uint8), state

@@ -6,9 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from . import compiled
-from .autograd import can_write_in_place, project
-from .eager import learns
+from .backends.projection import Rotary, Segment
 from .errors import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -19,7 +17,9 @@ from .errors import (
     integer,
     positive_int,
 )
-from .projection import Prologue, Rotary, Segment
+from .ops import compiled
+from .ops.autograd import can_write_in_place, project
+from .torch_compat import learns
 
 Shape = tuple[int, int, int, int]  # [B, kv_heads, tokens, D]
 
@@ -46,7 +46,6 @@ def project_through(
     segments: Sequence[Segment],
     rotary: Rotary | None,
     backend: str | None,
-    prologue: Prologue | None = None,
 ) -> tuple[Tensor, Cached]:
     """The queries of x, and the keys and values of all tokens so far."""
     places: Sequence[Tensor] = ()
@@ -54,7 +53,7 @@ def project_through(
         places = cache._reserve(
             (x.shape[0], segments[1].heads, x.shape[1], segments[1].head_dim), x
         )
-    q, k, v = project(x, segments, rotary, backend, places, prologue)
+    q, k, v = project(x, segments, rotary, backend, places)
     if cache is None:
         return q, Cached(k, v)
     return q, cache._advance(x.shape[1]) if places else cache._append(k, v)

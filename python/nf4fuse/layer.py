@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from . import backends
 from . import positions as position_codes
-from .autograd import attend
+from .backends.projection import Norm, Rotary, Segment
 from .cache import Cached, KVCache, project_through
 from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, real
-from .ops.attention import describe_scoring
+from .ops.attention import describe_options
+from .ops.autograd import attend
 from .ops.projection import beside, describe_rotary, describe_segments, extend_epilogue, linear
-from .projection import Norm, Rotary, Segment
 from .quantized import NF4Linear
 
 _MASK_DTYPES = (torch.bool, torch.uint8, *INDEX_DTYPES)
@@ -88,7 +88,7 @@ class FusedAttention(nn.Module):
         self._table = None if table is None else table.detach().to("cpu", torch.float32, copy=True)
         self._moved_table = self._table
         heads = x.new_empty(0, q.heads, 0, q.head_dim)
-        describe_scoring(heads, heads, heads, None, None, causal, None, window, softcap, scale, 0)
+        describe_options(heads, heads, heads, None, None, causal, None, window, softcap, scale, 0)
 
     def new_cache(self, max_length: int | None = None) -> KVCache:
         """An empty cache for this layer. It grows as needed, unless it has a `max_length`."""
@@ -135,8 +135,8 @@ class FusedAttention(nn.Module):
         if mask is not None and mask.shape[3] < k.shape[2]:
             k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
         slopes = self._table_on(q.device) if self.positions == "alibi" else None
-        options = self.causal, slopes, self.window, self.softcap, self.scale, length
-        heads = attend(q, k, v, describe_scoring(q, k, v, mask, None, *options), self.backend)
+        settings = self.causal, slopes, self.window, self.softcap, self.scale, length
+        heads = attend(q, k, v, describe_options(q, k, v, mask, None, *settings), self.backend)
         merged = heads.transpose(1, 2).flatten(2)
         return linear(merged, self.out.nf4(), beside(q, self.out.bias), backend=self.backend)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import bnb
 from .nf4 import CODES, NestedScales, NF4Weight
+from .torch_compat import ModuleWithEntries
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _PARTS = ("weight", "weight.absmax", "weight.quant_map", _STATE)
@@ -24,7 +25,9 @@ def _from_bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.float32) if tensor.dtype is torch.int32 else tensor
 
 
-class NF4Linear(nn.Module):
+class NF4Linear(ModuleWithEntries):
+    ENTRIES = (*_PARTS, *_NESTED_PARTS)
+
     bias: Tensor | None
     packed: Tensor
     absmax: Tensor
@@ -73,8 +76,7 @@ class NF4Linear(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.shape[1]} to {self.shape[0]}, bias={self.bias is not None}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _entries(self) -> dict[str, Tensor]:
         weight = self.nf4()
         facts: dict[str, Any] = {"quant_type": "nf4", "blocksize": self.blocksize}
         facts |= {"dtype": "float32", "shape": self.shape}
@@ -86,31 +88,21 @@ class NF4Linear(nn.Module):
         state = torch.tensor(list(json.dumps(facts).encode()), dtype=torch.uint8)
         table = torch.tensor(CODES, dtype=torch.float32, device=weight.device)
         parts |= zip(_PARTS, (weight.packed[:, None], weight.absmax, table, state), strict=True)
-        destination.update({prefix + name: tensor for name, tensor in parts.items()})
+        return parts
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
+    def _load_entries(self, entries: dict[str, Tensor], prefix: str, assigns: bool) -> list[str]:
         """Replaces the tensors, since another layer may share them and the format may differ."""
-        names = [name for name in (*_PARTS, *_NESTED_PARTS) if prefix + name in state_dict]
-        parts = {name: state_dict[prefix + name] for name in names}
-        rest = {key: value for key, value in state_dict.items() if key[len(prefix) :] not in parts}
-        lists = missing_keys, unexpected_keys, error_msgs
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, *lists)
-        if not parts:
-            missing_keys.extend(prefix + name for name in _PARTS)
-            return
+        if not entries:
+            return list(_PARTS)
         try:
-            weight = _read(parts)
+            weight = _read(entries)
             if weight.shape != self.shape:
                 raise ValueError(f"its shape must be {self.shape}, got {weight.shape}")
         except (KeyError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            error_msgs.append(f"cannot load {prefix}weight as NF4: {cause}")
-            return
-        assigns = local_metadata.get("assign_to_params_buffers")
+            raise ValueError(f"cannot load {prefix}weight as NF4: {cause}") from error
         self._hold(weight if assigns else weight.to(self.packed.device))
+        return []
 
 
 def _read(parts: dict[str, Tensor]) -> NF4Weight:

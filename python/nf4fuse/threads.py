@@ -7,10 +7,11 @@ import warnings
 import torch
 
 from . import _C
+from .torch_compat import LIBRARY
 
 count = torch.get_num_threads
 
-_TORCH = ctypes.CDLL(torch._C.__file__)  # a look-up also searches the libraries that it needs
+_TORCH = ctypes.CDLL(LIBRARY)  # a look-up also searches the libraries that it needs
 _CAN_END = hasattr(_TORCH, "GOMP_parallel") and hasattr(_TORCH, "omp_pause_resource_all")
 _SOFT_PAUSE = 1
 

@@ -1,5 +1,7 @@
 """Stands in for a GPU: Triton compiles each launch for a target, and the PTX runs here."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import triton
@@ -35,18 +37,23 @@ class _Driver:
 def install(arch=80, execute=True, edit=lambda ptx: ptx):
     """Takes over every later launch of this process, which must not have TRITON_INTERPRET set.
 
-    Returns a list that collects the compiled kernels. `edit` can plant a fault in their PTX.
+    Returns a list that collects the launched kernels. `edit` can plant a fault in their PTX.
     """
     triton.runtime.driver.set_active(_Driver(arch))
     launched = []
 
     def run(kernel, *arguments, grid, warmup, **options):
         compiled = _triton_run(kernel, *arguments, grid=grid, warmup=True, **options)
-        launched.append(compiled)
-        if execute:
-            values = list(_flatten(tuple(compiled.src.signature.values()), arguments))
-            _execute(edit(compiled.asm["ptx"]), compiled.metadata, grid, values)
-        return compiled
+
+        def launch(programs, _y, _z, _stream, _handle, _metadata, *rest):
+            launched.append(compiled)
+            if execute:
+                values = list(_flatten(tuple(compiled.src.signature.values()), rest[3:]))
+                _execute(edit(compiled.asm["ptx"]), compiled.metadata, (programs,), values)
+
+        launch(*grid, *[None] * 8, *arguments)
+        # As on a GPU, a kept kernel is launched again with whatever it was specialized on.
+        return SimpleNamespace(run=launch, function=None, packed_metadata=None)
 
     JITFunction.run = run
     return launched

@@ -67,9 +67,15 @@ def shfl(p, modifiers, target, source, other, limits, _members):
 
 def redux(p, modifiers, target, source, members):
     _, operation, kind = modifiers
-    if operation != "max" or (p.read(members, "s32") != -1).any() or not p.active.all():
+    if (
+        operation not in ("max", "add")
+        or (p.read(members, "s32") != -1).any()
+        or not p.active.all()
+    ):
         raise NotImplementedError
-    p.set(target, bits.write(p.read(source, kind).reshape(-1, 32).max(1).repeat(32), kind))
+    lanes = p.read(source, kind).reshape(-1, 32)
+    reduced = lanes.max(1) if operation == "max" else lanes.sum(1, dtype=lanes.dtype)
+    p.set(target, bits.write(reduced.repeat(32), kind))
 
 
 def ldmatrix(p, modifiers, targets, address):

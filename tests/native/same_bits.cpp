@@ -9,10 +9,9 @@
 #include <thread>
 #include <vector>
 
-#include "attention.h"
 #include "dispatch.h"
 #include "parallel.h"
-#include "projection.h"
+#include "program.h"
 
 using namespace nf4fuse;
 
@@ -59,9 +58,22 @@ class Problem {
     return static_cast<float*>(tensor({count}, DType::kFloat32).data);
   }
 
+  Value indices(const std::vector<int32_t>& values, const std::vector<int64_t>& shape) {
+    const Tensor t = tensor(shape, DType::kInt32);
+    std::memcpy(t.data, values.data(), 4 * values.size());
+    return {t, static_cast<int>(shape.size())};
+  }
+
+  Norm norm(int64_t D) { return {maybe({D}), maybe({D}), 1e-5f, 1.0f * below(2), below(2) == 1}; }
+
+  const Lora* lora(int64_t N, int64_t K) {
+    const int64_t rank = among({1, 8, 19});
+    return &loras_.emplace_back(Lora{floats({rank, K}), floats({N, rank}), 0.1f});
+  }
+
   Weight weight(int64_t rows, int64_t columns) {
     Weight w{
-        bytes((rows * columns + 1) / 2), rows, columns, 0, nullptr, nullptr, nullptr, 0.25f, {}};
+        bytes((rows * columns + 1) / 2), rows, columns, 0, nullptr, nullptr, nullptr, array(1), {}};
     w.block_shift = among({5, 6, 6, 6, 8});
     const int64_t blocks = ((rows * columns - 1) >> w.block_shift) + 1;
     if (below(2)) {
@@ -91,6 +103,7 @@ class Problem {
   std::mt19937_64 random_;
   DType dtype_;
   std::list<Bytes> memory_;
+  std::list<Lora> loras_;
   std::vector<Bytes*> outputs_;
 };
 
@@ -102,7 +115,8 @@ Run projection(Problem& draw) {
   const int64_t D = draw.among({2, 7, 16, 33, 64, 80});
   Projection p{};
   p.x = draw.floats({B, T, K});
-  p.norm = {draw.maybe({K}), {}, 1e-5f, 0, false};
+  p.norm = draw.norm(K);
+  p.activation = static_cast<Activation>(draw.below(4));
   p.gate = draw.maybe({B, T, K});
   p.cos = draw.floats({B, T, 1 + draw.below(D / 2)});
   p.sin = draw.floats({B, T, p.cos.shape[2]});
@@ -119,7 +133,9 @@ Run projection(Problem& draw) {
     s.addend = draw.maybe({B, T, N});
     s.out = draw.output({B, s.run, T, D});
     s.clip = draw.among({0, 0, 9});
-    s.norm = {draw.maybe({D}), draw.maybe({D}), 1e-5f, 1, draw.below(2) == 1};
+    s.norm = draw.norm(D);
+    s.loras = draw.lora(N, K);
+    s.num_loras = draw.below(2);
     s.rotates = draw.below(2);
   }
   const Weight weight = p.segments[0].weight;
@@ -147,7 +163,51 @@ Run attention(Problem& draw) {
   a.window = a.causal ? draw.among({0, 0, 5, 130}) : 0;
   a.softcap = draw.among({0, 0, 3});
   a.scale = 0.3f;
-  return [=](const Machine& machine) { attend(a, machine); };
+  return [=](const Machine& machine) { attend({a}, machine); };
+}
+
+// A flat batch of two sequences, from their ids through a paged cache to capped logits.
+Run step(Problem& draw) {
+  enum : int { kIds = kFirstFreeName, kX, kQ, kHeads, kLogits, kNames };
+  const int64_t G = 1 + draw.below(2), H = 2 * G, D = draw.among({6, 16, 24}), K = H * D;
+  const int32_t first = draw.among({1, 3, 20}), M = first + 1;
+  const std::vector<int32_t> starts{0, first, M}, tables{4, 0, 2, 5, 1, 3};
+  const std::vector<int32_t> lengths{int32_t(draw.among({20, 128, 130})),
+                                     int32_t(draw.among({1, 129, 384}))};
+  std::vector<int32_t> ids, slots;
+  for (int i = 0; i < M; i++) {
+    const int sequence = i >= first, position = lengths[sequence] - starts[sequence + 1] + i;
+    ids.push_back(draw.below(9));
+    slots.push_back(tables[3 * sequence + position / 128] * 128 + position % 128);
+  }
+  const Pages cache{draw.floats({6, G, kPageTokens, D}), draw.floats({6, G, kPageTokens, D}), 0};
+
+  RowwiseOp embed{{}, kAbsent, kIds, kAbsent, kX}, finish{{}, kHeads, kAbsent, kX, kLogits};
+  embed.rowwise = {draw.floats({1, 9, K}), nullptr, {}, 1.5f, 0, {}, {}};
+  finish.rowwise = {{}, nullptr, draw.norm(K), 1, 2.0f, {}, {}};
+  ProjectionOp qkv{{}, kX, kAbsent, kAbsent, kAbsent, kAbsent, {kQ}, cache};
+  for (const int64_t heads : {H, G, G}) {
+    Segment& s = qkv.projection.segments[qkv.projection.num_segments++];
+    s.weight = draw.weight(heads * D, K);
+    s.run = s.out.shape[1] = heads;
+    s.out.shape[3] = D;
+  }
+  AttentionOp attend{{}, kQ, kHeads, H, cache};
+  attend.attention.causal = true;
+  attend.attention.scale = 0.1f;
+  attend.attention.window = draw.among({0, 5, 130});
+  attend.attention.bias = draw.maybe({1, H, 1, 384});
+  attend.attention.bias.stride[2] = 0;
+
+  std::vector<Value> inputs(kNames), outputs(kNames);
+  inputs[kIds] = draw.indices(ids, {M});
+  inputs[kSlots] = draw.indices(slots, {1, M});
+  inputs[kTables] = draw.indices(tables, {1, 2, 3});
+  inputs[kStarts] = draw.indices(starts, {3});
+  inputs[kLengths] = draw.indices(lengths, {2});
+  outputs[kLogits] = {draw.output({1, M, K}), 3};
+  const Program program{{embed, qkv, attend, finish}, kNames};
+  return [=](const Machine& machine) { run(program, inputs, outputs, machine); };
 }
 
 int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
@@ -163,9 +223,9 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 300; seed++) {
+  for (int seed = 0; seed < 360; seed++) {
     Problem problem(seed);
-    const Run run = seed % 3 ? projection(problem) : attention(problem);
+    const Run run = (seed >= 300 ? step : seed % 3 ? projection : attention)(problem);
     run({&kScalar, 1, false});
     const Bytes expected = problem.take_outputs();
     for (const uint8_t byte : expected) digest = digest * 1099511628211 + byte;

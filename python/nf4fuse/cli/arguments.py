@@ -19,7 +19,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"nf4fuse {__version__}")
     commands = root.add_subparsers(required=True, dest="command", metavar="COMMAND")
     _generate(commands.add_parser("generate", help="continue prompts"))
-    _job(commands.add_parser("score", help="give prompts' log-probabilities"))
+    _score(commands.add_parser("score", help="give prompts' log-probabilities"))
     _serve(commands.add_parser("serve", help="answer over HTTP"))
     _throughput(commands.add_parser("throughput", help="time one block, from the config alone"))
     _model(commands.add_parser("check", help="test the kernels on this machine"), optional=True)
@@ -39,6 +39,12 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")
     add("--seed", type=int, metavar="N", help="default: a new one for each job")
     add("--stop", action="append", metavar="TEXT", help="ends a completion; may be repeated")
+
+
+def _score(parser: argparse.ArgumentParser) -> None:
+    _job(parser)
+    abbreviations = "--ma", "--max", "--max-"  # as in `_generate`
+    parser.add_argument(*abbreviations, dest="max_length", type=int, help=argparse.SUPPRESS)
 
 
 def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
@@ -104,8 +110,9 @@ def _config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
 
 def _batches(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--micro-batch-size", type=int, metavar="M", help="the model sees exactly this many rows")
-    add("--token-budget", type=int, metavar="N", help="the most rows x tokens in a batch")
+    add("--micro-batch-size", type=int, metavar="M", help="the rows of a step")
+    add("--token-budget", type=int, metavar="N", help="the most tokens of the running rows")
+    add("--max-cache-bytes", type=int, metavar="N", help="the most memory for keys and values")
 
 
 def _device(text: str) -> Any:

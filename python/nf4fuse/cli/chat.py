@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ..inference.batcher import Batcher
-from ..inference.chat import read_chat
+from ..engine.prompts import PromptReader
 from ..jobs.fields import Record
 from ..packing.prompts import check_text
 
@@ -13,14 +12,14 @@ def check_template(tokenizer: Any) -> None:
         raise ValueError(f"--chat needs a chat template, and {tokenizer.name_or_path} has none")
 
 
-def encode(batcher: Batcher, chat: bool, record: Record) -> list[int]:
+def encode(reader: PromptReader, chat: bool, record: Record) -> list[int]:
     name, prompt = record.name, record.prompt
     try:
         if isinstance(prompt, str) and (prompt or not record.may_be_empty):
-            check_text(name, prompt, batcher.tokenizer)
+            check_text(name, prompt, reader.tokenizer)
         if chat:
-            return read_chat(batcher, name, _messages(name, prompt))
-        return (batcher.read_text if isinstance(prompt, str) else batcher.read)(name, prompt)
+            return reader.read_chat(name, _messages(name, prompt))
+        return (reader.read_text if isinstance(prompt, str) else reader.read)(name, prompt)
     except TypeError as error:  # a file's fault, and no program's
         raise ValueError(str(error)) from error
 

@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import __version__, backends, reference
+from .. import __version__, backends
+from ..backends import reference
+from ..engine.api import score
+from ..engine.model import Model
+from ..engine.runner import Limits
+from ..engine.runners import open_runner
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..hf.patching import CPU_KERNEL, patch, unpatch
-from ..inference.model import Model
 from ..packing.prompts import checked_ids
 from . import check_ops
 from . import model as model_arguments
@@ -97,14 +101,21 @@ def _check_model(args: argparse.Namespace) -> bool:
     ids = tokenizer(_TEXT).input_ids[: max(1, min(32, limits.context - 1))]
     ids = checked_ids("the tokenizer's output", ids, limits.vocabulary - 1)
     tokens = torch.tensor([ids], device=model.device)
+    print(f"  runner: {open_runner(limits, Limits()).name}")
     ours = _logits(model, tokens)
+    (scored,) = score(model, None, [ids], max_length=args.max_length)
     unpatch(model)
     for module in model.modules():
         if hasattr(module, CPU_KERNEL):  # it rounds to bfloat16, so it is no yardstick
             setattr(module, CPU_KERNEL, False)
     stock, limit = _logits(model, tokens), _LOGIT_LIMITS[model.dtype]
     difference = float((ours - stock).norm() / stock.norm())
-    return _judge(f"logits against stock's, at most {limit:g}", difference, limit)
+    passed = _judge(f"logits against stock's, at most {limit:g}", difference, limit)
+    if len(ids) == 1:
+        return passed
+    expected = stock[0].log_softmax(1)[range(len(ids) - 1), ids[1:]].cpu()
+    difference = float((torch.tensor(scored.logprobs) - expected).norm() / expected.norm())
+    return _judge("the runner's log-probabilities, likewise", difference, limit) and passed
 
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:

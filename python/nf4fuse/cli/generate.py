@@ -1,14 +1,15 @@
 """`nf4fuse generate`: the continuation of each prompt."""
 
 import argparse
-from typing import Any
+from collections.abc import Mapping
 
+from ..engine.api import completion_of
+from ..engine.prompts import PromptReader
+from ..engine.rows import Row
+from ..engine.sampling import Sampler, Sampling, checked_seed
+from ..engine.text import checked_stops
 from ..errors import positive_int
-from ..inference.api import new_row
-from ..inference.batcher import Batcher
-from ..inference.decoding import steps
-from ..inference.sampling import Sampler, Sampling, checked_seed
-from ..inference.text import checked_stops
+from ..jobs.computing import Computation
 from ..jobs.fields import Record
 from ..jobs.link import rank_and_count
 from ..jobs.outputs import PlainText
@@ -27,24 +28,17 @@ def run(args: argparse.Namespace) -> None:
     screen = PlainText() if prompts and args.output is None else None
     streams = rank_and_count()[1] == 1
 
-    def compute(batcher: Batcher, request: job.Request) -> list[dict[str, Any]]:
-        rows = {
-            index: new_row(batcher, name, prompt, Sampler(sampling, request["seed"], index), stops)
-            for index, name, prompt in zip(
-                request["indices"], request["names"], request["prompts"], strict=True
-            )
-        }
-        for _ in steps(batcher.model, [*rows.values()], batcher.size):
-            if screen and streams and (row := rows.get(screen.next_index)):
-                screen.preview(row.text.certain)
-        return [
-            {"text": row.text.whole, "tokens": row.tokens, "finish_reason": row.finish_reason}
-            for row in rows.values()
-        ]
+    def new_row(reader: PromptReader, name: str, prompt: list[int], seed: int, index: int) -> Row:
+        return reader.row(name, prompt, Sampler(sampling, seed, index), stops)
 
+    def preview(rows: Mapping[int, Row]) -> None:
+        if screen and streams and (row := rows.get(screen.next_index)):
+            screen.preview(row.text.certain)
+
+    computation = Computation(new_row, lambda row: vars(completion_of(row)), preview)
     settings = {
         "the command": "generate", "--max-new-tokens": new_tokens, "--stop": sorted(stops),
         "--temperature": sampling.temperature, "--top-k": sampling.top_k, "--top-p": sampling.top_p,
         "--seed": seed,
     }  # fmt: skip
-    job.run(args, job.Command(settings, compute, new_tokens, seed, prompts, screen))
+    job.run(args, job.Command(settings, computation, new_tokens, seed, prompts, screen))

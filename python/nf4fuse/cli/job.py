@@ -7,16 +7,16 @@ import itertools
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from ..errors import is_out_of_memory
-from ..inference.batcher import Batcher
-from ..inference.model import Model
+from ..engine.model import Model
+from ..engine.prompts import PromptReader
+from ..engine.runner import Limits
+from ..engine.runners import open_runner
 from ..jobs import link, ranks, records, tasks
+from ..jobs.computing import Batch, Computation, compute
 from ..jobs.fields import Record
 from ..jobs.fingerprint import fingerprint
 from ..jobs.journal import Journal
@@ -25,12 +25,10 @@ from . import chat
 from . import model as model_arguments
 from .progress import Progress
 
-Request = dict[str, Any]  # a batch's "prompts", their "indices" and "names", and the "seed"
-
 
 class Command(NamedTuple):
     settings: dict[str, Any]  # of its own, as far as they change the rows
-    compute: Callable[[Batcher, Request], list[dict[str, Any]]]
+    computation: Computation
     new_tokens: int = 0
     seed: int | None = None
     prompts: Sequence[Record] | None = None  # in place of --input
@@ -60,16 +58,18 @@ def _lead(
     )
     windows = tasks.windows(source, args.micro_batch_size)
     windows = itertools.chain([next(windows, [])], windows)  # a bad file fails before the loading
-    batcher = _load(args, command)
-    settings = _settings(args, command, batcher) if count > 1 or type(output) is Journal else {}
-    tuning = {"--micro-batch-size": batcher.size, "--token-budget": batcher.budget}
-    tuning |= {"device": batcher.model.device.type}  # type: ignore[dict-item]
+    reader = _load(args, command)
+    settings = _settings(args, command, reader) if count > 1 or type(output) is Journal else {}
+    tuning: dict[str, Any] = {"--micro-batch-size": reader.size, "--token-budget": reader.budget}
+    tuning |= {"--max-cache-bytes": args.max_cache_bytes, "device": reader.model.device.type}
     seed = secrets.randbits(53) if command.seed is None else command.seed  # JSON holds 53 bits
     seed = output.begin(settings, tuning, seed)
 
-    def request(task: tasks.Task) -> Request:
+    def request(task: tasks.Task) -> Batch:
         indices, names = [i.index for i in task.items], [i.record.name for i in task.items]
-        return {"prompts": task.prompts, "indices": indices, "names": names, "seed": seed}
+        return {"prompts": task.prompts, "indices": indices, "names": names, "seed": seed} | {
+            "ends_window": task.ends_window
+        }
 
     def record(task: tasks.Task, results: list[dict[str, Any]]) -> None:
         items, rows = [], []
@@ -79,58 +79,46 @@ def _lead(
                 items.append(item)
                 rows.append({"index": item.index, **result, **others})
         output.add(items, rows)
-        progress.note_batch(task.prompts, rows)
+        progress.note_batch(task.prompts if reader.runner.pads else (), rows)
 
-    encode = functools.partial(chat.encode, batcher, args.chat)
-    left = tasks.tasks(windows, batcher, encode, output, progress.note_window)
-    work = ranks.Work(_shared(settings, batcher), left, request, record)
+    encode = functools.partial(chat.encode, reader, args.chat)
+    left = tasks.tasks(windows, reader, encode, output, progress.note_window)
+    work = ranks.Work(_shared(settings, reader), left, request, record)
     with progress.shown(bar=args.output is not None or not (command.screen or sys.stdout.isatty())):
-        leader.run(work, functools.partial(_compute, command, batcher))
+        leader.run(work, functools.partial(compute, command.computation, reader))
     output.finish(progress.rows_read)
-    print(f"{progress}; kernels: {model_arguments.kernels(batcher.model)}", file=sys.stderr)
+    print(f"{progress}; {model_arguments.describe(reader.runner)}", file=sys.stderr)
 
 
 def _prepare_to_follow(
     args: argparse.Namespace, command: Command
 ) -> tuple[ranks.Settings, ranks.Compute]:
-    batcher = _load(args, command)
-    settings = _shared(_settings(args, command, batcher), batcher)
-    return settings, functools.partial(_compute, command, batcher)
+    reader = _load(args, command)
+    settings = _shared(_settings(args, command, reader), reader)
+    return settings, functools.partial(compute, command.computation, reader)
 
 
-def _load(args: argparse.Namespace, command: Command) -> Batcher:
+def _load(args: argparse.Namespace, command: Command) -> PromptReader:
     tokenizer = model_arguments.load_tokenizer(args)
     if args.chat:
         chat.check_template(tokenizer)
     model = Model(model_arguments.load_model(args), args.max_length)
-    return Batcher(model, tokenizer, args.micro_batch_size, args.token_budget, command.new_tokens)
+    limits = Limits(args.micro_batch_size, args.token_budget, args.max_cache_bytes)
+    return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens)
 
 
-def _compute(command: Command, batcher: Batcher, request: Request) -> list[dict[str, Any]]:
-    try:
-        with torch.inference_mode():
-            return command.compute(batcher, request)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise OSError(
-            f"out of memory in the batch of {request['names'][0]}; run the job again with a "
-            "smaller --token-budget or --micro-batch-size"
-        ) from error
-
-
-def _settings(args: argparse.Namespace, command: Command, batcher: Batcher) -> dict[str, Any]:
+def _settings(args: argparse.Namespace, command: Command, reader: PromptReader) -> dict[str, Any]:
     """Working files hold these, so a key keeps its name and its meaning."""
     return command.settings | {
         "the model's files": fingerprint(model_arguments.sources(args)),
-        "--dtype": str(batcher.model.inner.dtype).removeprefix("torch."),
+        "--dtype": str(reader.model.inner.dtype).removeprefix("torch."),
         "--no-quantize": args.no_quantize,
         "--chat": args.chat,
     }
 
 
-def _shared(settings: dict[str, Any], batcher: Batcher) -> ranks.Settings:
-    return settings | {"--micro-batch-size": batcher.size, "--max-length": batcher.model.context}
+def _shared(settings: dict[str, Any], reader: PromptReader) -> ranks.Settings:
+    return settings | {"--micro-batch-size": reader.size, "--max-length": reader.model.context}
 
 
 @contextlib.contextmanager

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..errors import require_extra
+from ..engine.runner import Runner
+from ..errors import positive_int, require_extra
 from ..hf.loading import adapter_base, load
 from ..hf.patching import is_patched
-from ..inference.model import Model
 from ..packing.packer import checked_size
 from .devices import gpu_of_this_rank
 
 
 def check_sizes(args: argparse.Namespace, *others: str) -> None:
     check_flags(args, "micro_batch_size", "token_budget", "max_length", *others)
+    if args.max_cache_bytes is not None:
+        positive_int("--max-cache-bytes", args.max_cache_bytes)
 
 
 def check_flags(args: argparse.Namespace, *sizes: str) -> None:
@@ -57,9 +59,12 @@ def sources(args: argparse.Namespace) -> list[str]:
     return list(filter(None, [adapter_base(args.model), args.model, args.adapter]))
 
 
-def kernels(model: Model) -> str:
+def describe(runner: Runner) -> str:
+    """What computes the model's steps, for people to read."""
+    model = runner.model
     probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)
-    return backends.describe(probe) if is_patched(model.module) else "stock"
+    kernels = backends.describe(probe) if is_patched(model.module) else "stock"
+    return f"kernels: {kernels}; runner: {runner.name}"
 
 
 def load_tokenizer(args: argparse.Namespace) -> Any:

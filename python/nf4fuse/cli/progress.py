@@ -39,10 +39,11 @@ class Progress:
             self._bar.total = round(self.rows_read / self._share_read) - self._rows_resumed
 
     def note_batch(self, prompts: Sequence[Sequence[int]], rows: Sequence[Row]) -> None:
+        """`prompts` are those of a padded batch, and none if it had no padding."""
         self._rows_run += len(rows)
         self._tokens += sum(len(row["tokens"]) for row in rows)
         self._real_places += sum(map(len, prompts))
-        self._all_places += (self._size or len(prompts)) * max(map(len, prompts))
+        self._all_places += (self._size or len(prompts)) * max(map(len, prompts), default=0)
         self._bar.set_postfix_str(f"{self._tokens:,} {self._kind}", refresh=False)
         self._bar.update(len(rows))
 

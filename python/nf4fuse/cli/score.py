@@ -4,15 +4,21 @@ import argparse
 import math
 from typing import Any
 
-from ..inference.batcher import Batcher
-from ..inference.scores import score_batch
+from ..engine.api import score_of
+from ..engine.prompts import PromptReader
+from ..engine.rows import Row
+from ..jobs.computing import Computation
 from . import job
 
 
 def run(args: argparse.Namespace) -> None:
-    job.run(args, job.Command({"the command": "score"}, _compute))
+    job.run(args, job.Command({"the command": "score"}, Computation(_row, _result)))
 
 
-def _compute(batcher: Batcher, request: job.Request) -> list[dict[str, Any]]:
-    scores = score_batch(batcher.model, request["prompts"], request["names"], batcher.size)
-    return [{"logprob": math.fsum(score.logprobs), **vars(score)} for score in scores]
+def _row(reader: PromptReader, name: str, prompt: list[int], _seed: int, _index: int) -> Row:
+    return reader.scoring_row(name, prompt)
+
+
+def _result(row: Row) -> dict[str, Any]:
+    score = score_of(row)
+    return {"logprob": math.fsum(score.logprobs), **vars(score)}

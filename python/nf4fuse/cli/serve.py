@@ -9,8 +9,8 @@ import sys
 import warnings
 from collections.abc import Callable
 
+from ..engine.model import Model
 from ..errors import require_extra
-from ..inference.model import Model
 from . import model as model_arguments
 from . import throughput
 from .arguments import KEY_VARIABLE
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--port must be from 0 to 65535, got {args.port}")
     key = _api_key(args)
     batches = args.micro_batch_size, args.token_budget
-    limits = args.max_body_bytes, args.max_prompts, args.max_queue
+    limits = args.max_body_bytes, args.max_prompts, args.max_queue, args.max_cache_bytes
     with bind(args.host, args.port) as bound:  # first, since loading may take minutes
         if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
         server = Server(service, bound)
         _log_to_stderr()
         _stop_on_signals(server.stop)
-        kernels = model_arguments.kernels(model)
-        print(f"serving {args.model} at {server.url}; kernels: {kernels}", file=sys.stderr)
+        how = model_arguments.describe(service.runner)
+        print(f"serving {args.model} at {server.url}; {how}", file=sys.stderr)
         server.run()
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..dry_run import DryRun, Result
+from ..engine.model import context_length
 from ..errors import FLOAT_DTYPES, real
-from ..inference.model import context_length
+from ..hf.dry_run import DryRun, Result
 from . import model as model_arguments
 from .devices import default_device, describe_device
 

@@ -10,8 +10,8 @@ from transformers import cache_utils
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ..cache import Cached, Shape, check_fit, enlarged, is_frozen
-from ..eager import is_traced, learns
 from ..errors import check_room
+from ..torch_compat import is_traced, learns, without_view_tracking
 
 # Newer transformers name the argument `cache`, and show the cache the other keywords.
 _SEES_KEYWORDS = "cache" in inspect.signature(LlamaAttention.forward).parameters
@@ -33,13 +33,13 @@ class ModelCache:
         self.cache, self.index, self.dtype, self.keywords = cache, index, dtype, keywords
 
     def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
-        if (start := self.make_room(shape, like)) is None:
+        if (start := self._make_room(shape, like)) is None:
             return ()
         return [
             tensor.narrow(2, start, shape[2]) for tensor in (self.cached.keys, self.cached.values)
         ]
 
-    def make_room(self, shape: Shape, like: Tensor) -> int | None:
+    def _make_room(self, shape: Shape, like: Tensor) -> int | None:
         """Where in `cached` the new tokens go, or None if they must be appended."""
         layer = self.layer = self._plain_layer()
         if layer is None or like.dtype is not self.dtype or learns((layer.keys, layer.values)):
@@ -63,7 +63,7 @@ class ModelCache:
         if not static:
             size = shape[0], shape[1], start + T, shape[3]
             # Or autograd would treat them as views from no_grad mode, which may not be changed.
-            with torch._C._AutoDispatchBelowADInplaceOrView():
+            with without_view_tracking():
                 keys = keys.as_strided(size, keys.stride())
                 values = values.as_strided(size, values.stride())
         self.cached = Cached(keys, values)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .plain import why_watched
+from .reasons import why_watched
 
 Arguments = dict[str, Any]  # of one call of the module's forward, by name
 
@@ -136,26 +136,5 @@ FAMILIES = {
         mask_hides=True,
         dropout=lambda m: m.attn_dropout_p if m.training else 0.0,
         keywords=None,
-    ),
-}
-
-
-class BlockFamily(NamedTuple):
-    """A decoder block that is Llama's. Strings name its children, and those of its MLP."""
-
-    mlp: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    activation: str = "act_fn"
-    dropouts: tuple[str, ...] = ()
-
-
-BLOCK_PARAMETERS = "hidden_states attention_mask position_ids cache use_cache position_embeddings"
-# Its parts' classes have the same prefix, and end in Attention, MLP and RMSNorm.
-BLOCKS = {
-    ("llama", "LlamaDecoderLayer"): BlockFamily(),
-    ("mistral", "MistralDecoderLayer"): BlockFamily(),
-    ("qwen2", "Qwen2DecoderLayer"): BlockFamily(),
-    ("qwen3", "Qwen3DecoderLayer"): BlockFamily(),
-    ("phi3", "Phi3DecoderLayer"): BlockFamily(
-        ("gate_up_proj", "down_proj"), "activation_fn", ("resid_attn_dropout", "resid_mlp_dropout")
     ),
 }

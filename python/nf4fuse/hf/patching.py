@@ -8,7 +8,9 @@ from torch import nn
 
 from .. import bnb
 from ..errors import FallbackWarning, require_extra
-from .plain import class_forward_runs, why_not_nf4
+from ..torch_compat import children_of
+from .prepared import forget
+from .reasons import class_forward_runs, stock_class, why_not_nf4, why_not_plain_lora
 
 CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
 _HOW_TO_LOAD = (
@@ -41,6 +43,7 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
         strict: if anything would be skipped, raise ValueError and change nothing.
     """
     _check_model(model)
+    from .block import is_fusable
     from .modules import FusedBlock, FusedHead, fused_class
 
     report = _survey(model)
@@ -67,10 +70,10 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
             _set_class(module, fused)
             state["_nf4fuse_skipped"] = report.skipped.get(name)
     for name, module in model.named_modules():
-        head = module._modules.get("lm_head") or module._modules.get("embed_out")
+        head = children_of(module).get("lm_head") or children_of(module).get("embed_out")
         if type(head) is nn.Linear and class_forward_runs(head):
             _set_class(head, FusedHead)
-        if isinstance(module, FusedBlock) and module.is_fusable():
+        if isinstance(module, FusedBlock) and is_fusable(module):
             report.blocks.append(name)
     return report
 
@@ -78,9 +81,6 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
     _check_model(model)
-    from . import block_plan
-    from .modules import stock_class
-
     for name, module in model.named_modules():
         state = vars(module)
         stock = stock_class(type(module))
@@ -93,7 +93,7 @@ def unpatch(model: nn.Module) -> None:
         if type(module) is not stock:
             _set_class(module, stock)
             state.pop("_nf4fuse_skipped", None)
-            state.pop(block_plan.KEY, None)
+            forget(module)
 
 
 def is_patched(model: nn.Module) -> bool:
@@ -111,8 +111,7 @@ def _check_model(model: object) -> None:
 def _survey(model: nn.Module) -> Report:
     from bitsandbytes.nn import Linear4bit
 
-    from .children import why_not_plain_lora
-    from .modules import FusedFamily, fused_class, stock_class
+    from .modules import FusedFamily, fused_class
 
     report = Report()
     normally_dense = _normally_dense(model)

@@ -1,5 +1,1 @@
-"""Scores and continues any number of prompts, with any causal model from transformers."""
-
-from .api import generate, score
-
-__all__ = ["generate", "score"]
+"""The names under which older pickles know our results."""

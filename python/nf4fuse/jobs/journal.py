@@ -19,6 +19,7 @@ from .outputs import InOrder, Item, Output, Row, json_line
 VERSION = 1
 _START = b'{"nf4fuse_job": '
 _MAX_HEADER_BYTES = 2**24
+_OLDER_TUNING = {"--max-cache-bytes": None}  # what a header that lacks a key ran with
 
 
 class _Entry(NamedTuple):
@@ -112,7 +113,7 @@ class Journal(Output):
             return seed
         if change := differences(self._header["settings"], settings):
             raise self._changed(f"the job has changed ({change})")
-        if change := differences(self._header["tuning"], tuning):
+        if change := differences(_OLDER_TUNING | self._header["tuning"], tuning):
             message = f"the job has changed ({change}), so the rows to come may round otherwise"
             warnings.warn(message, stacklevel=1)
         self._file.seek(-1, os.SEEK_END)

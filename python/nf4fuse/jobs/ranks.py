@@ -16,7 +16,8 @@ from .link import Link
 from .tasks import Task
 
 Settings = dict[str, Any]
-Compute = Callable[[Any], Any]  # from a request to its results, both as JSON holds them
+# From requests to each of them with its results, all as JSON holds them. It may read ahead.
+Compute = Callable[[Iterator[Any]], Iterator[tuple[Any, Any]]]
 
 
 class Work(NamedTuple):
@@ -36,7 +37,7 @@ def follow(prepare: Callable[[], tuple[Settings, Compute]]) -> None:
         if (request := link.receive()) is None:
             return
         with link.busy():
-            message = compute(request)
+            ((_, message),) = compute(iter([request]))
 
 
 class Leader:
@@ -55,11 +56,17 @@ class Leader:
 
     def run(self, work: Work, compute: Compute) -> None:
         """After an error, the batches that are under way are still recorded."""
-        self._work = work
+        self._work, taken = work, dict[int, Task]()
+
+        def requests() -> Iterator[Any]:
+            while task := self._take():
+                taken[id(request := work.request(task))] = task
+                yield request
+
         try:
             self._start.wait()
-            while task := self._take():
-                self._record(task, compute(work.request(task)))
+            for request, results in compute(requests()):
+                self._record(taken.pop(id(request)), results)
         except Exception as error:
             self._fail(error)
         for thread in self._threads:

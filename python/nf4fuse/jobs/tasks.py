@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..inference.batcher import Batcher
+from ..engine.prompts import PromptReader
 from .fields import Record
 from .outputs import Item, Output
 
@@ -23,6 +23,7 @@ class Task(NamedTuple):
     items: list[Item]
     prompts: list[list[int]]
     done: set[int]
+    ends_window: bool = False
 
 
 def windows(records: Iterable[Record], size: int | None) -> Iterator[list[Item]]:
@@ -43,7 +44,7 @@ def windows(records: Iterable[Record], size: int | None) -> Iterator[list[Item]]
 
 def tasks(
     windows: Iterable[list[Item]],
-    batcher: Batcher,
+    reader: PromptReader,
     encode: Callable[[Record], list[int]],
     output: Output,
     on_window: Callable[[int, int], None],
@@ -54,12 +55,13 @@ def tasks(
         done = output.done(window)
         if len(done) < len(window):
             prompts = [encode(item.record) for item in window]
-            for places in batcher.plan(prompts):
+            for places in reader.plan(prompts):
                 items = [window[place] for place in places]
                 if not done.issuperset(item.index for item in items):
                     ready.append(Task(items, [prompts[place] for place in places], done))
         on_window(len(window), len(done))
         # Ranks run ahead of each other. Add nothing to their rows until all have met their input.
         if not output.has_unchecked_rows():
-            yield from ready
+            yield from ready[:-1]
+            yield from (task._replace(ends_window=True) for task in ready[-1:])
             ready = []

@@ -1,14 +1,11 @@
 """`attention`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .. import backends, cpu
-from ..autograd import attend
+from ..backends.attention import AttentionOptions, checked_length
 from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, integer, positive_int, real
-from ..scoring import Scoring, checked_length, new_output
+from .autograd import attend
 
 
 def attention(
@@ -47,26 +44,14 @@ def attention(
     """
     if mask is not None:
         check_tensor("mask", mask, (torch.bool,))
-    options = mask, bias, causal, alibi_slopes, window, softcap, scale, kv_length
-    if backend is None and type(q) is type(k) is type(v) is Tensor and backends.is_direct(q):
-        try:
-            if q.dtype is k.dtype is v.dtype and q.numel():
-                scoring, out = _scoring(q, (*q.shape[:3], k.shape[2]), *options), new_output(q)
-                cpu.attend(q, k, v, scoring, out)
-                return out
-        except (ValueError, IndexError, RuntimeError):
-            pass  # the checks below explain it better
-    return attend(q, k, v, describe_scoring(q, k, v, *options), backend)
+    settings = mask, bias, causal, alibi_slopes, window, softcap, scale, kv_length
+    return attend(q, k, v, describe_options(q, k, v, *settings), backend)
 
 
-def describe_scoring(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Scoring:
-    """Validates the arguments of `attention`. The mask may also be a float one: see Scoring."""
-    return _scoring(q, _scores_shape(q, k, v), *options)
-
-
-def _scoring(
+def describe_options(
     q: Tensor,
-    shape: tuple[int, ...],
+    k: Tensor,
+    v: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
     causal: bool,
@@ -75,8 +60,9 @@ def _scoring(
     softcap: float | None,
     scale: float | None,
     kv_length: int | Tensor | None,
-) -> Scoring:
-    device = q.device
+) -> AttentionOptions:
+    """Validates the arguments of `attention`. The mask may also be a float one."""
+    shape, device = _scores_shape(q, k, v), q.device
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     if mask is not None:
@@ -96,7 +82,7 @@ def _scoring(
         softcap = real("softcap", softcap, positive=True)
     scale = q.shape[3] ** -0.5 if scale is None else real("scale", scale)
     length = shape[3] if kv_length is None else _length(kv_length, shape[3], device)
-    return Scoring(scale, length, causal, mask, bias, slopes, window, softcap)
+    return AttentionOptions(scale, length, causal, mask, bias, slopes, window, softcap)
 
 
 def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int]:

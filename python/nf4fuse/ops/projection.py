@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..autograd import project
+from ..backends.projection import Norm, Rotary, Segment, qkv_segments, whole_segment
 from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
 from ..nf4 import NF4Weight
 from ..positions import rotary_width
-from ..projection import Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
+from .autograd import project
 
 _Operand = TypeVar("_Operand", Tensor, Tensor | None)
 
@@ -115,20 +115,6 @@ def extend_epilogue(
         _check_operand("a norm's bias", norm.bias, (segment.head_dim,), x)
     clip = None if clip is None else real("clip", clip, positive=True)
     return segment._replace(addend=addend, clip=clip, norm=norm)
-
-
-def describe_linear(
-    x: Tensor, weight: NF4Weight, bias: Tensor | None, residual: Tensor | None
-) -> Segment:
-    _check_projection(x, weight, bias, "")
-    _check_operand("the residual", residual, (*x.shape[:2], weight.shape[0]), x)
-    return whole_segment(weight, bias)._replace(addend=residual)
-
-
-def describe_prologue(x: Tensor, prologue: Prologue) -> Prologue:
-    _check_operand("a norm's weight", prologue.weight, (x.shape[2],), x)
-    _check_operand("the gate", prologue.gate, tuple(x.shape), x)
-    return prologue
 
 
 def beside(x: Tensor, operand: _Operand) -> _Operand:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastapi import HTTPException
 
-from ..inference.rows import Row
+from ..engine.rows import Request, Row
 from .bodies import CLIENT_GONE
 
 
@@ -20,12 +20,12 @@ class Delta(NamedTuple):
     finish_reason: str
 
 
-class Job:
+class Job(Request):
     """A group is the rows that must share a batch: one, or the beams of one prompt."""
 
     def __init__(self, groups: Sequence[list[Row]], streams: bool = False) -> None:
+        super().__init__(sorted(groups, key=lambda group: -group[0].length))
         self.groups, self.rows = groups, [row for group in groups for row in group]
-        self.is_suspect = False  # it was in a batch that failed, and so shares no other
         self._streams, self._loop = streams, asyncio.get_running_loop()
         self._news: asyncio.Queue[list[Delta] | HTTPException | None] = asyncio.Queue()
         self._open = {row: _nothing_yet(number) for number, row in enumerate(self.rows)}
@@ -52,8 +52,6 @@ class Job:
 
     def end(self, error: HTTPException | None = None) -> None:
         """Any thread may call it. Without an error, the client has gone."""
-        for row in self.rows:
-            row.is_cancelled = True
         self._send(error or HTTPException(CLIENT_GONE, "the client has gone"))
 
     def _delta(self, row: Row) -> Delta | None:
@@ -61,7 +59,7 @@ class Job:
         text = row.text.whole if row.finish_reason else row.text.certain
         offset = last.offset + len(last.text)
         # Log-probabilities go out with their tokens' text, and so wait until none is held back.
-        is_ready = len(text) > offset and (row.odds is None or text == row.text.whole)
+        is_ready = len(text) > offset and (row.logprobs is None or text == row.text.whole)
         if not (is_ready or row.finish_reason):
             return None
         tokens = slice(last.tokens.stop, len(row.tokens))

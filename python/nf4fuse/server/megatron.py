@@ -5,12 +5,11 @@ from typing import Any
 from fastapi import Request, Response
 from pydantic import Field
 
-from ..inference.api import new_row
-from ..inference.batcher import Batcher
-from ..inference.beams import Search
-from ..inference.odds import Odds
-from ..inference.rows import Row
-from ..inference.sampling import Sampler, Sampling
+from ..engine.beams import Search
+from ..engine.logprobs import Logprobs
+from ..engine.prompts import PromptReader
+from ..engine.rows import Row
+from ..engine.sampling import Sampler, Sampling
 from ..packing.packer import check_budget
 from ..packing.prompts import check_text
 from . import bodies
@@ -54,7 +53,7 @@ def _groups(service: Service, body: Body) -> list[list[Row]]:
     if body.beam_width:
         _check_beams(service, body, body.beam_width)
     service.check_prompts("prompts", body.prompts, body.beam_width or 1)
-    batcher, seed = service.batcher(body.tokens_to_generate), seed_or_random(body.random_seed)
+    reader, seed = service.reader(body.tokens_to_generate), seed_or_random(body.random_seed)
     decay = body.top_p_decay or 1.0, body.top_p_bound
     sampling = Sampling(body.temperature, body.top_k, body.top_p or 1.0, *decay)
     stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
@@ -62,17 +61,18 @@ def _groups(service: Service, body: Body) -> list[list[Row]]:
     groups = []
     for index, prompt in enumerate(body.prompts):
         name, sampler = f"prompts[{index}]", Sampler(sampling, seed, index)
-        ids = _read(service, batcher, name, prompt, body.add_BOS)
-        rows = [new_row(batcher, name, ids, sampler, stops) for _ in range(body.beam_width or 1)]
+        ids = _read(service, reader, name, prompt, body.add_BOS)
+        rows = [reader.row(name, ids, sampler, stops) for _ in range(body.beam_width or 1)]
         search = None
         if body.beam_width:
             width = len(ids) + body.tokens_to_generate
-            check_budget(name, len(ids), body.beam_width, batcher.budget, width)
+            check_budget(name, len(ids), body.beam_width, reader.budget, width)
+            service.runner.check_cache(name, len(ids), body.tokens_to_generate, body.beam_width)
             search = Search(body.beam_width, body.length_penalty)
         for row in rows:
             row.search, row.banned_after = search, banned
             if body.logprobs:
-                row.scores_prompt, row.odds = True, Odds()
+                row.scores_prompt, row.logprobs = True, Logprobs()
             if search and body.stop_token is not None:
                 row.end_ids = frozenset([body.stop_token])
         groups.append(rows)
@@ -96,7 +96,7 @@ def _check(body: Body) -> None:
 
 
 def _check_beams(service: Service, body: Body, width: int) -> None:
-    if (size := service.worker.size) and width > size:
+    if (size := service.settings.micro_batch_size) and width > size:
         raise ValueError(f"beam_width of {width} is above the micro-batch size of {size}")
     for option in ("logprobs", "stop_on_eol", "stop_on_double_eol"):
         if getattr(body, option):
@@ -106,17 +106,19 @@ def _check_beams(service: Service, body: Body, width: int) -> None:
         raise ValueError(f"stop_token is {body.stop_token}, outside {limit}")
 
 
-def _read(service: Service, batcher: Batcher, name: str, prompt: Any, add_bos: bool) -> list[int]:
+def _read(
+    service: Service, reader: PromptReader, name: str, prompt: Any, add_bos: bool
+) -> list[int]:
     if not add_bos:
-        return batcher.read(name, prompt)
+        return reader.read(name, prompt)
     if service.end_of_document is None:
         raise ValueError("add_BOS needs an end-of-document token, and this model has none")
     if isinstance(prompt, str) and prompt:  # it stands in for the tokenizer's own start token
         check_text(name, prompt, service.tokenizer)
-        prompt = batcher.read_text(name, prompt, special_tokens=False)
+        prompt = reader.read_text(name, prompt, special_tokens=False)
     elif prompt:
-        prompt = batcher.read(name, prompt)  # so that an error counts the caller's positions
-    return batcher.read(name, [service.end_of_document, *prompt])
+        prompt = reader.read(name, prompt)  # so that an error counts the caller's positions
+    return reader.read(name, [service.end_of_document, *prompt])
 
 
 def _reply(service: Service, body: Body, rows: list[Row]) -> dict[str, Any]:
@@ -138,7 +140,7 @@ def _reply(service: Service, body: Body, rows: list[Row]) -> dict[str, Any]:
         return reply | {"scores": [b.score for r in rows if r.search for b in r.search.best]}
     reply["logprobs"] = reply["is_max_logprobs"] = None
     if body.logprobs:
-        odds = [row.prompt_odds.then(row.odds) for row in rows if row.odds]
-        reply["logprobs"] = [list(map(bodies.finite, each.logprobs)) for each in odds]
-        reply["is_max_logprobs"] = [each.is_greedy for each in odds]
+        found = [row.prompt_logprobs.then(row.logprobs) for row in rows if row.logprobs]
+        reply["logprobs"] = [list(map(bodies.finite, each.values)) for each in found]
+        reply["is_max_logprobs"] = [each.is_greedy for each in found]
     return reply

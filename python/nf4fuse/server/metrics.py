@@ -1,11 +1,11 @@
 """What `/metrics` shows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ..inference.decoding import Load
-from ..inference.rows import Row
+from ..engine.runner import Load
+from ..engine.scheduler import Step
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -37,12 +37,10 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def note_admitted(self, rows: Sequence[Row]) -> None:
-        self._prompt_tokens.inc(sum(len(row.prompt) for row in rows))
-
-    def note_step(self, load: Load) -> None:
-        self._new_tokens.inc(load.new_tokens)
-        self._total = Load(*map(sum, zip(self._total, load, strict=True)))
+    def note_step(self, step: Step) -> None:
+        self._prompt_tokens.inc(step.prompt_tokens)
+        self._new_tokens.inc(step.new_tokens)
+        self._total = Load(*map(sum, zip(self._total, step.load, strict=True)))
 
     def _fillers(self) -> float:
         return self._total.fillers / (self._total.rows or 1)

@@ -10,9 +10,11 @@ from typing import Any
 
 from fastapi import Request
 
-from ..inference.batcher import Batcher
-from ..inference.model import Model
-from ..inference.rows import Row
+from ..engine.model import Model
+from ..engine.prompts import PromptReader
+from ..engine.rows import Row
+from ..engine.runner import Limits
+from ..engine.runners import open_runner
 from . import bodies
 from .bodies import Schema
 from .job import Job
@@ -29,14 +31,16 @@ class Settings:
     max_body_bytes: int
     max_prompts: int
     max_queue: int
+    max_cache_bytes: int | None = None
 
 
 class Service:
     def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self.vocabulary = Vocabulary(tokenizer, model.vocabulary)
-        limits = settings.micro_batch_size, settings.token_budget, settings.max_queue
-        self.worker = Worker(model, *limits)
+        limits = Limits(settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes)
+        self.runner = open_runner(model, limits)
+        self.worker = Worker(self.runner, settings.max_queue)
         self.started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks weakly
 
@@ -48,8 +52,8 @@ class Service:
     async def read(self, request: Request, schema: type[Schema]) -> Schema:
         return await bodies.read(request, schema, self.settings.max_body_bytes)
 
-    def batcher(self, new_tokens: int) -> Batcher:
-        return Batcher(self.model, self.tokenizer, self.worker.size, self.worker.budget, new_tokens)
+    def reader(self, new_tokens: int) -> PromptReader:
+        return PromptReader(self.runner, self.tokenizer, new_tokens)
 
     def check_prompts(self, field: str, prompts: Sequence[Any], copies: int) -> None:
         """What can be refused before any is tokenized. `copies` counts samples or beams."""

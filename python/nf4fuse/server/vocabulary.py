@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inference.text import UNFINISHED, decode
+from ..engine.text import UNFINISHED, decode
 from ..packing.prompts import tokenize
 
 _LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most that many bytes

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...inference.odds import Odds
-from ...inference.rows import Row
-from ...inference.text import UNFINISHED
+from ...engine.logprobs import Logprobs
+from ...engine.rows import Row
+from ...engine.text import UNFINISHED
 from ..bodies import finite
 from ..job import Delta
 from ..vocabulary import Vocabulary
@@ -23,14 +23,14 @@ class Completions:
     def choice(self, row: Row, delta: Delta) -> Choice:
         echo = self._echo(delta.number)
         logprobs = None
-        if row.odds is not None:
+        if row.logprobs is not None:
             start = self._echoed.get(delta.number, 0) + delta.offset
-            tokens, odds = row.tokens[delta.tokens], row.odds[delta.tokens]
+            tokens, found = row.tokens[delta.tokens], row.logprobs[delta.tokens]
             offsets = self._vocabulary.offsets(tokens, delta.text, start)
             if echo is not None:
-                tokens, odds = row.prompt + tokens, row.prompt_odds.then(odds)
+                tokens, found = row.prompt + tokens, row.prompt_logprobs.then(found)
                 offsets = self._vocabulary.offsets(row.prompt, echo, 0) + offsets
-            logprobs = self._logprobs(tokens, odds) | {"text_offset": offsets}
+            logprobs = self._logprobs(tokens, found) | {"text_offset": offsets}
         return {"text": (echo or "") + delta.text} | _common(delta, logprobs)
 
     def _echo(self, number: int) -> str | None:
@@ -41,15 +41,15 @@ class Completions:
         self._echoed[number] = len(text)
         return text
 
-    def _logprobs(self, tokens: list[int], odds: Odds) -> dict[str, Any]:
-        piece, unscored = self._vocabulary.piece, len(tokens) - len(odds.logprobs)
+    def _logprobs(self, tokens: list[int], found: Logprobs) -> dict[str, Any]:
+        piece, unscored = self._vocabulary.piece, len(tokens) - len(found.values)
         tops: list[Any] = [None] * unscored  # nothing precedes a prompt's first token
-        for token, logprob, others in zip(tokens[unscored:], odds.logprobs, odds.top, strict=True):
+        for token, logprob, others in zip(tokens[unscored:], found.values, found.top, strict=True):
             top: dict[str, float] = {}
             for candidate, value in [*others, (token, logprob)]:
                 top.setdefault(piece(candidate), finite(value))  # of equal texts, the likeliest
             tops.append(top)
-        values = [None] * unscored + list(map(finite, odds.logprobs))
+        values = [None] * unscored + list(map(finite, found.values))
         return {"tokens": list(map(piece, tokens)), "token_logprobs": values, "top_logprobs": tops}
 
 
@@ -62,12 +62,12 @@ class Chats:
     def choice(self, row: Row, delta: Delta) -> Choice:
         message = {"role": "assistant"} if delta.tokens.start == 0 else {}
         logprobs = None
-        if row.odds is not None:
-            odds = row.odds[delta.tokens]
-            found = zip(row.tokens[delta.tokens], odds.logprobs, odds.top, strict=True)
+        if row.logprobs is not None:
+            found = row.logprobs[delta.tokens]
+            entries = zip(row.tokens[delta.tokens], found.values, found.top, strict=True)
             content = [
                 self._entry(token, logprob) | {"top_logprobs": [self._entry(*o) for o in others]}
-                for token, logprob, others in found
+                for token, logprob, others in entries
             ]
             logprobs = {"content": content}
         return {self._key: message | {"content": delta.text}} | _common(delta, logprobs)

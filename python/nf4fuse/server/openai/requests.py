@@ -6,13 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ...inference.api import new_row
-from ...inference.batcher import Batcher
-from ...inference.chat import read_chat
-from ...inference.odds import Odds
-from ...inference.rows import Row
-from ...inference.sampling import Sampler, Sampling
-from ...inference.text import checked_stops
+from ...engine.logprobs import Logprobs
+from ...engine.prompts import PromptReader
+from ...engine.rows import Row
+from ...engine.sampling import Sampler, Sampling
+from ...engine.text import checked_stops
 from ...packing.prompts import check_text
 from ..bodies import Body
 from ..service import Service, seed_or_random
@@ -85,10 +83,10 @@ def completion_rows(service: Service, body: Completion) -> list[list[Row]]:
     if body.best_of not in (None, body.n):
         raise ValueError(f"best_of is not supported, unless it equals n; got {body.best_of}")
     service.check_prompts("prompt", body.prompts, body.n)
-    batcher = service.batcher(body.max_tokens)
+    reader = service.reader(body.max_tokens)
     names = ["prompt"] if body.is_single else [f"prompt[{i}]" for i in range(len(body.prompt))]
-    ids = list(map(batcher.read, names, body.prompts))
-    groups = _rows(batcher, body, names, ids, body.logprobs)
+    ids = list(map(reader.read, names, body.prompts))
+    groups = _rows(reader, body, names, ids, body.logprobs)
     for (row,) in groups:
         row.scores_prompt = (body.echo and body.logprobs is not None) or not body.max_tokens
     return groups
@@ -103,14 +101,14 @@ def chat_rows(service: Service, body: Chat) -> list[list[Row]]:
     service.check_prompts("messages", [""], body.n)
     messages = [_plain(service, f"messages[{i}]", each) for i, each in enumerate(body.messages)]
     asked = body.max_completion_tokens or body.max_tokens
-    batcher = service.batcher(asked or 1)
-    ids = read_chat(batcher, "messages", messages)
-    batcher = service.batcher(asked or batcher.most_new_tokens(len(ids)))
-    return _rows(batcher, body, ["messages"], [ids], body.top_logprobs if body.logprobs else None)
+    reader = service.reader(asked or 1)
+    ids = reader.read_chat("messages", messages)
+    reader = service.reader(asked or reader.most_new_tokens(len(ids)))
+    return _rows(reader, body, ["messages"], [ids], body.top_logprobs if body.logprobs else None)
 
 
 def _rows(
-    batcher: Batcher,
+    reader: PromptReader,
     body: Options,
     names: Sequence[str],
     prompts: Sequence[list[int]],
@@ -120,13 +118,13 @@ def _rows(
     if (size := sum(map(len, stops))) > MAX_STOP_CHARACTERS:
         raise ValueError(f"stop has {size} characters, past the limit of {MAX_STOP_CHARACTERS}")
     for stop in stops:
-        check_text("stop", stop, batcher.tokenizer)
+        check_text("stop", stop, reader.tokenizer)
     sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p)
     seed, groups = seed_or_random(body.seed) % 2**64, list[list[Row]]()
     for name, prompt in zip(names, prompts, strict=True):
         for _ in range(body.n):
-            row = new_row(batcher, name, prompt, Sampler(sampling, seed, len(groups)), stops)
-            row.odds = None if alternatives is None else Odds(alternatives)
+            row = reader.row(name, prompt, Sampler(sampling, seed, len(groups)), stops)
+            row.logprobs = None if alternatives is None else Logprobs(alternatives)
             groups.append([row])
     return groups
 

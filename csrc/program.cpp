@@ -1,0 +1,196 @@
+// Runs a program: gives each op its values, after the checks that memory safety needs.
+#include "program.h"
+
+#include "buffer.h"
+#include "parallel.h"
+#include "require.h"
+
+namespace nf4fuse {
+namespace {
+
+constexpr int64_t kParallelValues = 1 << 15;  // for fewer, waking the other threads takes longer
+
+bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
+  return std::equal(shape.begin(), shape.end(), t.shape);
+}
+
+// [B, T, heads x D] as [B, heads, T, D].
+Tensor by_head(const Tensor& t, int64_t heads) {
+  const int64_t D = t.shape[2] / heads;
+  return {t.data,
+          t.dtype,
+          {t.shape[0], heads, t.shape[1], D},
+          {t.stride[0], D * t.stride[2], t.stride[1], t.stride[2]}};
+}
+
+Tensor some_tokens(Tensor heads, int64_t first, int64_t count) {
+  heads.data = static_cast<char*>(heads.data) + first * heads.stride[2] * size_of(heads.dtype);
+  heads.shape[2] = count;
+  return heads;
+}
+
+void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end,
+                 const char* name) {
+  for (int64_t i = 0; i < count; i++) {
+    if (low <= indices[i] && indices[i] < end) continue;
+    throw std::invalid_argument(std::string(name) + " must be under " + std::to_string(end) +
+                                " and at least " + std::to_string(low) + ", got " +
+                                std::to_string(indices[i]));
+  }
+}
+
+class Run {
+ public:
+  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine)
+      : values_(inputs), outputs_(outputs), memory_(inputs.size()), machine_(machine) {}
+
+  void operator()(const ProjectionOp& op) {
+    Projection p = op.projection;
+    const int64_t K = p.segments[0].weight.columns;
+    p.x = floats(op.x);
+    const int64_t B = p.x.shape[0], T = p.x.shape[1];
+    require(p.x.shape[2] == K, "the layers", "have shapes that do not fit together");
+    check_size(B, T, K);
+    p.gate = optional(op.gate, B, T, K);
+    p.segments[0].addend = optional(op.residual, B, T, p.segments[0].weight.rows);
+    if (op.cos != kAbsent) set_rotary(p, floats(op.cos), floats(op.sin));
+    for (int i = 0; i < p.num_segments; i++) {
+      Segment& segment = p.segments[i];
+      const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
+      check_rotary(p, segment);
+      if (op.cache.keys.data && i >= p.num_segments - 2) {
+        segment.out = i == p.num_segments - 2 ? op.cache.keys : op.cache.values;
+        segment.slots = slots(op.cache, B, T);
+      } else {
+        segment.out = heads_for(op.outs[i], p.x, T, heads, D);
+      }
+    }
+    project(p, machine_);
+    replaced_.clear();
+  }
+
+  void operator()(const AttentionOp& op) {
+    const Tensor x = floats(op.q), &keys = op.cache.keys;
+    const Tensor starts = indices(kStarts, 1), lengths = indices(kLengths, 1);
+    const Tensor tables = indices(kTables, 3);
+    const int64_t M = x.shape[1], D = keys.shape[3], count = lengths.shape[0];
+    require(has_shape(x, {1, M, op.heads * D}) && M < (1 << 30) / op.heads, "q",
+            "does not match k");
+    require(starts.shape[0] == count + 1 && tables.shape[1] == count &&
+                op.cache.table < tables.shape[0],
+            "starts, lengths and tables", "do not match");
+    const Tensor q = by_head(x, op.heads), out = heads_for(op.out, x, M, op.heads, D);
+    const Tensor& bias = op.attention.bias;
+    const int64_t room = std::min<int64_t>(tables.shape[2] * kPageTokens, 1 << 30);
+    check_range(at(lengths), count, 0, 1 + (bias.data ? std::min(room, bias.shape[3]) : room),
+                "a length");
+    check_range(at(starts), count + 1, 0, M + 1, "a start");
+
+    std::vector<Attention> sequences;
+    for (int64_t i = 0; i < count; i++) {
+      const int64_t first = at(starts)[i], T = at(starts)[i + 1] - first;
+      Attention& a = sequences.emplace_back(op.attention);
+      a.length = at(lengths)[i];
+      require(0 <= T && T <= a.length, "a sequence", "has more tokens than its length");
+      a.q = some_tokens(q, first, T);
+      a.out = some_tokens(out, first, T);
+      a.k = keys;
+      a.v = op.cache.values;
+      a.pages = at(tables) + (op.cache.table * count + i) * tables.shape[2];
+      // The pages behind the window may have been given back.
+      const int64_t behind = a.window ? std::max<int64_t>(a.length - T + 1 - a.window, 0) : 0;
+      const int64_t page = behind / kPageTokens, end = ceil_div(a.length, kPageTokens);
+      check_range(a.pages + page, end - page, 0, keys.shape[0], "a page");
+    }
+    attend(sequences, machine_);
+    replaced_.clear();
+  }
+
+  void operator()(const RowwiseOp& op) {
+    Rowwise r = op.rowwise;
+    if (op.x != kAbsent) r.x = floats(op.x);
+    int64_t T = r.x.shape[1];
+    if (op.rows != kAbsent) {
+      const Tensor rows = indices(op.rows, 1);
+      check_range(r.rows = at(rows), T = rows.shape[0], 0, r.x.shape[1], "an index");
+    }
+    const int64_t B = r.x.shape[0], K = r.x.shape[2];
+    require(K > 0 && (!r.norm.weight.data || r.norm.weight.shape[0] == K), "the layers",
+            "have shapes that do not fit together");
+    r.residual = optional(op.residual, B, T, K);
+    const Tensor out = heads_for(op.out, r.x, T, 1, K);
+    r.out = {out.data, out.dtype, {B, T, K}, {out.stride[0], out.stride[2], out.stride[3]}};
+
+    const int threads = B * T > 1 && B * T * K >= kParallelValues ? machine_.threads : 1;
+    const int64_t size = B * T > 0 ? round_up(K, 16) : 0;
+    const Buffer<float> scratch(2 * size * threads);
+    parallel_for(B * T, threads, [&](int64_t token, int thread) {
+      float* own = scratch.data() + 2 * size * thread;
+      machine_.kernels->map_row(r, token, own, own + size);
+    });
+    replaced_.clear();
+  }
+
+ private:
+  static const int32_t* at(const Tensor& indices) { return static_cast<int32_t*>(indices.data); }
+
+  Tensor floats(int name) const {
+    const Value& value = values_[name];
+    require(value.ndim == 3 && value.tensor.dtype != DType::kInt32, "an op's input",
+            "is missing, or is not floats in three dimensions");
+    return value.tensor;
+  }
+
+  Tensor optional(int name, int64_t B, int64_t T, int64_t width) const {
+    if (name == kAbsent) return {};
+    require(has_shape(floats(name), {B, T, width}), "the layers",
+            "have shapes that do not fit together");
+    return values_[name].tensor;
+  }
+
+  Tensor indices(int name, int ndim) const {
+    const Value& value = values_[name];
+    require(value.ndim == ndim && value.tensor.dtype == DType::kInt32, "an op's indices",
+            "are missing, or have other dimensions");
+    return value.tensor;
+  }
+
+  const int32_t* slots(const Pages& cache, int64_t B, int64_t T) const {
+    const Tensor all = indices(kSlots, 2);
+    require(B == 1 && cache.table < all.shape[0] && all.shape[1] == T, "slots", "do not match x");
+    const int32_t* own = at(all) + cache.table * T;
+    check_range(own, T, -1, cache.keys.shape[0] * kPageTokens, "a slot");
+    return own;
+  }
+
+  // Where a name's next value goes, as [B, heads, T, D]. The op may still read the last one.
+  Tensor heads_for(int name, const Tensor& x, int64_t T, int64_t heads, int64_t D) {
+    const int64_t B = x.shape[0], width = heads * D;
+    Value& value = values_[name] = outputs_[name];
+    if (!value.ndim) {
+      check_size(B, T, width);
+      replaced_.push_back(std::move(memory_[name]));
+      memory_[name] = std::make_unique<Buffer<char>>(B * T * width * size_of(x.dtype));
+      value = {{memory_[name]->data(), x.dtype, {B, T, width}, {B ? T * width : 0, width, 1}}, 3};
+    }
+    const Tensor& t = value.tensor;
+    require(value.ndim == 3 ? has_shape(t, {B, T, width}) : has_shape(t, {B, heads, T, D}),
+            "the layers", "have shapes that do not fit together");
+    return value.ndim == 3 ? by_head(t, heads) : t;
+  }
+
+  std::vector<Value> values_;
+  const std::vector<Value>& outputs_;
+  std::vector<std::unique_ptr<Buffer<char>>> memory_, replaced_;
+  const Machine& machine_;
+};
+
+}  // namespace
+
+void run(const Program& program, const std::vector<Value>& inputs,
+         const std::vector<Value>& outputs, const Machine& machine) {
+  Run run(inputs, outputs, machine);
+  for (const auto& op : program.ops) std::visit(run, op);
+}
+
+}  // namespace nf4fuse

@@ -1,0 +1,170 @@
+// Turns the ops of backends/program.py into a Program, and binds its values for a call.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "arguments.h"
+#include "program.h"
+
+namespace nf4fuse {
+namespace {
+
+// It keeps its weights' memory alive and never changes, so many threads may run it at once.
+class PreparedProgram {
+ public:
+  PreparedProgram(const py::tuple& ops, const py::tuple& inputs, const py::tuple& outputs) {
+    for (const py::handle op : ops) add(Fields(op));
+    for (const py::handle name : inputs) inputs_.push_back(number_of(name));
+    for (const py::handle name : outputs) outputs_.push_back(number_of(name));
+    program_.names = numbers_.size();
+  }
+
+  void run(const py::tuple& inputs, const py::tuple& outputs, const Machine& machine) const {
+    require(inputs.size() == inputs_.size() && outputs.size() == outputs_.size(), "the tensors",
+            "do not match the program's names");
+    Reader reader;
+    std::vector<Value> given(program_.names), wanted(program_.names);
+    for (size_t i = 0; i < inputs_.size(); i++) given[inputs_[i]] = reader.value(inputs[i], true);
+    for (size_t i = 0; i < outputs_.size(); i++) {
+      wanted[outputs_[i]] = reader.value(outputs[i], false);
+    }
+    py::gil_scoped_release release;
+    nf4fuse::run(program_, given, wanted, machine);
+  }
+
+ private:
+  int number_of(py::handle name) {
+    return numbers_.emplace(name.cast<std::string>(), numbers_.size()).first->second;
+  }
+  int optional_number_of(py::handle name) { return name.is_none() ? kAbsent : number_of(name); }
+
+  void add(const Fields& op) {
+    const std::string kind = op.kind();
+    if (kind == "Projection") {
+      program_.ops.emplace_back(to_projection(op));
+    } else if (kind == "Attention") {
+      program_.ops.emplace_back(to_attention(op));
+    } else {
+      program_.ops.emplace_back(to_rowwise(op, kind));
+    }
+  }
+
+  ProjectionOp to_projection(const Fields& fields) {
+    ProjectionOp op{};
+    Projection& p = op.projection;
+    for (const py::handle segment : fields["segments"]) {
+      add_loras(Fields(segment), add_segment(reader_, segment, p));
+    }
+    require(p.num_segments > 0, "segments", "must be 1 to 3");
+    const int64_t K = p.segments[0].weight.columns;
+    p.norm = to_norm(reader_, fields["norm"], K);
+    p.activation = to_activation(fields.get<std::string>("activation"));
+    op.x = number_of(fields["x"]);
+    op.gate = optional_number_of(fields["gate"]);
+    op.residual = optional_number_of(fields["residual"]);
+    op.cos = op.sin = kAbsent;
+    if (const py::object rotary = fields["rotary"]; !rotary.is_none()) {
+      op.cos = number_of(Fields(rotary)["cos"]);
+      op.sin = number_of(Fields(rotary)["sin"]);
+      p.interleaved = Fields(rotary).get<bool>("interleaved");
+    }
+    int outs = p.num_segments;
+    if (!fields["cache"].is_none()) {
+      op.cache = to_pages(Fields(fields["cache"]));
+      require((outs -= 2) >= 0, "a cache", "needs two segments");
+      for (int i = outs; i < p.num_segments; i++) {
+        const int64_t *shape = p.segments[i].out.shape, *pages = op.cache.keys.shape;
+        require(shape[1] == pages[1] && shape[3] == pages[3], "the cache", "has other heads");
+      }
+    }
+    const py::tuple names = fields["outs"];
+    require(int(names.size()) == outs, "outs", "do not match the segments");
+    for (int i = 0; i < outs; i++) op.outs[i] = number_of(names[i]);
+    return op;
+  }
+
+  static Activation to_activation(const std::string& name) {
+    if (name == "silu") return Activation::kSilu;
+    if (name == "gelu") return Activation::kGelu;
+    if (name == "gelu_tanh") return Activation::kGeluTanh;
+    require(name.empty(), "the activation", "is unknown");
+    return Activation::kNone;
+  }
+
+  void add_loras(const Fields& fields, Segment& segment) {
+    std::vector<Lora>& loras = loras_.emplace_back();
+    for (const py::handle each : fields["loras"]) {
+      const Fields lora(each);
+      const Tensor down = reader_.floats(lora["down"], "a LoRA", 2);
+      const Tensor up = reader_.floats(lora["up"], "a LoRA", 2);
+      require(down.shape[1] == segment.weight.columns && up.shape[0] == segment.weight.rows &&
+                  down.shape[0] == up.shape[1] && up.shape[1] < 1 << 20,
+              "a LoRA", "does not match its weight");
+      loras.push_back({down, up, lora.get<float>("scale")});
+    }
+    segment.loras = loras.data();
+    segment.num_loras = loras.size();
+  }
+
+  Pages to_pages(const Fields& fields) {
+    const Pages pages{reader_.output(fields["keys"], 4), reader_.output(fields["values"], 4),
+                      fields.get<int64_t>("table")};
+    const int64_t* shape = pages.keys.shape;
+    require(shape[0] > 0 && shape[1] > 0 && shape[2] == kPageTokens && shape[3] > 0 &&
+                std::equal(shape, shape + 4, pages.values.shape) && pages.table >= 0,
+            "the cache", "is not made of pages");
+    return pages;
+  }
+
+  AttentionOp to_attention(const Fields& fields) {
+    AttentionOp op{{},
+                   number_of(fields["q"]),
+                   number_of(fields["out"]),
+                   fields.get<int32_t>("heads"),
+                   to_pages(Fields(fields["cache"]))};
+    require(op.heads > 0 && op.heads % op.cache.keys.shape[1] == 0, "heads", "do not match k");
+    Attention& a = op.attention;
+    a.causal = true;
+    read_softmax(reader_, fields, op.heads, a);
+    if (!fields["bias"].is_none()) {
+      const Tensor t = reader_.floats(fields["bias"], "bias", 2);
+      require(t.shape[0] == op.heads, "bias", "has other heads");
+      a.bias = {t.data, t.dtype, {1, op.heads, 1, t.shape[1]}, {0, t.stride[0], 0, t.stride[1]}};
+    }
+    return op;
+  }
+
+  RowwiseOp to_rowwise(const Fields& fields, const std::string& kind) {
+    RowwiseOp op{{}, kAbsent, kAbsent, kAbsent, number_of(fields["out"])};
+    Rowwise& r = op.rowwise;
+    r.scale = 1;
+    if (Reader::is_tensor(fields["x"])) {
+      const Tensor t = reader_.floats(fields["x"], "a table", 2);
+      r.x = {t.data, t.dtype, {1, t.shape[0], t.shape[1]}, {0, t.stride[0], t.stride[1]}};
+    } else {
+      op.x = number_of(fields["x"]);
+    }
+    if (kind == "Gather") {
+      op.rows = number_of(fields["rows"]);
+      r.scale = fields.get<float>("scale");
+    } else if (kind == "Normalize") {
+      r.norm = to_norm(reader_, fields["norm"], py::len(Fields(fields["norm"])["weight"]));
+      op.residual = optional_number_of(fields["residual"]);
+    } else {
+      require(kind == "Softcap", "an op", "is of an unknown kind");
+      r.softcap = fields.get<float>("cap");
+    }
+    return op;
+  }
+
+  Reader reader_;
+  std::list<std::vector<Lora>> loras_;
+  std::map<std::string, int> numbers_{
+      {"slots", kSlots}, {"tables", kTables}, {"starts", kStarts}, {"lengths", kLengths}};
+  Program program_;
+  std::vector<int> inputs_, outputs_;
+};
+
+}  // namespace
+}  // namespace nf4fuse

@@ -1,0 +1,19 @@
+// out[t] = cap(norm(x[rows[t]]) * scale) + residual[t]: the steps that no product can take in.
+//
+// Pointers and sizes, already checked by the caller.
+#pragma once
+
+#include "projection.h"
+
+namespace nf4fuse {
+
+struct Rowwise {
+  Tensor x;             // [B, any, K]
+  const int32_t* rows;  // [T], or null for each token's own
+  Norm norm;
+  float scale;
+  float softcap;         // 0 for none
+  Tensor residual, out;  // [B, T, K]
+};
+
+}  // namespace nf4fuse

@@ -1,0 +1,38 @@
+// One token of a Rowwise op. Each step rounds to the output's dtype, as transformers' do.
+#pragma once
+
+#include "rowwise.h"
+#include "stages/input.h"
+
+namespace nf4fuse {
+namespace {
+
+// `values` has room for whole vectors.
+template <class Isa>
+void apply_softcap(float cap, DType dtype, int64_t K, float* values) {
+  for (int64_t k = K; k % kClasses; k++) values[k] = 0;
+  for (int64_t k = 0; k < K; k++) values[k] /= cap;
+  round_to(dtype, K, values);
+  for (int64_t k = 0; k < K; k += Isa::kLanes) {
+    Isa::store(values + k, hyperbolic_tangent<Isa>(Isa::load(values + k)));
+  }
+  round_to(dtype, K, values);
+  for (int64_t k = 0; k < K; k++) values[k] *= cap;
+}
+
+template <class Isa>
+void map_row(const Rowwise& op, int64_t token, float* __restrict values, float* __restrict buffer) {
+  const int64_t b = token / op.out.shape[1], t = token % op.out.shape[1], K = op.out.shape[2];
+  read(op.x, offset_of(op.x, b, op.rows ? op.rows[t] : t, 0), op.x.stride[2], K, values);
+  if (op.norm.weight.data) apply_norm(op.norm, op.out.dtype, K, values, buffer);
+  for (int64_t k = 0; k < K; k++) values[k] *= op.scale;
+  if (op.softcap > 0) apply_softcap<Isa>(op.softcap, op.out.dtype, K, values);
+  if (op.residual.data) {
+    read(op.residual, offset_of(op.residual, b, t, 0), op.residual.stride[2], K, buffer);
+    for (int64_t k = 0; k < K; k++) values[k] += buffer[k];
+  }
+  write(op.out, offset_of(op.out, b, t, 0), op.out.stride[2], K, values);
+}
+
+}  // namespace
+}  // namespace nf4fuse

@@ -1,0 +1,82 @@
+"""Prepared ops on Triton: the first run records its launches, and later ones replay them."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+from torch import Tensor
+
+from ..backends.program import Attention, FlatBatch, Op
+from ..backends.projection import Norm, Prologue, Rotary, Segment
+from ..backends.walk import Walk
+from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from . import launch_attention, launch_projection, prologue, target
+from .queue import Queue, Recorder, Work, Workspace, replay
+from .rebinding import AmbiguousError, Rebindable
+from .tiles import FUSED_TOKENS
+
+_MOST_RECORDINGS = 8  # a growing cache has new strides now and then, and never the old ones again
+
+
+class Program:
+    def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.ops, self._inputs, self._outputs = ops, inputs, outputs
+        self._recordings: dict[Hashable, Rebindable] = {}
+
+    def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        bound, device = inputs + outputs, outputs[0].device
+        # All that a launch can depend on, besides the addresses.
+        key = tuple(
+            [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_neg()) for t in bound]
+        )
+        if recording := self._recordings.get(key):
+            return replay(recording.bind(bound, device), device)
+        if (
+            outputs[0].shape[0] * outputs[0].shape[-2] > FUSED_TOKENS
+        ):  # the host's time is lost in it
+            return self._walk(Queue(device), inputs, outputs)
+        works = self.record(workspace := Workspace(device), inputs, outputs)
+        if len(self._recordings) >= _MOST_RECORDINGS:
+            self._recordings = {}
+        with contextlib.suppress(AmbiguousError):
+            self._recordings[key] = Rebindable(works, bound, workspace.buffers)
+        return None
+
+    def record(
+        self, workspace: Workspace, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
+    ) -> list[Work]:
+        """Runs the ops, and gives work that runs them again on what these tensors then hold."""
+        self._walk(recorder := Recorder(workspace), inputs, outputs)
+        return recorder.works
+
+    def _walk(self, queue: Queue, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        given = dict(zip(self._inputs, inputs, strict=True))
+        wanted = dict(zip(self._outputs, outputs, strict=True))
+        for name, tensor in (*given.items(), *wanted.items()):
+            check_tensor(name, tensor, (*FLOAT_DTYPES, *INDEX_DTYPES), queue.device)
+        with target.guard(queue.device):
+            Walk(_Kernels(queue), given, wanted).run(self.ops)
+
+
+def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
+    return Program(ops, inputs, outputs)
+
+
+class _Kernels:
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self.scratch, self.call = queue, queue.scratch, queue.call
+
+    def project(
+        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+        outs: Sequence[Tensor], steps: Prologue,
+    ) -> None:  # fmt: skip
+        if steps.norm or steps.activation:
+            prepared = self.scratch("prologue", x.shape, x.dtype)
+            prologue.launch(self._queue, x, steps, None, prepared)
+            x = prepared
+        launch_projection.launch(self._queue, x, segments, rotary, outs)
+
+    def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
+        launch_attention.launch_paged(self._queue, q, op, batch, out)
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
+        prologue.launch(self._queue, x, Prologue(norm), residual, out)

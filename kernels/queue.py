@@ -1,0 +1,113 @@
+"""Where the launchers send their work, so that it can be done at once or also be recorded."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from . import target
+
+
+class Queue:
+    """Does the work at once, and keeps nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.target = device, target.current(device)
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that is the caller's until that name is asked for again."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """A function of torch's, which writes to one of its arguments."""
+        function(*arguments)
+
+    def launch(
+        self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
+    ) -> None:
+        kernel[(programs,)](*arguments, **options)
+
+    def contiguous(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The tensor, or a copy if a kernel cannot read it as it lies."""
+        if tensor.is_contiguous() and not tensor.is_neg() and dtype in (None, tensor.dtype):
+            return tensor
+        return self.copy(name, tensor, dtype)
+
+    def copy(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        copy = self.scratch(name, tensor.shape, dtype or tensor.dtype)
+        self.call(Tensor.copy_, copy, tensor)
+        return copy
+
+
+class Work(NamedTuple):
+    """A launch of a kernel as it was compiled, or a call of any function."""
+
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+    launch: tuple[int, Any, Any] | None = None  # its programs, its handle and its metadata
+
+
+class Workspace:
+    """Scratch memory by name. `buffers` has all that were ever given out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.buffers = device, list[Tensor]()
+        self._latest: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def get(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        buffer, size = self._latest.get((name, dtype)), math.prod(shape)
+        if buffer is None or len(buffer) < size:
+            # Earlier recordings keep the old one. Doubling bounds the sum of those.
+            room = size if buffer is None else max(size, 2 * len(buffer))
+            buffer = self._latest[name, dtype] = torch.empty(room, dtype=dtype, device=self.device)
+            self.buffers.append(buffer)
+        return buffer[:size].view(shape)
+
+
+class Recorder(Queue):
+    """Does the work, and keeps it for `replay`."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace.device)
+        self._workspace, self.works = workspace, list[Work]()
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._workspace.get(name, shape, dtype)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        function(*arguments)
+        self.works.append(Work(function, arguments))
+
+    def launch(
+        self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
+    ) -> None:
+        compiled = kernel[(programs,)](*arguments, **options)
+        if target.INTERPRETED:
+            work = Work(functools.partial(kernel[(programs,)], **options), arguments)
+        else:
+            work = Work(
+                compiled.run, arguments, (programs, compiled.function, compiled.packed_metadata)
+            )
+        self.works.append(work)
+
+
+def replay(works: Sequence[Work], device: torch.device) -> None:
+    """Does recorded work again, on the current stream.
+
+    It calls the launcher that Triton's own `kernel[grid]` ends in, at a sixth of the cost. Nothing
+    checks what the compiler assumed of the arguments, so only their addresses may have changed,
+    and not their alignment.
+    """
+    with target.guard(device):
+        driver = None if target.INTERPRETED else triton.runtime.driver.active
+        stream = driver and driver.get_current_stream(device.index or 0)
+        for function, arguments, launch in works:
+            if launch is None:
+                function(*arguments)
+            else:
+                programs, handle, metadata = launch
+                function(programs, 1, 1, stream, handle, metadata, None, None, None, *arguments)

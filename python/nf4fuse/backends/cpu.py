@@ -1,0 +1,53 @@
+"""The C++ back end. The binding reads the descriptions by their fields' names, and checks them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _C, threads
+from ..errors import allocate
+from ..nf4 import NF4Weight
+from ..torch_compat import without_subclasses
+from .attention import AttentionOptions, checked_length
+from .program import Op
+from .projection import Rotary, Segment
+
+_C.introduce(Tensor)
+INSTRUCTION_SETS = _C.instruction_sets()  # those that this CPU runs, best first
+WINOGRAD = _C.has_spare_adders()
+instruction_set = _C.instruction_set  # the best, or the one that NF4FUSE_ISA names
+
+
+def project(
+    x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
+) -> None:
+    _C.project(x, segments, rotary, outs, threads.count(), WINOGRAD)
+
+
+def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
+    out = allocate(weight.packed.new_empty(0, dtype=dtype), weight.shape, (weight.shape[1], 1))
+    _C.dequantize(weight, out, threads.count())
+    return out
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor) -> None:
+    if type(options.length) is not int:
+        options = options._replace(length=checked_length(options.length, k.shape[2]))
+    _C.attend(q, k, v, options, out, threads.count())
+
+
+class Program:
+    """All of its ops are one native call, without the GIL."""
+
+    def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.ops = ops
+        with without_subclasses():
+            self._native = _C.Program(tuple(ops), tuple(inputs), tuple(outputs))
+
+    def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        self._native.run(inputs, outputs, threads.count(), WINOGRAD)
+
+
+def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
+    return Program(ops, inputs, outputs)

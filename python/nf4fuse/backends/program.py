@@ -1,0 +1,109 @@
+"""Prepared ops: a block, or a model's whole step, as a list of ops over named values.
+
+A value is [B, T, width], in the model's dtype. Writing to a name makes a new value, so an op may
+write the name that it reads. Weights are tensors, and a prepared program keeps them alive.
+
+Ops with a paged cache take a flat batch: B is 1, and each of n sequences has a run of the T tokens.
+They read these int32 values, whose first dimension counts the cache's page tables:
+
+    starts   [n + 1]             where each sequence's run begins, and where the last one ends
+    lengths  [n]                 its tokens so far, with that run
+    tables   [tables, n, pages]  the page of its key i is at i // PAGE_TOKENS
+    slots    [tables, T]         page * PAGE_TOKENS + place, where a token's key goes; -1 is nowhere
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from .projection import Norm, Segment
+
+PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bit
+
+
+class Pages(NamedTuple):
+    """One layer's part of a paged cache."""
+
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    values: Tensor
+    table: int  # its row of `tables` and `slots`
+
+
+class Angles(NamedTuple):
+    """The names of a Rotary's tables."""
+
+    cos: str
+    sin: str
+    interleaved: bool
+
+
+class Projection(NamedTuple):
+    """The op of projection.py. `norm`, `activation` and `gate` are its Prologue."""
+
+    x: str
+    segments: tuple[Segment, ...]
+    outs: tuple[str, ...]  # one for each segment that does not go to the cache
+    norm: Norm | None = None
+    activation: str | None = None
+    gate: str | None = None
+    residual: str | None = None  # the first segment's addend
+    rotary: Angles | None = None
+    cache: Pages | None = None  # takes the last two segments, as keys and values
+
+
+class Attention(NamedTuple):
+    """Causal attention of a flat batch. A window and ALiBi are arithmetic on positions."""
+
+    q: str
+    out: str
+    heads: int
+    cache: Pages
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    slopes: Tensor | None = None  # [heads], float32: adds slope * (key position - query position)
+    bias: Tensor | None = None  # [heads, positions]: added by the key's position
+
+
+class Normalize(NamedTuple):
+    """out = norm(x) + residual"""
+
+    x: str
+    out: str
+    norm: Norm
+    residual: str | None = None
+
+
+class Gather(NamedTuple):
+    """out[t] = x[rows[t]] * scale"""
+
+    x: str | Tensor  # or a table, [any, width], such as an embedding
+    out: str
+    rows: str  # int32
+    scale: float = 1.0
+
+
+class Softcap(NamedTuple):
+    """out = tanh(x / cap) * cap"""
+
+    x: str
+    out: str
+    cap: float
+
+
+Op = Projection | Attention | Normalize | Gather | Softcap
+
+
+class FlatBatch(NamedTuple):
+    """What one Attention op reads of a flat batch."""
+
+    starts: Tensor
+    lengths: Tensor
+    table: Tensor  # [n, pages]
+
+
+class Program(Protocol):
+    """Prepared ops. They know no gradients, and many threads may run them at once."""
+
+    def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        """Fills the outputs. That of a segment may also be [B, heads, T, head_dim]."""

@@ -1,0 +1,121 @@
+"""The projection's arguments, already validated.
+
+out = rotary(norm(clip(prologue(x) @ decode(W).T + bias + lora(x) + addend)))
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import allocate
+from ..nf4 import NF4Weight
+
+
+class Norm(NamedTuple):
+    """Over a head or a token: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    offset: float = 0.0
+    centers: bool = False  # the mean is subtracted first, as in LayerNorm
+
+
+class LoRA(NamedTuple):
+    """It adds x @ down.T @ up.T * scale."""
+
+    down: Tensor  # [rank, K]
+    up: Tensor  # [the weight's rows, rank], in the same dtype
+    scale: float
+
+
+class Segment(NamedTuple):
+    """Some heads of a weight, which become one [B, heads, T, head_dim] output.
+
+    They lie in runs of `run` consecutive heads: the first run at `first_row`, and the others
+    `run_stride` rows apart. A plain linear layer is a single head.
+    """
+
+    weight: NF4Weight | Tensor  # only in a program may it be floats, in x's dtype
+    bias: Tensor | None  # [weight.shape[0]]
+    heads: int
+    head_dim: int
+    first_row: int
+    run: int
+    run_stride: int
+    rotates: bool
+    addend: Tensor | None = None  # [B, T, weight.shape[0]], such as a LoRA's term
+    clip: float | None = None
+    norm: Norm | None = None
+    loras: tuple[LoRA, ...] = ()  # in a program only, like the next
+    slots: Tensor | None = None  # [B * T]. The output is then pages: see program.py.
+
+    @property
+    def nf4(self) -> NF4Weight:
+        assert isinstance(self.weight, NF4Weight)
+        return self.weight
+
+    def rows(self) -> Tensor:
+        """The weight's row for each output channel."""
+        device = self.weight.device
+        starts = (
+            self.first_row + torch.arange(self.heads // self.run, device=device) * self.run_stride
+        )
+        return (starts[:, None] + torch.arange(self.run * self.head_dim, device=device)).view(-1)
+
+
+class Prologue(NamedTuple):
+    """x becomes norm(x), activation(x) or x * activation(gate).
+
+    Each factor is rounded to x's dtype. As in transformers, so is the value before the weight of a
+    norm that neither centers nor has an offset.
+    """
+
+    norm: Norm | None = None
+    activation: str | None = None  # "silu", "gelu" or "gelu_tanh"
+    gate: Tensor | None = None  # of x's shape
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # [B or 1, T, pairs]
+    sin: Tensor
+    interleaved: bool  # pair j is (2j, 2j + 1); otherwise (j, j + pairs)
+
+
+def whole_segment(weight: NF4Weight | Tensor, bias: Tensor | None) -> Segment:
+    """A plain linear layer."""
+    return Segment(weight, bias, 1, weight.shape[0], 0, 1, 0, False)
+
+
+def qkv_segments(
+    weights: Sequence[NF4Weight | Tensor],
+    biases: Sequence[Tensor | None],
+    H: int,
+    G: int,
+    D: int,
+    layout: str,
+    rotates: bool,
+) -> list[Segment]:
+    """Where q, k and v lie in one weight or in three, for H query heads and G kv heads of D."""
+    if len(weights) == 3:
+        return [
+            Segment(weights[0], biases[0], H, D, 0, H, 0, rotates),
+            Segment(weights[1], biases[1], G, D, 0, G, 0, rotates),
+            Segment(weights[2], biases[2], G, D, 0, G, 0, False),
+        ]
+    # The concat layout is the grouped one with a single group.
+    weight, bias, groups = weights[0], biases[0], G if layout == "grouped" else 1
+    q_run, kv_run, stride = H // groups, G // groups, weight.shape[0] // groups
+    return [
+        Segment(weight, bias, H, D, 0, q_run, stride, rotates),
+        Segment(weight, bias, G, D, q_run * D, kv_run, stride, rotates),
+        Segment(weight, bias, G, D, (q_run + kv_run) * D, kv_run, stride, False),
+    ]
+
+
+def new_outputs(x: Tensor, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """[B, heads, T, head_dim] for each (heads, head_dim), with a token's heads side by side."""
+    B, T, _ = x.shape
+    return [allocate(x, (B, H, T, D), (T * H * D, D, H * D, 1)) for H, D in shapes]

@@ -1,0 +1,7 @@
+"""The ops in plain PyTorch: their definition, and the fallback on any device."""
+
+from .attention import attend
+from .program import prepare
+from .projection import dequantize, project
+
+__all__ = ["attend", "dequantize", "prepare", "project"]

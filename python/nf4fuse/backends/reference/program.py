@@ -1,0 +1,67 @@
+"""Prepared ops in PyTorch. It is their definition."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import AttentionOptions
+from ..program import PAGE_TOKENS, Attention, FlatBatch, Op
+from ..projection import Norm, Prologue, Rotary, Segment
+from ..walk import Walk
+from . import attention, projection
+
+
+class Program:
+    def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.ops, self._inputs, self._outputs = ops, inputs, outputs
+
+    @torch.no_grad()
+    def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        given = dict(zip(self._inputs, inputs, strict=True))
+        wanted = dict(zip(self._outputs, outputs, strict=True))
+        Walk(_Kernels(outputs[0].device), given, wanted).run(self.ops)
+
+
+def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
+    return Program(ops, inputs, outputs)
+
+
+class _Kernels:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        function(*arguments)
+
+    def project(
+        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+        outs: Sequence[Tensor], prologue: Prologue,
+    ) -> None:  # fmt: skip
+        projection.project(projection.apply_prologue(x, prologue), segments, rotary, outs)
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
+        y = projection.apply_prologue(x, Prologue(norm))
+        out.copy_(y if residual is None else y + residual)
+
+    def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
+        runs = itertools.pairwise(batch.starts.tolist())
+        for (start, end), length, table in zip(
+            runs, batch.lengths.tolist(), batch.table, strict=True
+        ):
+            if start == end:
+                continue
+            first = max(0, length - (end - start) + 1 - op.window) if op.window else 0
+            positions = torch.arange(first, length, device=q.device)
+            pages, places = table[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            k, v = (x[pages, :, places].transpose(0, 1)[None] for x in op.cache[:2])
+            bias = None if op.bias is None else op.bias[None, :, None, first:length]
+            options = AttentionOptions(
+                op.scale, length - first, True, None, bias, op.slopes, op.window, op.softcap
+            )
+            attention.attend(q[:, :, start:end], k, v, options, out[:, :, start:end])

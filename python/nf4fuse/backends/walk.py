@@ -1,0 +1,146 @@
+"""Takes a program through its ops in Python: the reference on each run, Triton to record it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..errors import check_tensor
+from .program import Attention, FlatBatch, Gather, Normalize, Op, Projection, Softcap
+from .projection import Norm, Prologue, Rotary, Segment
+
+
+class Kernels(Protocol):
+    """What a back end does for a walk. All work on the device goes through it."""
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that is the caller's until that name is asked for again."""
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """A function of torch's, which writes to one of its arguments."""
+
+    def project(
+        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+        outs: Sequence[Tensor], prologue: Prologue,
+    ) -> None: ...  # fmt: skip
+
+    def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None: ...
+
+    def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None: ...
+
+
+class Walk:
+    """One run. It checks each value's shape, as csrc/program.cpp does."""
+
+    def __init__(
+        self, kernels: Kernels, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+    ) -> None:
+        self._kernels, self._values, self._outputs = kernels, dict(inputs), outputs
+        self._writes = Counter[str]()
+
+    def run(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            if isinstance(op, Projection):
+                self._project(op)
+            elif isinstance(op, Attention):
+                self._attend(op)
+            elif isinstance(op, Gather):
+                self._gather(op)
+            else:
+                self._map(op)
+
+    def _project(self, op: Projection) -> None:
+        x, segments = self._values[op.x], list(op.segments)
+        B, T, K = x.shape
+        for segment in segments:
+            _check_shape(x, (B, T, segment.weight.shape[1]))
+        prologue = Prologue(op.norm, op.activation, self._optional(op.gate, (B, T, K)))
+        residual = self._optional(op.residual, (B, T, segments[0].weight.shape[0]))
+        segments[0] = segments[0]._replace(addend=residual)
+        rotary = None
+        if op.rotary:
+            cos, sin = self._values[op.rotary.cos], self._values[op.rotary.sin]
+            pairs = min(cos.shape[-1], segments[0].head_dim // 2)
+            for table in (cos, sin):
+                _check_shape(table, (1 if len(table) == 1 else B, T, pairs))
+            rotary = Rotary(cos, sin, op.rotary.interleaved)
+        outs = [
+            self._heads(name, x, T, segment.heads, segment.head_dim)
+            for name, segment in zip(op.outs, segments, strict=False)
+        ]
+        if op.cache:
+            slots = self._indices("slots", (-1, B * T))[op.cache.table]
+            segments[-2:] = [segment._replace(slots=slots) for segment in segments[-2:]]
+            outs += [op.cache.keys, op.cache.values]
+        self._kernels.project(x, segments, rotary, outs, prologue)
+
+    def _attend(self, op: Attention) -> None:
+        x, D, count = self._values[op.q], op.cache.keys.shape[3], len(self._values["lengths"])
+        _check_shape(x, (1, -1, op.heads * D))
+        batch = FlatBatch(
+            self._indices("starts", (count + 1,)),
+            self._indices("lengths", (count,)),
+            self._indices("tables", (-1, count, -1))[op.cache.table],
+        )
+        out = self._heads(op.out, x, x.shape[1], op.heads, D)
+        self._kernels.attend(_by_head(x, op.heads), op, batch, out)
+
+    def _gather(self, op: Gather) -> None:
+        x = self._values[op.x] if isinstance(op.x, str) else op.x[None]
+        rows = self._indices(op.rows, (-1,))
+        out = self._heads(op.out, x, len(rows), 1, x.shape[2])[:, 0]
+        self._kernels.call(_gather, x, rows, op.scale, out)
+
+    def _map(self, op: Normalize | Softcap) -> None:
+        x = self._values[op.x]
+        residual = self._optional(op.residual, x.shape) if isinstance(op, Normalize) else None
+        out = self._heads(op.out, x, x.shape[1], 1, x.shape[2])[:, 0]
+        if isinstance(op, Softcap):
+            return self._kernels.call(_softcap, x, op.cap, out)
+        _check_shape(op.norm.weight, x.shape[2:])
+        return self._kernels.normalize(x, op.norm, residual, out)
+
+    def _optional(self, name: str | None, shape: Sequence[int]) -> Tensor | None:
+        return None if name is None else _check_shape(self._values[name], shape)
+
+    def _indices(self, name: str, shape: Sequence[int]) -> Tensor:
+        check_tensor(name, indices := self._values[name], (torch.int32,))
+        if not indices.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, got strides {indices.stride()}")
+        return _check_shape(indices, shape)
+
+    def _heads(self, name: str, x: Tensor, T: int, heads: int, D: int) -> Tensor:
+        """Where a name's next value goes, as [B, heads, T, D]."""
+        shape, out = (len(x), T, heads * D), self._outputs.get(name)
+        if out is None:
+            self._writes[name] += 1  # two buffers take turns, as the op may read the last value
+            out = self._kernels.scratch(f"{name}.{self._writes[name] % 2}", shape, x.dtype)
+        self._values[name] = out
+        if out.ndim == 4:
+            return _check_shape(out, (len(x), heads, T, D))
+        return _by_head(_check_shape(out, shape), heads)
+
+
+def _check_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """-1 stands for any size."""
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.ndim != len(shape) or any([size not in (n, -1) for n, size in sizes]):
+        found = f"{tuple(tensor.shape)} where {tuple(shape)} is needed"
+        raise ValueError(f"the layers have shapes that do not fit together: {found}")
+    return tensor
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.view(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
+
+
+def _gather(x: Tensor, rows: Tensor, scale: float, out: Tensor) -> None:
+    torch.index_select(x[0], 0, rows, out=out[0])
+    if scale != 1:
+        out.mul_(scale)
+
+
+def _softcap(x: Tensor, cap: float, out: Tensor) -> None:
+    torch.div(x, cap, out=out).tanh_().mul_(cap)

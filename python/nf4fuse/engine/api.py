@@ -1,0 +1,139 @@
+"""`score` and `generate`: they check every prompt, and then hand them to the scheduler."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import positive_int
+from ..packing.prompts import Prompt, as_list
+from .model import Model
+from .prompts import PromptReader
+from .rows import Row
+from .runner import Limits
+from .runners import open_runner
+from .sampling import Sampler, Sampling, checked_seed
+from .scheduler import Scheduler
+from .text import checked_stops
+
+
+@dataclass(frozen=True)
+class Score:
+    """`logprobs` and `is_greedy` have an entry for each of the prompt's tokens after the first."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    is_greedy: list[bool]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new tokens only. They include an end token or a stop string; the text does not."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: str  # "stop" or "length"
+
+
+def score(
+    model: Any,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    *,
+    micro_batch_size: int | None = None,
+    token_budget: int | None = None,
+    max_length: int | None = None,
+    max_cache_bytes: int | None = None,
+) -> list[Score]:
+    """Each prompt's `.tokens`, and the `.logprobs` and `.is_greedy` of those after the first.
+
+    Args:
+        model: any causal model from transformers, patched or not.
+        tokenizer: may be None, if the prompts are ids.
+        micro_batch_size: the most rows in a step. Whatever can see them sees exactly this many.
+        token_budget: the most tokens of the running rows, with any padding.
+        max_length: replaces the model's context length as the limit of a prompt.
+        max_cache_bytes: the most memory for keys and values.
+    """
+    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
+
+    def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
+        return reader.scoring_row(_name(index), prompt)
+
+    return list(
+        map(score_of, _run(Model(model, max_length), tokenizer, prompts, limits, 0, new_row))
+    )
+
+
+def generate(
+    model: Any,
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    *,
+    micro_batch_size: int | None = None,
+    token_budget: int | None = None,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    stop: str | Sequence[str] = (),
+    seed: int | None = None,
+    max_length: int | None = None,
+    max_cache_bytes: int | None = None,
+) -> list[Completion]:
+    """Each prompt's continuation: its `.text`, `.tokens` and `.finish_reason`.
+
+    The arguments of `score` mean the same, with a row's new tokens counted in.
+
+    Args:
+        temperature: 0 is greedy.
+        stop: strings that end a completion.
+        seed: with a prompt's index, it fixes that prompt's random stream. None takes one from
+            torch's generator.
+    """
+    count = positive_int("max_new_tokens", max_new_tokens)
+    sampling, stops = Sampling.checked(temperature, top_k, top_p), checked_stops(stop)
+    if stops and tokenizer is None:
+        raise TypeError("stop strings need a tokenizer")
+    if seed is None:
+        seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
+    seed = checked_seed(seed)
+    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
+
+    def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
+        return reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)
+
+    rows = _run(Model(model, max_length), tokenizer, prompts, limits, count, new_row)
+    return list(map(completion_of, rows))
+
+
+def score_of(row: Row) -> Score:
+    return Score(row.prompt, row.prompt_logprobs.values, row.prompt_logprobs.is_greedy)
+
+
+def completion_of(row: Row) -> Completion:
+    return Completion(row.text.whole, row.tokens, row.finish_reason)
+
+
+def _name(index: int) -> str:
+    return f"prompt {index}"
+
+
+def _run(
+    model: Model, tokenizer: Any, prompts: Iterable[Prompt], limits: Limits, new_tokens: int,
+    new_row: Callable[[PromptReader, int, list[int]], Row],
+) -> list[Row]:  # fmt: skip
+    """The finished rows, in the order of the prompts."""
+    prompts = as_list("prompts", prompts)  # first, as a generator may change the model
+    with model.evaluating():
+        reader = PromptReader(runner := open_runner(model, limits), tokenizer, new_tokens)
+        ids = [reader.read(_name(index), prompt) for index, prompt in enumerate(prompts)]
+        rows = [new_row(reader, index, prompt) for index, prompt in enumerate(ids)]
+        batches, scheduler = reader.plan(ids), Scheduler(runner)
+        if new_tokens or not runner.pads:  # else nothing refills, and the packer pads the least
+            batches = [[index for batch in batches for index in batch]]
+        for batch in batches:
+            for _ in scheduler.run(rows[index] for index in batch):
+                pass
+    return rows

@@ -1,0 +1,64 @@
+"""How likely the model found a run of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .transfer import to_device, to_host
+
+CHUNK_LOGITS = 2**23  # 32 MB in float32
+
+
+class Measured(NamedTuple):
+    """An entry for each token, on its way to the host: `transfer.wait` before reading it."""
+
+    values: Tensor
+    is_greedy: Tensor
+    top_values: Tensor
+    top_ids: Tensor
+
+
+def measure(logits: Tensor, tokens: Tensor | list[int], alternatives: int) -> Measured:
+    """`logits` is [tokens, vocabulary]."""
+    if not isinstance(tokens, Tensor):
+        tokens = to_device(torch.tensor(tokens), logits.device)
+    parts, step = [], max(1, CHUNK_LOGITS // logits.shape[1])
+    for chunk, targets in zip(logits.split(step), tokens.split(step), strict=True):
+        # One tensor gives both, as clients compare a token's value with the best for equality.
+        logprobs = (chunk := chunk.float()).log_softmax(1)
+        top = logprobs.topk(min(alternatives, logits.shape[1]))
+        parts.append((logprobs.gather(1, targets[:, None])[:, 0], chunk.argmax(1) == targets, *top))
+    return Measured(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
+
+
+@dataclass
+class Logprobs:
+    """Each list has an entry for each token. They come from raw logits, before any sampling."""
+
+    alternatives: int = 0
+    values: list[float] = field(default_factory=list)
+    is_greedy: list[bool] = field(default_factory=list)
+    top: list[Sequence[tuple[int, float]]] = field(default_factory=list)  # the likeliest first
+
+    def extend(self, measured: Measured, tokens: slice = slice(None)) -> None:
+        values, is_greedy, top_values, top_ids = (column[tokens].tolist() for column in measured)
+        self.values += values
+        self.is_greedy += is_greedy
+        self.top += [
+            tuple(zip(*pair, strict=True)) for pair in zip(top_ids, top_values, strict=True)
+        ]
+
+    @property
+    def has_nan(self) -> bool:
+        return any(value != value for value in self.values)
+
+    def __getitem__(self, tokens: slice) -> "Logprobs":
+        lists = self.values[tokens], self.is_greedy[tokens], self.top[tokens]
+        return Logprobs(self.alternatives, *lists)
+
+    def then(self, later: "Logprobs") -> "Logprobs":
+        values, is_greedy = self.values + later.values, self.is_greedy + later.is_greedy
+        return Logprobs(self.alternatives, values, is_greedy, self.top + later.top)

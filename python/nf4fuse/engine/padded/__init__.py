@@ -1,0 +1,1 @@
+"""The transformers runner: any causal model, through its own forward, on padded batches."""

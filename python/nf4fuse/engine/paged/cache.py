@@ -1,0 +1,130 @@
+"""The engine's memory: how large a pool it may have, and the program that runs on that pool."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ... import backends
+from ...backends import cpu, reference
+from ...backends.program import PAGE_TOKENS
+from ...hf.describe_model import Description
+from ...hf.layers import UnsupportedError
+from ...torch_compat import is_any_autocast_on
+from ..model import Model
+from . import step
+from .pool import Layout, Pool, pages_for
+
+# Of the free memory, where the caller names no size. Only a single long row may take the second.
+_USUAL_SHARE, _LARGEST_SHARE = 0.5, 0.9
+
+
+class Cache:
+    """Raises UnsupportedError for a model that the engine cannot run."""
+
+    def __init__(self, model: Model, most_bytes: int | None) -> None:
+        self._model, self._most_bytes, rope = model, most_bytes, model.rope
+        if is_any_autocast_on():
+            raise UnsupportedError(model.module, "is called under autocast")
+        if len(set(rope.switches)) > 1 or model.context > (rope.dynamic_from or model.context):
+            raise UnsupportedError(model.module, "has rotary tables that depend on a row's length")
+        with rope.lock:
+            self._described = Description(model.module, model.inner, model.context)
+        self.backend = _backend(model, self._described)
+        self.vocabulary = self._described.vocabulary
+        self.switch = rope.switches[0] if rope.switches else model.context
+
+        keys = [layer.block.qkv.segments[1] for layer in self._described.layers]
+        if len({(k.heads, k.head_dim) for k in keys}) > 1:
+            raise UnsupportedError(model.module, "has keys of several sizes")
+        windows = [layer.window for layer in self._described.layers]
+        self.layout = Layout(windows, keys[0].heads, keys[0].head_dim, self._described.like)
+        free, page = most_bytes or _free_memory(model.device), self.layout.page_bytes
+        self._usual = free // page if most_bytes else int(free * _USUAL_SHARE) // page
+        self._largest = free // page if most_bytes else int(free * _LARGEST_SHARE) // page
+        if most_bytes and self._largest < self.layout.need(1):
+            raise ValueError(
+                f"max_cache_bytes must be at least {self.layout.need(1) * page} for this model, "
+                f"which is one page of {PAGE_TOKENS} tokens, got {most_bytes}"
+            )
+        self.length = 0  # the longest row that the program takes
+        self.pool: Pool | None = None
+        self.run: Callable[[step.Inputs], Tensor] | None = None
+
+    def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
+        """With no size named, a row may set out for more tokens than fit. Most end long before."""
+        new_tokens = new_tokens if self._most_bytes else 0
+        if (need := beams * self.layout.need(length + max(new_tokens - 1, 0))) > self._largest:
+            new = f" and up to {new_tokens} new ones" if new_tokens else ""
+            new += f" in each of {beams} beams" if beams > 1 else ""
+            page = self.layout.page_bytes
+            limit = self._most_bytes or f"{self._largest * page}, its share of the free memory"
+            raise ValueError(
+                f"{name} has {length} tokens{new}, which need {need * page} bytes of cache; "
+                f"max_cache_bytes is {limit}"
+            )
+
+    def longest_row(self) -> int:
+        """A row's last token is never read."""
+        lengths = range(pages_for(self._model.context) * PAGE_TOKENS, 0, -PAGE_TOKENS)
+        return next((n for n in lengths if self.layout.need(n) <= self._largest), 0) + 1
+
+    def reserve(self, length: int, pages: int) -> None:
+        """Makes the pool large enough for that many pages, within its limit. It must be empty."""
+        pages = max(1, min(max(min(pages, self._usual), self.layout.need(length)), self._largest))
+        if self.run and self.pool and length <= self.length and pages <= self.pool.count:
+            return
+        pages = max(pages, self.pool.count if self.pool else 0)
+        length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
+        self.pool = self.run = None  # so that two are never held at once
+        pool, model = Pool(self.layout, pages), self._described
+        program = step.prepare(model, self.backend, pool, self._rotary(length), length)
+        self.pool, self.length, self.run = pool, length, self._step(program)
+
+    def reserve_share(self, rows: int) -> None:
+        """For that many rows of any length, as far as the usual share goes."""
+        self._largest = self._usual
+        self.reserve(self._model.context, rows * self.layout.need(self._model.context))
+
+    def _rotary(self, length: int) -> dict[str, Tensor]:
+        """Under longrope, the table of rows past the switch follows that of the others."""
+        with self._model.rope.lock:
+            tables = self._described.rotary_tables(min(length, self.switch))
+            if length <= self.switch:
+                return tables
+            long = self._described.rotary_tables(length)
+        return {name: torch.cat([table, long[name]]) for name, table in tables.items()}
+
+    def _step(self, program: backends.program.Program) -> Callable[[step.Inputs], Tensor]:
+        like = self._described.like
+        if self.backend in (cpu, reference):
+            return step.Step(program, like, self.vocabulary).run
+        from ...kernels.program import Program
+        from .replay import ReplayedStep
+
+        assert isinstance(program, Program)
+        # Its width decides how keys are split, and so the bits. It must not depend on earlier rows.
+        return ReplayedStep(program, like, self.vocabulary, pages_for(self._model.context)).run
+
+
+def _backend(model: Model, described: Description) -> backends.Backend:
+    backend = backends.find(None, described.like)
+    refuse = functools.partial(UnsupportedError, model.module)
+    if isinstance(backend, str):
+        raise refuse(f"has no kernels here: {backend}")
+    if backend not in (cpu, reference):
+        from ...kernels.tiles import WIDEST_HEAD
+
+        if described.layers[0].block.qkv.segments[0].head_dim > WIDEST_HEAD:
+            raise refuse(f"has heads of over {WIDEST_HEAD}")
+    return backend
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":  # what torch has cached is free too
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    return int(psutil.virtual_memory().available)

@@ -1,0 +1,89 @@
+"""A model's whole step as one program, and the arrays that are all that changes between steps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...backends import Backend
+from ...backends.program import PAGE_TOKENS, Attention, Gather, Op, Program
+from ...errors import allocate
+from ...hf.describe_model import Description
+from .pool import Pool
+
+
+class Inputs(NamedTuple):
+    """Contiguous int32. backends/program.py defines the last four."""
+
+    ids: np.ndarray  # [T]
+    angles: np.ndarray  # [T]: each token's row of the rotary tables
+    wanted: np.ndarray  # the tokens whose logits are
+    starts: np.ndarray
+    lengths: np.ndarray
+    tables: np.ndarray
+    slots: np.ndarray
+
+
+class Run(NamedTuple):
+    """A sequence's tokens in one step."""
+
+    ids: list[int]
+    start: int  # the position of the first
+    first_angle: int  # the row of the rotary tables that is its position 0
+    tables: np.ndarray
+
+
+def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
+    width = max([run.tables.shape[1] for run in runs])
+    tables = np.full((len(runs[0].tables), len(runs), width), -1, np.int32)
+    ids, positions, angles, owners = list[int](), list[int](), list[int](), list[int]()
+    starts, lengths = [0], []
+    for number, (own, start, first_angle, own_tables) in enumerate(runs):
+        end = start + len(own)
+        ids += own
+        positions += range(start, end)
+        angles += range(first_angle + start, first_angle + end)
+        owners += [number] * len(own)
+        starts.append(len(ids))
+        lengths.append(end)
+        tables[:, number, : own_tables.shape[1]] = own_tables
+    pages, places = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
+    slots = np.ascontiguousarray(tables[:, owners, pages] * PAGE_TOKENS + places)
+    vectors = [np.array(each, np.int32) for each in (ids, angles, wanted, starts, lengths)]
+    return Inputs(*vectors, tables, slots)  # type: ignore[call-arg]
+
+
+def prepare(
+    model: Description, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int
+) -> Program:
+    """For rows of up to `length` tokens. It takes Inputs, and gives [1, wanted, vocabulary]."""
+    ops: list[Op] = [
+        *model.start,
+        *(Gather(table, name, "angles") for name, table in rotary.items()),
+    ]
+    slopes, bias = model.alibi(length)
+    for index, (block, scale, softcap, window) in enumerate(model.layers):
+        cache, heads = pool.pages_of(index), block.qkv.segments[0].heads
+        ops.append(block.qkv._replace(outs=("q",), cache=cache))
+        ops.append(Attention("q", "heads", heads, cache, scale, window, softcap, slopes, bias))
+        if index == len(model.layers) - 1:  # no later token reads what follows
+            ops += [Gather("x", "x", "wanted"), Gather("heads", "heads", "wanted")]
+        ops += block.rest
+    return backend.prepare([*ops, *model.end], Inputs._fields, ["logits"])
+
+
+class Step:
+    """Runs the program on inputs of any size: on a CPU, in one native call."""
+
+    def __init__(self, program: Program, like: Tensor, vocabulary: int) -> None:
+        self._program, self._like, self._vocabulary = program, like, vocabulary
+
+    def run(self, inputs: Inputs) -> Tensor:
+        """The logits, [wanted, vocabulary]. They hold until the next run."""
+        count, V = len(inputs.wanted), self._vocabulary
+        logits = allocate(self._like, (1, count, V), (count * V, V, 1))
+        tensors = [torch.from_numpy(array).to(logits.device) for array in inputs]
+        self._program.run(tuple(tensors), (logits,))
+        return logits[0]

@@ -1,0 +1,107 @@
+"""Gives a step's rows their next tokens: all work on the device, one wait, and then the rest."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .beams import Candidates
+from .logprobs import Measured, measure
+from .rows import Row
+from .sampling import draw
+from .transfer import to_device, to_host, wait
+
+_LOGITS_A_DRAW = 2**18, 2**24  # on a CPU they should stay in its cache; a GPU wants few launches
+
+
+def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
+    """Gives each live row a token from its slot of `logits`, which is [rows or more, vocabulary].
+
+    Returns, for each row, the slot whose past it now continues. That is its own, except for beams.
+    """
+    live = {slot: row for slot, row in enumerate(rows) if row.is_live}
+    largest, tokens = logits.max(1)
+    _sample(live, logits, tokens)
+    measured: dict[int, tuple[Measured, slice]] = {}
+    for slots in _grouped(live, lambda row: row.logprobs and (row.alternatives,)):
+        found = measure(_take(logits, slots), _take(tokens, slots), live[slots[0]].alternatives)
+        measured |= {slot: (found, slice(i, i + 1)) for i, slot in enumerate(slots)}
+    searches = [
+        (slots, _candidates([live[slot] for slot in slots], _take(logits, slots)))
+        for slots in _grouped(live, lambda row: row.search)
+    ]
+    largest, tokens = to_host(largest), to_host(tokens)
+    wait(logits.device)
+
+    peaks, picked, sources = largest.tolist(), tokens.tolist(), list(range(len(rows)))
+    for slot, row in live.items():
+        if not math.isfinite(peaks[slot]):
+            row.fail_as_not_finite()
+        elif not (row.search or row.error):
+            with row.failing_alone():
+                if row.logprobs:
+                    row.logprobs.extend(*measured[slot])
+                row.add(picked[slot])
+    for slots, candidates in searches:
+        if not any(live[slot].error for slot in slots):
+            with live[slots[0]].failing_alone():
+                parents = _advance_beams([live[slot] for slot in slots], candidates)
+                for slot, parent in zip(slots, parents, strict=False):
+                    sources[slot] = slots[parent]
+    return sources
+
+
+def _sample(live: dict[int, Row], logits: Tensor, tokens: Tensor) -> None:
+    """Replaces the greedy tokens of rows that sample, or that may not have theirs."""
+    for slot, row in live.items():
+        if row.banned_after and row.last_token in row.banned_after:
+            tokens[slot] = row.allowed(logits[slot]).argmax()
+    step = max(1, _LOGITS_A_DRAW[not logits.is_cpu] // logits.shape[1])
+    for alike in _grouped(live, lambda row: None if row.search else row.sampler.settings):
+        for slots in (alike[first : first + step] for first in range(0, len(alike), step)):
+            try:
+                allowed = torch.stack([live[slot].allowed(logits[slot]) for slot in slots])
+                drawn = draw([live[slot].sampler for slot in slots], allowed)
+                tokens[_index(slots, tokens)] = drawn.to(tokens.device)
+            except Exception as error:  # a second try would draw their random numbers twice
+                for slot in slots:
+                    live[slot].error = error
+
+
+def _grouped(live: dict[int, Row], key: Callable[[Row], Hashable]) -> Iterable[list[int]]:
+    """The slots of the rows that share a key, for each key but None."""
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for slot, row in live.items():
+        if (found := key(row)) is not None:
+            groups[found].append(slot)
+    return groups.values()
+
+
+def _index(slots: list[int], like: Tensor) -> Tensor:
+    return to_device(torch.tensor(slots), like.device)
+
+
+def _take(tensor: Tensor, slots: list[int]) -> Tensor:
+    return tensor.index_select(0, _index(slots, tensor))
+
+
+def _candidates(rows: Sequence[Row], logits: Tensor) -> Candidates:
+    assert rows[0].search
+    logprobs = torch.stack(list(map(Row.allowed, rows, logits.float().log_softmax(1))))
+    return rows[0].search.candidates([row.tokens for row in rows], logprobs, rows[0].end_ids)
+
+
+def _advance_beams(rows: Sequence[Row], candidates: Candidates) -> list[int]:
+    first, beams = rows[0], [row.tokens for row in rows]
+    assert first.search
+    running = first.search.advance(beams, candidates, first.end_ids, first.max_new_tokens)
+    running = list(itertools.islice(itertools.cycle(running), len(rows)))  # there may be fewer
+    for row, (parent, token) in zip(rows, running, strict=False):
+        row.tokens = [*beams[parent], token]
+    for row in rows[len(running) :]:
+        row.finish_reason = "stop"
+    return [parent for parent, _ in running]

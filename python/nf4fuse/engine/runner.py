@@ -1,0 +1,98 @@
+"""What the scheduler asks of the two ways to run a model: the engine, and transformers."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import positive_int
+from ..packing.packer import checked_limits
+from .model import Model
+from .rows import Group, Row
+
+MOST_BATCHES = 4  # that run at a time, and take turns
+LEAST_ROW_COST = 32  # in a default budget; each row also has logits over the whole vocabulary
+# For (scoring, generation). A CPU is at full speed from a few hundred tokens, so more would only
+# add padding; but decoding needs many rows.
+_CPU_BUDGETS, _GPU_BUDGETS = (512, 4096), (8192, 16384)
+# A chat may by default go on to the end of the context, and few do. If a default budget counted
+# all of that, no two chats would share a batch.
+_MOST_COUNTED_NEW_TOKENS = 256
+
+
+class Limits(NamedTuple):
+    """A caller's micro_batch_size, token_budget and max_cache_bytes."""
+
+    size: int | None = None
+    budget: int | None = None
+    cache_bytes: int | None = None
+
+    @classmethod
+    def checked(cls, size: Any, budget: Any, cache_bytes: Any) -> "Limits":
+        most = None if cache_bytes is None else positive_int("max_cache_bytes", cache_bytes)
+        return cls(*checked_limits(size, budget), most)
+
+
+class Load(NamedTuple):
+    """Of one step."""
+
+    rows: int = 0
+    fillers: int = 0  # of those, with the finished ones
+    places: int = 0  # in the live rows' input
+    padding: int = 0  # of those
+
+
+class Room(Protocol):
+    """Something that is being filled with groups."""
+
+    def take(self, group: Group) -> bool:
+        """Takes the group if it fits. The first always does."""
+
+
+class Runner(abc.ABC):
+    name: str  # for people: which runner this is, and why
+    pads = False
+    sets_aside = False  # whether it can release a live row, and later read it again
+    is_batch_invariant = False  # whether a row's bits depend on nothing but the row
+
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self.model, self.limits = model, limits
+
+    def budget(self, generates: bool) -> int:
+        on_cpu = self.model.device.type == "cpu"
+        return self.limits.budget or (_CPU_BUDGETS if on_cpu else _GPU_BUDGETS)[generates]
+
+    def cost(self, row: Row, new_tokens: int) -> int:
+        """What a row with that many tokens to come counts in a budget."""
+        if self.limits.budget or not new_tokens:
+            return row.length + new_tokens
+        return max(row.length + min(new_tokens, _MOST_COUNTED_NEW_TOKENS), LEAST_ROW_COST)
+
+    @abc.abstractmethod
+    def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
+        """Raises ValueError for a prompt that the cache could never hold."""
+
+    @abc.abstractmethod
+    def longest_row(self) -> int:
+        """The most tokens that a row may reach, as far as the cache goes."""
+
+    def reserve(self, groups: Sequence[Group] | None) -> None:  # noqa: B027
+        """While nothing runs, makes ready for these groups. None means any, as in a server."""
+
+    @abc.abstractmethod
+    def batch(self, running: Sequence[Group]) -> Room | None:
+        """What a request may run beside its running groups, or None if it should wait."""
+
+    @abc.abstractmethod
+    def memory(self) -> Room:
+        """What all requests together may run."""
+
+    @abc.abstractmethod
+    def choose(self, running: Sequence[Group]) -> list[Group]:
+        """The groups of the next `run`."""
+
+    @abc.abstractmethod
+    def run(self) -> Load:
+        """One step. If it raises, its groups must be released."""
+
+    def release(self, group: Group) -> None:  # noqa: B027
+        """Frees what the group holds."""

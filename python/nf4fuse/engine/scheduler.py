@@ -1,0 +1,209 @@
+"""Decides which rows run. It refills the batch at every step, and lets requests take turns."""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from .rows import Group, Request, Row
+from .runner import Load, Room, Runner
+
+_MOST_MISFITS = 64  # requests that a step looks past, so that a long queue slows none
+_LOOK_AHEAD = 256  # groups that an idle runner makes ready for
+# A row that was set aside is read again. So that this takes no longer than its steps do, its turn
+# is that many tokens, or that share of its length.
+_TURN_TOKENS, _TURN_SHARE = 16, 1 / 8
+
+
+class Step(NamedTuple):
+    rows: dict[Request, list[Row]]  # that ran
+    load: Load
+    prompt_tokens: int  # of the rows that started
+    new_tokens: int
+
+
+class Scheduler:
+    """One thread calls `step`. Any may call `submit` and `cancel`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._lock = threading.Lock()  # guards the next two, and the requests' `waiting`
+        self._queue: dict[Request, None] = {}  # those with waiting groups, in the order of turns
+        self.waiting_rows = 0
+        self._running: list[Group] = []  # the oldest first
+        self._prompt_tokens = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._queue or self._running)
+
+    @property
+    def running_rows(self) -> int:
+        return sum(len(group.rows) for group in list(self._running))
+
+    def submit(self, request: Request) -> None:
+        with self._lock:
+            if request.waiting:
+                self._queue[request] = None
+                self.waiting_rows += sum(len(group.rows) for group in request.waiting)
+
+    def extend(self, request: Request, rows: Iterable[Row]) -> None:
+        """Adds rows to a request, which need not have been submitted."""
+        with self._lock:
+            for row in rows:
+                request.waiting.append(Group([row], request))
+                self._queue[request] = None
+                self.waiting_rows += 1
+
+    def cancel(self, request: Request) -> None:
+        """Its running rows end at the next step."""
+        with self._lock:
+            for group in (*request.waiting, *request.running):
+                for row in group.rows:
+                    row.is_cancelled = True
+            self.waiting_rows -= sum(len(group.rows) for group in request.waiting)
+            request.waiting.clear()
+            self._queue.pop(request, None)
+
+    def step_or_raise(self) -> list[Row]:
+        """For callers to whom one row's error is that of all. Gives the rows that ran."""
+        rows = [row for own in self.step().rows.values() for row in own]
+        for row in rows:
+            if row.error:
+                raise row.error
+        return rows
+
+    def run(self, rows: Iterable[Row]) -> Iterator[None]:
+        """Takes the rows to their ends, and yields after each step."""
+        self.submit(Request([row] for row in rows))
+        while not self.is_idle:
+            self.step_or_raise()
+            yield
+
+    def step(self) -> Step:
+        """If the model fails, the rows of one request get the error. Several go on, each alone."""
+        with torch.no_grad():
+            self._prompt_tokens = 0
+            self._retire()
+            self._fill()
+            groups, load = self.runner.choose(self._running) if self._running else [], Load()
+            rows = defaultdict(list)
+            for group in groups:
+                rows[group.request] += group.rows
+            before = _count_tokens(groups)
+            try:
+                load = self.runner.run() if groups else load
+            except Exception as error:
+                self._isolate(groups, error)
+            self._retire()
+        return Step(rows, load, self._prompt_tokens, _count_tokens(groups) - before)
+
+    def _fill(self) -> None:
+        memory = self.runner.memory()
+        for group in list(self._running):  # they have grown
+            if not memory.take(group) and self.runner.sets_aside:
+                self._set_aside(group)
+        if not self._queue:
+            return
+        if not self._running:
+            self._reserve()
+        with self._lock:
+            # Those with nothing running come first, or a request could keep its memory for ever.
+            requests = sorted(self._queue, key=lambda request: bool(request.running))
+        misfits, is_awaited = 0, False
+        for request in requests:
+            if is_awaited and not self._head(request, must_be_brief=True):
+                continue
+            memory = self._admit(request, memory)
+            if not request.running and (head := self._head(request)):
+                # Memory that comes free is now this one's. Only brief rows may borrow it.
+                misfits, is_awaited = misfits + 1, True
+                if misfits == _MOST_MISFITS or head.rows[0].is_brief:
+                    break
+
+    def _reserve(self) -> None:
+        with self._lock:
+            waiting = itertools.chain.from_iterable(request.waiting for request in self._queue)
+            groups = list(itertools.islice(waiting, _LOOK_AHEAD))
+        self.runner.reserve(groups)
+
+    def _head(self, request: Request, must_be_brief: bool = False) -> Group | None:
+        with self._lock:
+            head = request.waiting[0] if request.waiting else None
+        return head if head and (head.rows[0].is_brief or not must_be_brief) else None
+
+    def _admit(self, request: Request, memory: Room) -> Room:
+        """Starts as many of its groups as fit. Gives the memory that is then in use."""
+        batch = self.runner.batch(request.running)
+        while batch and (group := self._head(request)) and batch.take(group):
+            if not memory.take(group):
+                if request.running or not (freed := self._make_room(group)):
+                    break
+                memory = freed
+            self._start(group)
+        return memory
+
+    def _make_room(self, newcomer: Group) -> Room | None:
+        """Sets the youngest rows aside: any for a brief row, and else those whose turn is over."""
+        if not self.runner.sets_aside:
+            return None
+        is_urgent, memory, yielding = newcomer.rows[0].is_brief, self.runner.memory(), []
+        for group in self._running:
+            first = group.rows[0]
+            if not first.is_brief and (is_urgent or first.length >= (group.turn_ends or 0)):
+                yielding.append(group)
+            else:
+                memory.take(group)
+        if not memory.take(newcomer):
+            return None
+        for group in yielding:
+            if not memory.take(group):
+                self._set_aside(group)
+        return memory
+
+    def _start(self, group: Group) -> None:
+        request, length = group.request, group.rows[0].length
+        with self._lock:
+            if not request.waiting:  # it has just been cancelled
+                return
+            request.running.append(request.waiting.popleft())
+            self.waiting_rows -= len(group.rows)
+            del self._queue[request]
+            if request.waiting:  # behind all others
+                self._queue[request] = None
+        if group.turn_ends is None:
+            self._prompt_tokens += length * len(group.rows)
+        group.turn_ends = length + max(_TURN_TOKENS, int(length * _TURN_SHARE))
+        self._running.append(group)
+
+    def _set_aside(self, group: Group) -> None:
+        """It keeps its tokens, and is the next of its request to run."""
+        self._running.remove(group)
+        self.runner.release(group)
+        with self._lock:
+            group.request.running.remove(group)
+            if group.is_live:
+                group.request.waiting.appendleft(group)
+                self._queue.setdefault(group.request)
+                self.waiting_rows += len(group.rows)
+
+    def _retire(self) -> None:
+        for group in [group for group in self._running if not group.is_live]:
+            self._set_aside(group)
+
+    def _isolate(self, groups: list[Group], error: Exception) -> None:
+        """Any request in the step may be to blame, so each goes on alone from where it was."""
+        is_shared = len({group.request for group in groups}) > 1
+        for group in reversed(groups):
+            if is_shared:
+                group.request.is_suspect = True
+            else:
+                group.rows[0].error = error
+            self._set_aside(group)
+
+
+def _count_tokens(groups: Iterable[Group]) -> int:
+    return sum([len(row.tokens) for group in groups for row in group.rows])

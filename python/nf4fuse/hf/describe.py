@@ -1,0 +1,142 @@
+"""Describes a block as ops. It is the only place that knows the order of a block's steps."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..backends.program import Angles, Normalize, Op, Projection
+from ..backends.projection import Norm, Segment, qkv_segments
+from ..torch_compat import children_of
+from . import reasons
+from .decoders import Decoder, Wiring
+from .families import Family
+from .layers import Layers, UnsupportedError, refuse_if
+from .reasons import class_name, stock_class
+
+
+class Block(NamedTuple):
+    """The ops on either side of attention. What runs between them depends on the cache."""
+
+    attention: Any  # the module
+    qkv: Projection  # from "x" to "q", "k" and "v"
+    rest: list[Op]  # from "x" and "heads" to the next "x"
+
+
+def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -> Block:
+    """`rotary` has the names of cos and sin. See `check_unwatched` too."""
+    row: Decoder = block.decoder
+    wiring, attention, mlp = row.wiring(block), child(block, row.attention), child(block, row.mlp)
+    home = stock_class(type(block)).__module__
+    for module, kind in ((attention, "Attention"), (mlp, "MLP")):
+        if class_name(module) != f"{home}.{row.prefix}{kind}":
+            raise UnsupportedError(module, reasons.unknown(module))
+    if not hasattr(attention, "family"):
+        raise UnsupportedError(attention, "is not patched")
+    family: Family = attention.family
+    if reason := attention.why_code_differs() or (family.why_not and family.why_not(attention)):
+        raise UnsupportedError(attention, f"runs stock code: {reason}")
+
+    first_norm = layers.norm(child(block, wiring.before_attention))
+    qkv = describe_qkv(attention, layers, rotary)._replace(norm=first_norm)
+    out = Projection("heads", (layers.linear(child(attention, family.out)),), ())
+    ops = _add(out, "x", "h", first_norm, _norm(block, wiring.after_attention, layers), wiring)
+
+    second_norm = layers.norm(child(block, wiring.before_mlp))
+    up, down = _describe_mlp(mlp, row, layers)
+    ops.append(up._replace(x="x" if wiring.is_parallel else "h", norm=second_norm))
+    ops += _add(down, "h", "x", second_norm, _norm(block, wiring.after_mlp, layers), wiring)
+    return Block(attention, qkv, ops)
+
+
+def describe_qkv(module: Any, layers: Layers, rotary: tuple[str, str] | None) -> Projection:
+    family: Family = module.family
+    linears = [layers.linear(child(module, name)) for name in family.qkv]
+    weights, biases = [each.weight for each in linears], [each.bias for each in linears]
+    heads = count_heads(module, [weight.shape[0] for weight in weights])
+    segments = qkv_segments(weights, biases, *heads, family.layout, rotary is not None)
+    norms = [layers.norm(child(module, n)) for n in family.norms if hasattr(module, n)] + [None] * 3
+    segments = [
+        segment._replace(loras=linears[i % len(linears)].loras, clip=clip_of(module), norm=norms[i])
+        for i, segment in enumerate(segments)
+    ]
+    if sum(s.heads * s.head_dim for s in segments) != sum(w.shape[0] for w in weights) or (
+        segments[0].heads % (segments[1].heads or -1)
+        or any(s.norm and s.norm.weight.shape != (s.head_dim,) for s in segments)
+    ):
+        raise UnsupportedError(module, "has layers that do not match its heads")
+    angles = Angles(*rotary, family.interleaved) if rotary else None
+    return Projection("x", tuple(segments), ("q", "k", "v"), rotary=angles)
+
+
+def count_heads(module: Any, rows: Sequence[int]) -> tuple[int, int, int]:
+    """The query heads, the kv heads and their size, from the rows of one weight or of three."""
+    D = getattr(module, module.family.head_dim)
+    if len(rows) == 3:
+        return rows[0] // D, rows[1] // D, D
+    group = module.__dict__.get("num_key_value_groups", 1)
+    G = rows[0] // (D * (group + 2))
+    return G * group, G, D
+
+
+def clip_of(module: Any) -> float | None:
+    clip = getattr(module, module.family.clip) if module.family.clip else None
+    return min(clip, 1e30) if clip else None
+
+
+def check_unwatched(modules: Iterable[nn.Module]) -> None:
+    """Ops stand in for these modules, which are then never called."""
+    for module in modules:
+        is_captured = hasattr(module, "why_code_differs")  # transformers hooks blocks and attention
+        refuse_if(module, reasons.why_watched(module, is_captured) or reasons.why_random(module))
+        if reason := reasons.why_replaced(stock_forward(module)):
+            raise UnsupportedError(module, f"runs other code: {reason}")
+        for name, part in children_of(module).items():
+            parts = part.values() if isinstance(part, nn.ModuleDict) else [part]
+            if "drop" in name and any(type(p) not in (nn.Dropout, nn.Identity) for p in parts):
+                raise UnsupportedError(part, reasons.unknown(part))
+
+
+def stock_forward(module: nn.Module) -> list[tuple[Any, str]]:
+    """Its class and the name of its forward, if that is transformers' code."""
+    kind = stock_class(type(module))
+    return [(kind, "forward")] if kind.__module__.startswith("transformers.") else []
+
+
+def child(module: nn.Module, name: str) -> Any:
+    if (found := children_of(module).get(name)) is None:
+        raise UnsupportedError(module, f"has no module {name}")
+    return found
+
+
+def _norm(block: Any, name: str | None, layers: Layers) -> Norm | None:
+    return None if name is None else layers.norm(child(block, name))
+
+
+def _describe_mlp(mlp: Any, row: Decoder, layers: Layers) -> tuple[Projection, Projection]:
+    ups: list[Segment] = [layers.linear(child(mlp, name)) for name in row.up]
+    if row.is_gated and len(ups) == 1:
+        gate = ups[0]._replace(head_dim=ups[0].head_dim // 2)
+        ups = [gate, gate._replace(first_row=gate.head_dim)]
+    down = Projection(
+        "up",
+        (layers.linear(child(mlp, row.down)),),
+        (),
+        activation=layers.activation(child(mlp, row.activation)),
+        gate="gate" if row.is_gated else None,
+    )
+    return Projection("", tuple(ups), ("gate", "up") if row.is_gated else ("up",)), down
+
+
+def _add(
+    last: Projection, residual: str, out: str, before: Norm, after: Norm | None, wiring: Wiring
+) -> list[Op]:
+    """The ops that end a branch: its last projection, any norm after that, and the residual."""
+    if wiring.residual_is_normed:
+        return [
+            Normalize(residual, "normed", before),
+            last._replace(outs=(out,), residual="normed"),
+        ]
+    if after:
+        return [last._replace(outs=("branch",)), Normalize("branch", out, after, residual)]
+    return [last._replace(outs=(out,), residual=residual)]

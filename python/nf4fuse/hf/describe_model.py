@@ -1,0 +1,143 @@
+"""Describes a whole model for the engine: its embedding, its blocks, its positions and its head."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.program import Gather, Normalize, Op, Projection, Softcap
+from ..torch_compat import is_compiled
+from . import attention, reasons
+from .decoders import DECODERS, Alibi, Decoder, folder_of
+from .describe import Block, check_unwatched, child, describe_block
+from .layers import Layers, UnsupportedError
+from .reasons import class_name
+
+_PEFT_WRAPPERS = (
+    "peft.peft_model.PeftModel",
+    "peft.peft_model.PeftModelForCausalLM",
+    "peft.tuners.lora.model.LoraModel",
+)
+
+
+class Layer(NamedTuple):
+    """A block, and how it attends."""
+
+    block: Block
+    scale: float
+    softcap: float | None
+    window: int | None
+
+
+class Description:
+    """Raises UnsupportedError, unless ops compute exactly what calling `module` would.
+
+    `inner` is the transformers model within it, and `context` the most tokens that a row may have.
+    """
+
+    def __init__(self, module: nn.Module, inner: Any, context: int) -> None:
+        self._row, self._base, self._config = _row_of(inner), inner.base_model, inner.config
+        embedding = inner.get_input_embeddings()
+        self.like = like = embedding.weight.new_empty(0)  # has the dtype and the device
+        layers = Layers(like.dtype, like.device)
+        blocks = list(child(self._base, self._row.blocks))[: self._config.num_hidden_layers]
+        _check_wrappers(module, inner)
+        for block in blocks:
+            if not hasattr(block, "decoder"):
+                raise UnsupportedError(block, "is not patched")
+        check_unwatched(module.modules())
+        if not blocks or like.is_meta:
+            raise UnsupportedError(inner, "has no blocks, or no weights")
+
+        self._rotary = getattr(self._base, "rotary_emb", None)
+        if self._rotary is not None and folder_of(type(self._rotary)) is None:
+            raise UnsupportedError(self._rotary, reasons.unknown(self._rotary))
+        self._attention = child(blocks[0], self._row.attention)
+        self._types = [None] * len(blocks)
+        if self._row.rotary_by_layer_type:
+            self._types = self._config.layer_types[: len(blocks)]
+        rotates = hasattr(self._attention, "family") and bool(self.rotary_tables(1))
+
+        self.start = self._describe_start(embedding, layers)  # from "ids" to "x"
+        self.layers = [
+            self._describe_layer(block, index, layers, rotates, context)
+            for index, block in enumerate(blocks)
+        ]
+        head = layers.linear(inner.get_output_embeddings())
+        self.vocabulary: int = head.head_dim
+        norm = layers.norm(child(self._base, self._row.norm))
+        self.end: list[Op] = [Projection("x", (head,), ("logits",), norm)]
+        if cap := self._row.logit_softcap and getattr(self._config, self._row.logit_softcap):
+            self.end = [Projection("x", (head,), ("raw",), norm), Softcap("raw", "logits", cap)]
+
+    def rotary_tables(self, length: int) -> dict[str, Tensor]:
+        """[length, pairs] by name, as the model's own code gives them to a row of that length."""
+        if self._rotary is None:
+            return {}
+        own = copy.deepcopy(self._rotary, {id(self._config): self._config})  # a call may change it
+        positions, tables = torch.arange(length, device=self.like.device)[None], {}
+        for kind in dict.fromkeys(self._types):
+            of_kind = [kind] if kind else []
+            own(self.like, positions[:, :1], *of_kind)  # dynamic scaling forgets longer rows
+            arguments = {"position_embeddings": own(self.like, positions, *of_kind)}
+            found = self._attention.family.tables(self._attention, arguments) or ()
+            tables |= {n: t[0].contiguous() for n, t in zip(_names(kind), found, strict=False)}
+        return tables
+
+    def alibi(self, length: int) -> Alibi:
+        return self._row.alibi(self._base, length, self.like)
+
+    def _describe_start(self, embedding: Any, layers: Layers) -> list[Op]:
+        kind, scale = type(embedding), 1.0
+        if kind.__name__.endswith("ScaledWordEmbedding") and folder_of(kind):
+            scale = float(embedding.embed_scale.to(self.like.dtype))
+        elif kind is not nn.Embedding or embedding.max_norm is not None:
+            raise UnsupportedError(embedding, reasons.unknown(embedding))
+        ops: list[Op] = [Gather(layers.weight(embedding), "x", "ids", scale)]
+        if self._row.embedding_norm:
+            ops.append(
+                Normalize("x", "x", layers.norm(child(self._base, self._row.embedding_norm)))
+            )
+        return ops
+
+    def _describe_layer(
+        self, module: Any, index: int, layers: Layers, rotates: bool, context: int
+    ) -> Layer:
+        block = describe_block(module, layers, _names(self._types[index]) if rotates else None)
+        own, family = block.attention, block.attention.family
+        function, eager = attention.function_of(own, family)
+        if not attention.is_ours(own, family, function, eager, {}, (self.like,)):
+            raise UnsupportedError(own, "has another attention function than sdpa or eager")
+        is_scaled = family.bias and getattr(own, "beta", 1) != 1
+        if not getattr(own, "is_causal", True) or is_scaled:
+            raise UnsupportedError(own, "is not causal, or scales its ALiBi")
+        if self._row.window:
+            window = self._row.window(self._config, index)
+        elif (window := getattr(self._config, "sliding_window", None)) and window < context:
+            raise UnsupportedError(own, "has a sliding window that only its cache would follow")
+        softcap = attention.softcap_of(own, family, eager)
+        window = window if window and window < context else None
+        return Layer(block, getattr(own, family.scale), softcap, window)
+
+
+def _names(layer_type: str | None) -> tuple[str, str]:
+    return f"cos of {layer_type or 'all'}", f"sin of {layer_type or 'all'}"
+
+
+def _row_of(inner: Any) -> Decoder:
+    folder = folder_of(type(inner))
+    if folder is None or type(inner).__name__ != f"{DECODERS[folder].prefix}ForCausalLM":
+        raise UnsupportedError(inner, f"is a {type(inner).__name__}, of none of the fused families")
+    if folder_of(type(inner.base_model)) != folder:
+        raise UnsupportedError(inner.base_model, reasons.unknown(inner.base_model))
+    return DECODERS[folder]
+
+
+def _check_wrappers(module: nn.Module, inner: nn.Module) -> None:
+    own = set(inner.modules())
+    for part in module.modules():
+        if is_compiled(part):
+            raise UnsupportedError(part, "is compiled")
+        if part not in own and class_name(part) not in _PEFT_WRAPPERS:
+            raise UnsupportedError(part, reasons.unknown(part))

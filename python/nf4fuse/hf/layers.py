@@ -1,0 +1,167 @@
+"""Reads a linear layer, a norm or an activation as the kernels' arguments."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import bnb
+from ..backends.projection import LoRA, Norm, Segment, whole_segment
+from ..errors import FLOAT_DTYPES, check_storage
+from ..nf4 import NF4Weight
+from . import reasons
+from .reasons import class_name
+
+_HALVES = (torch.bfloat16, torch.float16)
+_LINEAR = "torch.nn.modules.linear.Linear"
+_DENSE = (_LINEAR, "transformers.models.falcon.modeling_falcon.FalconLinear")
+
+
+def _rms_norm(prefix: str) -> str:
+    return f"transformers.models.{prefix.lower()}.modeling_{prefix.lower()}.{prefix}RMSNorm"
+
+
+# The attribute that holds eps, what is added to the weight, and whether the mean is subtracted.
+NORMS = {
+    "torch.nn.modules.normalization.LayerNorm": ("eps", 0.0, True),
+    **{_rms_norm(name): ("eps", 1.0, False) for name in ("Gemma2", "Gemma3")},
+    **{
+        _rms_norm(name): ("variance_epsilon", 0.0, False)
+        for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")
+    },
+}
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU": "silu",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.FastGELUActivation": "gelu_tanh",
+    "transformers.models.bloom.modeling_bloom.BloomGelu": "gelu_tanh",
+}
+
+
+class UnsupportedError(Exception):
+    """No op computes what the module does. The reason follows the module's name in a sentence."""
+
+    def __init__(self, module: object, reason: str) -> None:
+        super().__init__(module, reason)
+        self.module, self.reason = module, reason
+
+    def explain(self, root: nn.Module) -> str:
+        names = (name for name, module in root.named_modules() if module is self.module)
+        return f"{next(names, '') or 'the model'} {self.reason}"
+
+
+def refuse_if(module: object, reason: str | None) -> None:
+    if reason:
+        raise UnsupportedError(module, reason)
+
+
+def active_loras(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters and wrapper.merged:
+        wrapper.unmerge()  # as PEFT's forward does
+    names = () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters
+    return [name for name in names if name in wrapper.lora_A]
+
+
+def read_norm(module: Any) -> Norm:
+    eps, offset, centers = NORMS[class_name(module)]
+    bias = module.bias if centers else None
+    return Norm(module.weight, bias, getattr(module, eps), offset, centers)
+
+
+def for_compute(x: Tensor, layer: Any) -> Tensor:
+    """A compute dtype of 16 bits is followed. One of 32 needs no cast: all sums are that wide."""
+    if layer.compute_dtype in _HALVES:
+        return cast(x, layer.compute_dtype)
+    return x.float() if x.dtype is torch.float64 else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
+class Layers:
+    """For input of one dtype on one device. What no op computes raises UnsupportedError.
+
+    It gives the modules' own memory and never a copy, so an edit in place is not missed.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+
+    def linear(self, module: Any) -> Segment:
+        loras: tuple[LoRA, ...] = ()
+        if bnb.is_adapter(module):
+            refuse_if(module, reasons.why_not_plain_lora(module))
+            loras = tuple(self._lora(module, name) for name in active_loras(module))
+            if len({t.dtype for lora in loras for t in (lora.down, lora.up)}) > 1:
+                raise UnsupportedError(module, "has LoRAs of several dtypes")
+            module = module.base_layer
+        if not isinstance(module, nn.Module):
+            raise UnsupportedError(module, reasons.unknown(module))
+        weight = self.weight(module) if class_name(module) in _DENSE else self._nf4(module)
+        return whole_segment(weight, self._bias(module, weight.shape[0]))._replace(loras=loras)
+
+    def norm(self, module: Any) -> Norm:
+        if class_name(module) not in NORMS or module.weight is None:
+            raise UnsupportedError(module, reasons.unknown(module))
+        self.weight(module, ndim=1)
+        norm = read_norm(module)
+        return norm._replace(bias=self._bias(module, len(norm.weight))) if norm.centers else norm
+
+    def activation(self, module: Any) -> str:
+        if type(module) is nn.GELU:
+            return "gelu_tanh" if module.approximate == "tanh" else "gelu"
+        if class_name(module) not in _ACTIVATIONS:
+            raise UnsupportedError(module, reasons.unknown(module))
+        return _ACTIVATIONS[class_name(module)]
+
+    def weight(self, module: Any, ndim: int = 2) -> Tensor:
+        weight = self._floats(module, module.weight, ndim)
+        if weight.dtype is not self.dtype:
+            raise UnsupportedError(module, f"has a weight of {weight.dtype} among {self.dtype}")
+        return weight
+
+    def _nf4(self, module: Any) -> NF4Weight:
+        refuse_if(module, reasons.why_not_plain_nf4(module))
+        if module.compute_dtype in _HALVES and module.compute_dtype is not self.dtype:
+            raise UnsupportedError(module, f"computes in {module.compute_dtype} among {self.dtype}")
+        weight = NF4Weight.from_bitsandbytes(module)
+        self._check_device(module, weight.packed)
+        weight._check_intact()
+        _, *scales = tensors = bnb.tensors_of(module)
+        is_converted = weight._nested and scales[-1].dtype is not torch.float32
+        if is_converted or not all(tensor.is_contiguous() for tensor in tensors):
+            raise UnsupportedError(module, "has codes or scales in an unusual layout")
+        return weight
+
+    def _lora(self, wrapper: Any, name: str) -> LoRA:
+        down, up = wrapper.lora_A[name], wrapper.lora_B[name]
+        for layer in (down, up):
+            if class_name(layer) != _LINEAR or layer.bias is not None:
+                raise UnsupportedError(layer, "is no plain matrix")
+        matrices = (self._floats(layer, layer.weight, 2) for layer in (down, up))
+        return LoRA(next(matrices), next(matrices), float(wrapper.scaling[name]))
+
+    def _bias(self, module: Any, size: int) -> Tensor | None:
+        bias = None if module.bias is None else self._floats(module, module.bias, 1)
+        if bias is not None and len(bias) != size:
+            raise UnsupportedError(module, f"has a bias of {len(bias)} for {size} outputs")
+        return bias
+
+    def _floats(self, module: Any, tensor: Any, ndim: int) -> Tensor:
+        is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
+        if not is_plain or tensor.dtype not in FLOAT_DTYPES or tensor.ndim != ndim:
+            raise UnsupportedError(module, "has a tensor that is not plain floats of 16 or 32 bits")
+        self._check_device(module, tensor)
+        if not tensor.is_contiguous() or tensor.is_neg() or not tensor.numel():
+            raise UnsupportedError(module, "has a tensor in an unusual layout")
+        check_storage(f"a tensor of a {type(module).__name__}", tensor)
+        detached: Tensor = tensor.detach()
+        return detached
+
+    def _check_device(self, module: Any, tensor: Tensor) -> None:
+        if tensor.device != self.device:
+            raise UnsupportedError(module, f"is on {tensor.device}, and its input on {self.device}")

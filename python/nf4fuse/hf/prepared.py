@@ -1,0 +1,96 @@
+"""A patched module's prepared ops, kept for as long as nothing that they came from changes.
+
+Describing a block takes longer than running a small one does. So the result stays in the module,
+beside a snapshot of every attribute, hook and tensor's place that went into it.
+"""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _C, backends, bnb
+from ..errors import FLOAT_DTYPES
+from ..torch_compat import (
+    global_hook_tables,
+    is_traced,
+    parameters_of,
+    tables_of,
+    without_subclasses,
+)
+from .describe import stock_forward
+from .layers import Layers, UnsupportedError
+from .reasons import is_offloaded
+
+KEY = sys.intern("_nf4fuse_plan")  # in the module's __dict__. Older pickles have it, with None.
+
+Ops = TypeVar("Ops")
+
+
+def may_prepare(module: nn.Module, x: Tensor) -> bool:
+    """Whether a call may take the prepared route: nothing needs to see its steps."""
+    if torch.compiler.is_compiling():  # which would guard on the kept ops
+        return False
+    if torch.is_grad_enabled() or is_traced():
+        forget(module)  # training may replace the weights
+        return False
+    return x.ndim == 3 and x.dtype in FLOAT_DTYPES and 0 not in x.shape
+
+
+def forget(module: nn.Module) -> None:
+    module.__dict__.pop(KEY, None)
+
+
+def prepared(
+    module: nn.Module, x: Tensor, prepare: Callable[..., Ops], *arguments: Hashable
+) -> Ops | None:
+    """What `prepare(module, layers, backend, *arguments)` gives, or None if that is unsupported."""
+    state, backend = module.__dict__, backends.choose(None, x)
+    kept, key = state.get(KEY), (id(state), backend, x.dtype, x.device, arguments)
+    if kept is not None and kept.key == key and kept.holds():  # a shallow copy has another id
+        ops: Ops | None = kept.ops
+        return ops
+    forget(module)
+    if any(map(is_offloaded, module.modules())):  # its weights must be free to go
+        return None
+    try:
+        ops = prepare(module, Layers(x.dtype, x.device), backend, *arguments)
+    except UnsupportedError:
+        ops = None
+    state[KEY] = _Kept(module, key, ops, x.device)
+    return ops
+
+
+class _Kept:
+    def __init__(self, module: nn.Module, key: Hashable, ops: object, device: torch.device) -> None:
+        self.key, self.ops = key, ops
+        watched: list[object] = [*global_hook_tables(), *getattr(module, "replaces", ())]
+        tensors: list[Tensor] = []
+        for part in module.modules():
+            state = vars(part)
+            watched += [part, state, *tables_of(part), *stock_forward(part)]
+            tensors += [t for t in parameters_of(part).values() if t is not None]
+            if bnb.is_adapter(part):  # PEFT edits its settings in place
+                watched += [v for v in state.values() if type(v) in (dict, list)]
+            elif quant_state := getattr(parameters_of(part).get("weight"), "quant_state", None):
+                holders = part.weight, quant_state, quant_state.state2
+                watched += [vars(holder) for holder in holders if holder is not None]
+                tensors += bnb.tensors_of(part)[1:]
+        if "config" in vars(module):  # Falcon's block reads its wiring there
+            watched.append(vars(module.config))
+        self._watched = tuple(watched)
+        self._snapshot = _C.snapshot(self._watched, KEY)
+        with without_subclasses():
+            self._tensors = tuple(t for t in tensors if ops is not None and t.device == device)
+            self._storages = tuple(t.untyped_storage() for t in self._tensors)
+        self._placement = _C.placement(self._tensors, self._storages)
+
+    def holds(self) -> bool:
+        if not _C.matches(self._watched, KEY, self._snapshot):
+            return False
+        return _C.placement(self._tensors, self._storages) == self._placement
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copy of the module makes its own

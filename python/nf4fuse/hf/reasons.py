@@ -1,0 +1,141 @@
+"""Why a module must run its own code. Each function gives the reason, or None if there is none."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from .. import bnb
+from ..torch_compat import forward_hooks, has_global_hooks, has_other_hooks, parameters_of
+
+# Of transformers. The kernels stand in for its code, so a version that nobody has read stays stock.
+OLDEST, NEWEST = (5, 17), (5, 27)
+
+_NF4_LORA, _DENSE_LORA = "peft.tuners.lora.bnb.Linear4bit", "peft.tuners.lora.layer.Linear"
+_NF4_LINEARS = ("bitsandbytes.nn.modules.Linear4bit", "bitsandbytes.nn.modules.LinearNF4")
+
+
+def stock_class(kind: type) -> type:
+    """The class that `patch` made `kind` from, or `kind` itself."""
+    found: type = vars(kind).get("stock_class", kind)
+    return found
+
+
+def class_name(module: nn.Module) -> str:
+    """Modules are known by their exact class: a subclass or a look-alike may compute otherwise."""
+    kind = getattr(type(module), "stock_class", None) if _is_ours(module) else None
+    return f"{(kind or type(module)).__module__}.{(kind or type(module)).__name__}"
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__ == "nf4fuse.hf.modules"
+
+
+def unknown(module: object) -> str:
+    return f"is a {type(module).__name__}, which may compute something else"
+
+
+def why_untested_version() -> str | None:
+    version = importlib.import_module("transformers").__version__
+    if OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
+        return None
+    tested = " to ".join(".".join(map(str, each)) for each in (OLDEST, NEWEST))
+    return f"this version of transformers, {version}, is untested; use {tested}"
+
+
+def why_replaced(functions: Sequence[tuple[Any, str]]) -> str | None:
+    """Libraries such as Unsloth replace code at run time. A function is an owner and a name."""
+    for owner, name in functions:
+        if not _is_stock(getattr(owner, name)):
+            return f"{owner.__name__.rpartition('.')[2]}.{name} was replaced"
+    return None
+
+
+@functools.lru_cache(256)
+def _is_stock(function: Any) -> bool:
+    # functools.wraps copies a function's __module__, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    if home.partition(".")[0] not in ("transformers", "kernels", "torch"):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_stock(function.__wrapped__)
+
+
+def why_not_nf4(module: nn.Module) -> str | None:
+    if not bnb.why_not_nf4(parameters_of(module).get("weight")):  # the usual case, and quick
+        return None
+    if bnb.is_adapter(module):
+        return "has an adapter"
+    if isinstance(module, nn.Linear) and not hasattr(module, "compute_dtype"):
+        return "is dense"
+    return f"is not NF4: {bnb.why_unreadable(module) or 'its weight is no parameter'}"
+
+
+def why_not_plain_nf4(module: nn.Module) -> str | None:
+    return why_not_nf4(module) or (None if class_name(module) in _NF4_LINEARS else unknown(module))
+
+
+def why_not_plain_lora(wrapper: Any) -> str | None:
+    if class_name(wrapper) not in (_NF4_LORA, _DENSE_LORA):
+        return f"has an adapter that is no plain LoRA ({class_name(wrapper)})"
+    for name in wrapper.active_adapters:
+        if name in wrapper.lora_variant and not wrapper.disable_adapters and not wrapper.merged:
+            variant = type(wrapper.lora_variant[name]).__name__
+            return f"has an adapter that is no plain LoRA ({variant})"
+    return None
+
+
+def why_projection_is_called(child: Any) -> str | None:
+    """None if it is an NF4 layer, with any plain LoRAs, that nothing watches."""
+    if bnb.is_adapter(child):
+        if reason := why_not_plain_lora(child) or why_watched(child):
+            return reason
+        child = child.base_layer
+    return why_not_nf4(child) or why_watched(child) or why_not_plain_nf4(child)
+
+
+def has_live_hook(module: nn.Module) -> bool:
+    """transformers leaves forward hooks behind, which are idle unless a call asks for outputs."""
+    hooks = forward_hooks(module)
+    return any([getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks])
+
+
+def why_watched(module: nn.Module, ignore_idle: bool = False) -> str | None:
+    """None if calling the module would run its class's forward, and nothing else that matters."""
+    is_hooked = forward_hooks(module) and (not ignore_idle or has_live_hook(module))
+    if is_hooked or has_other_hooks(module):
+        return "has a hook"
+    if has_global_hooks():
+        return "is watched by a global hook"
+    if "forward" in module.__dict__ and (is_offloaded(module) or not class_forward_runs(module)):
+        return "has a forward of its own"
+    return None
+
+
+def why_random(module: nn.Module) -> str | None:
+    """Whether it applies dropout, by a setting of its own or as a module for that."""
+    if not module.training:
+        return None
+    rates = [value for name, value in vars(module).items() if "dropout" in name]
+    rates += [module.p] if isinstance(module, nn.Dropout) else []
+    is_random = any(isinstance(rate, (int, float)) and rate > 0 for rate in rates)
+    return "is training with dropout" if is_random else None
+
+
+def class_forward_runs(module: nn.Module) -> bool:
+    """A forward on the instance hides the class's, unless it is bound to it.
+
+    accelerate installs one that calls `_old_forward`, and leaves that behind with its hook gone.
+    """
+    state = vars(module)
+    if "forward" not in state:
+        return True
+    forward = state["_old_forward" if "_hf_hook" in state else "forward"]
+    return getattr(forward, "__func__", None) is type(module).forward
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate's hook does more than move inputs, as it does with several GPUs."""
+    hook = vars(module).get("_hf_hook")
+    return hook is not None and (type(hook).__name__ != "AlignDevicesHook" or hook.offload)

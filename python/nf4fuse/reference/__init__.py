@@ -1,6 +1,0 @@
-"""The ops in plain PyTorch: their definition, and the fallback on any device."""
-
-from .attention import attend
-from .projection import dequantize, project
-
-__all__ = ["attend", "dequantize", "project"]

@@ -1,0 +1,93 @@
+"""What each release stored and offered still opens and works. stored/COMMIT was made by that one."""
+
+import inspect
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import nf4fuse
+import tiny
+from nf4fuse.cli import main
+
+RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+COMMANDS = [
+    (release, shlex.split(line)[1:])
+    for release in RELEASES
+    for line in (release / "commands.txt").read_text().splitlines()
+    if not line.startswith("#")
+]
+
+
+def rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("release", "words"), COMMANDS, ids=[words[-1] for _, words in COMMANDS])
+def test_a_job_resumes_to_the_expected_rows(release, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    assert main([*words, "--device", "cpu"]) == 0
+    closing = capsys.readouterr().err
+    assert re.search("20 prompts and 20 resumed.*runner: engine", closing)
+    assert "warning" not in closing
+    found, expected = rows(words[-1]), rows(words[-1].replace(".", ".expected."))
+    for row in expected:  # other CPUs may round torch's own steps otherwise
+        row |= {
+            key: pytest.approx(row[key], abs=1e-3) for key in ("logprob", "logprobs") if key in row
+        }
+    assert found == expected
+
+
+@pytest.mark.parametrize(("release", "words"), COMMANDS[:1], ids=["generate"])
+def test_a_flag_that_the_release_lacked_is_noticed(release, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    assert main([*words, "--device", "cpu", "--max-cache-bytes", "1000000"]) == 0
+    assert "--max-cache-bytes from None to 1000000" in capsys.readouterr().err
+    assert rows(words[-1]) == rows(words[-1].replace(".", ".expected."))
+
+
+@every_release
+@pytest.mark.skipif(tiny.VERSION < (5, 27), reason="it has objects of transformers 5.27")
+@torch.no_grad()
+def test_pickles_and_a_state_dict(release):
+    stored = torch.load(release / "objects.pt", weights_only=False)
+    layer, x, model = stored["layer"], stored["x"], stored["model"]
+    fresh = nf4fuse.FusedAttention(torch.nn.Linear(64, 192), torch.nn.Linear(64, 64), num_heads=4)
+    fresh.load_state_dict(stored["state"])
+    for each in (layer, fresh):
+        torch.testing.assert_close(each(x), stored["y"])
+    torch.testing.assert_close(layer(x[:, 3:], cache=stored["cache"]), stored["y"][:, 3:])
+    torch.testing.assert_close(nf4fuse.linear(x, stored["weight"]), stored["product"])
+    torch.testing.assert_close(model(stored["ids"]).logits, stored["logits"])
+
+    score, completion, packed, report = stored["returned"]
+    with tiny.counting() as calls:
+        (again,) = nf4fuse.score(model, None, [score.tokens])
+        (made,) = nf4fuse.generate(model, None, [score.tokens], max_new_tokens=2)
+    assert set(calls) == {"step"}
+    assert (type(score), again.logprobs) == (type(again), pytest.approx(score.logprobs, abs=1e-4))
+    assert (type(completion), len(packed), report) == (type(made), 1, nf4fuse.patch(model))
+
+
+@every_release
+def test_every_name_argument_and_flag_is_still_there(release, capsys):
+    for name, old in json.loads((release / "interface.json").read_text()).items():
+        if name.startswith("nf4fuse "):
+            with pytest.raises(SystemExit):
+                main([name.split()[1], "--help"])
+            assert set(old) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), name
+            continue
+        found = nf4fuse
+        for part in name.split("."):
+            found = getattr(found, part)
+        parameters = inspect.signature(found).parameters.values() if old else ()
+        new = {
+            f"{'*' if p.kind >= p.KEYWORD_ONLY else place}{p.name}={p.default!r}"
+            for place, p in enumerate(parameters)
+        }
+        assert {re.sub(r"^(\d|\*) ", r"\1", each) for each in old} <= new, name
