@@ -15,6 +15,7 @@ import torch
 
 import model_runs
 from contenders import NAMES
+from resident import reset_peak, resident
 from results import Row
 
 PROMPT = 1024
@@ -57,20 +58,16 @@ def _peak_bytes(build: Callable[[Path], Any], config: Any, device: torch.device)
     """In prefill and decode, once the model is loaded."""
     for module in ("bitsandbytes", type(config).__module__.replace("configuration", "modeling")):
         importlib.import_module(module)
-    before = 0 if device.type == "cuda" else _resident("VmRSS")
+    before = 0 if device.type == "cuda" else resident("VmRSS")
     with tempfile.TemporaryDirectory() as folder:
         run = build(Path(folder))
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         else:
-            Path("/proc/self/clear_refs").write_text("5")
+            reset_peak()
         step = run.decoder()
         for _ in range(8):
             step()
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return _resident("VmHWM") - before
-
-
-def _resident(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+    return resident("VmHWM") - before

@@ -38,7 +38,10 @@ int cuStreamIsCapturing(void* s, int* o) {{ *o = 0; return 0; }}
 
 
 def install() -> ctypes.c_long:
-    """Gives the count of launches. The process must have loaded neither Triton nor a real libcuda."""
+    """Gives the count of launches.
+
+    The process must have launched nothing, and have no real libcuda.
+    """
     folder = Path(tempfile.mkdtemp())
     for name in ("libcuda.so", "libcuda.so.1"):
         command = [

@@ -138,6 +138,7 @@ PYBIND11_MODULE(_C, module) {
       .def("run", &nf4fuse::py_run);
   module.def("snapshot", &nf4fuse::snapshot);
   module.def("matches", &nf4fuse::matches);
+  module.def("layouts", &nf4fuse::layouts);
   module.def("placement", &nf4fuse::placement);
   using nf4fuse::Plan;
   pybind11::class_<Plan>(module, "Plan")

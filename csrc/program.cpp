@@ -53,7 +53,7 @@ class Run {
     check_size(B, T, K);
     p.gate = optional(op.gate, B, T, K);
     p.segments[0].addend = optional(op.residual, B, T, p.segments[0].weight.rows);
-    if (op.cos != kAbsent) set_rotary(p, floats(op.cos), floats(op.sin));
+    if (op.cos != kAbsent) set_rotary(p, angles(op.cos, op.doubled), angles(op.sin, op.doubled));
     for (int i = 0; i < p.num_segments; i++) {
       Segment& segment = p.segments[i];
       const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
@@ -141,6 +141,12 @@ class Run {
     return value.tensor;
   }
 
+  Tensor angles(int name, bool doubled) const {
+    Tensor table = floats(name);
+    table.shape[2] /= doubled ? 2 : 1;
+    return table;
+  }
+
   Tensor optional(int name, int64_t B, int64_t T, int64_t width) const {
     if (name == kAbsent) return {};
     require(has_shape(floats(name), {B, T, width}), "the layers",
@@ -173,7 +179,8 @@ class Run {
       memory_[name] = std::make_unique<Buffer<char>>(B * T * width * size_of(x.dtype));
       value = {{memory_[name]->data(), x.dtype, {B, T, width}, {B ? T * width : 0, width, 1}}, 3};
     }
-    const Tensor& t = value.tensor;
+    Tensor t = value.tensor;
+    if (value.ndim == 4 && t.shape[2] > T) t = some_tokens(t, t.shape[2] - T, T);  // a cache
     require(value.ndim == 3 ? has_shape(t, {B, T, width}) : has_shape(t, {B, heads, T, D}),
             "the layers", "have shapes that do not fit together");
     return value.ndim == 3 ? by_head(t, heads) : t;

@@ -25,7 +25,8 @@ struct Pages {
 struct ProjectionOp {
   Projection projection;  // a segment's `out` has only its heads and their size
   int x, gate, residual, cos, sin, outs[kMaxSegments];
-  Pages cache;  // if it has keys, the last two segments go there
+  Pages cache;           // if it has keys, the last two segments go there
+  bool doubled = false;  // cos and sin hold every angle twice
 };
 
 struct AttentionOp {

@@ -67,6 +67,7 @@ class PreparedProgram {
     if (const py::object rotary = fields["rotary"]; !rotary.is_none()) {
       op.cos = number_of(Fields(rotary)["cos"]);
       op.sin = number_of(Fields(rotary)["sin"]);
+      op.doubled = Fields(rotary).get<bool>("doubled");
       p.interleaved = Fields(rotary).get<bool>("interleaved");
     }
     int outs = p.num_segments;

@@ -1,4 +1,4 @@
-// Tells whether Python objects have changed, for hf/prepared.py. It compares addresses only, since
+// Tells whether what a prepared op came from has changed. It compares addresses only, since
 // touching hundreds of values that no cache holds would take as long as a small model's block.
 #pragma once
 
@@ -61,6 +61,26 @@ inline py::bytes placement(const py::tuple& tensors, const py::tuple& storages) 
     if (t.strides) facts.insert(facts.end(), t.strides, t.strides + t.ndim);
   }
   for (const py::handle storage : storages) facts.push_back(kSize.call(storage).cast<int64_t>());
+  return {reinterpret_cast<const char*>(facts.data()), facts.size() * sizeof(int64_t)};
+}
+
+// All that a Triton launch can depend on, besides the addresses and how many tokens a cache has.
+// Empty if a tensor is lazily negated, since a kernel cannot read that as it lies.
+inline py::bytes layouts(const py::tuple& tensors, const py::tuple& caches) {
+  static const Name kIsNegated("is_neg");
+  std::vector<int64_t> facts;
+  for (const py::tuple* group : {&tensors, &caches}) {
+    for (const py::handle tensor : *group) {
+      const dlpack::Tensor t = Reader::describe(tensor, "an input");
+      if (!t.strides || kIsNegated.call(tensor).cast<bool>()) return {};
+      const int64_t alignment = (reinterpret_cast<uintptr_t>(t.data) + t.byte_offset) % 16;
+      facts.insert(facts.end(), {alignment, t.device_type, t.device_id, t.code, t.bits, t.ndim});
+      for (int d = 0; d < t.ndim; d++) {
+        const bool grows = group == &caches && d == 2;
+        facts.insert(facts.end(), {grows ? t.shape[d] > 1 : t.shape[d], t.strides[d]});
+      }
+    }
+  }
   return {reinterpret_cast<const char*>(facts.data()), facts.size() * sizeof(int64_t)};
 }
 

@@ -136,13 +136,18 @@ def load_keys(
     live = dims < HEADS.head_dim
     if MODE != "inner":
         live = live & (keys < end)[:, None]
-    batch = work.rows.batch
-    if HEADS.page is not None:  # a step's keys lie in one page, which stands in for the batch
+    head_ptr = x.ptr + work.place.kv_head * x.h
+    if HEADS.page is None:
+        offsets = keys[:, None].to(tl.int64) * x.t + dims.to(tl.int64) * x.d
+        pointers = head_ptr + work.rows.batch * x.b + offsets
+    else:  # a step's keys lie in one page. Added last, the offsets are the same in every step.
         page = tl.load(work.place.table + start // HEADS.page)
-        batch = tl.minimum(tl.maximum(page, 0), work.place.pages - 1).to(tl.int64)
-        keys = start % HEADS.page + tl.arange(0, keys.shape[0])
-    head_ptr = x.ptr + batch * x.b + work.place.kv_head * x.h
-    return tl.load(head_ptr + keys[:, None].to(tl.int64) * x.t + dims.to(tl.int64) * x.d, live, 0)
+        page = tl.minimum(tl.maximum(page, 0), work.place.pages - 1).to(tl.int64)
+        first_ptr = head_ptr + page * x.b + start % HEADS.page * x.t
+        pointers = first_ptr + (tl.arange(0, keys.shape[0])[:, None] * x.t + dims * x.d)
+        if HEADS.head_dim % 8 == 0:  # or the compiler loads the values one by one, and spills
+            pointers = tl.max_contiguous(tl.multiple_of(pointers, (1, 16)), (1, 8))
+    return tl.load(pointers, live, 0)
 
 
 @triton.jit

@@ -1,25 +1,75 @@
 """Launches attention, on contiguous keys or on pages."""
 
+import contextlib
+import functools
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
+from .. import _C
 from ..backends import reference
 from ..backends.attention import AttentionOptions
 from ..backends.program import PAGE_TOKENS, Attention, FlatBatch
 from ..errors import warn_of_reference
 from . import attention, paged, target, tiles
 from .attention import Heads, Strided
-from .queue import Queue
+from .queue import Queue, Recorder, Workspace, replay
+from .rebinding import AmbiguousError, Rebindable
+
+_LENGTH = attention.attention_kernel.arg_names.index("S")
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor) -> None:
-    (B, H, T, D), G = q.shape, k.shape[1]
+    B, _, T, D = q.shape
     if D > tiles.WIDEST_HEAD:
         warn_of_reference(f"the attention kernel takes heads up to {tiles.WIDEST_HEAD}, got {D}")
         return reference.attend(q, k, v, options, out)
     if not B * T:
         return None
-    length, mask, bias, window = options.length, options.mask, options.bias, options.window
+    length, mask, bias, slopes = options.length, options.mask, options.bias, options.slopes
+    is_plain = mask is None and bias is None and slopes is None and type(length) is int
+    if is_plain and B * T <= tiles.FUSED_TOKENS and (key := _C.layouts((q, out), (k, v))):
+        return _replay(key, q, k, v, options, out)
+    with target.guard(q.device):
+        return _launch(Queue(q.device), q, k, v, options, out)
+
+
+def _replay(
+    layouts: bytes, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
+) -> None:
+    """A decode step has the last one's launches, with another length: nothing specializes on it."""
+    scale, length, causal, _, _, _, window, softcap, averages = options
+    assert isinstance(length, int)
+    settings = scale, causal, window, softcap, averages, tiles.most_splits(_keys(options, length))
+    if kept := _recordings(target.driver(), layouts, settings):
+        return replay(kept[0].bind((q, k, v, out, length), q.device), q.device)
+    recorder, room = Recorder(workspace := Workspace(q.device)), object()
+    with target.guard(q.device):
+        _launch(recorder, q, k, v, options, out)
+    first, *others = recorder.works
+    arguments = *first.arguments[:_LENGTH], room, *first.arguments[_LENGTH + 1 :]
+    works = [first._replace(arguments=arguments), *others]
+    with contextlib.suppress(AmbiguousError):
+        kept.append(Rebindable(works, (q, k, v, out, room), workspace.buffers))
+    return None
+
+
+@functools.lru_cache(64)
+def _recordings(*key: Hashable) -> list[Rebindable]:
+    return []
+
+
+def _keys(options: AttentionOptions, length: int) -> int:
+    """The most that one query sees."""
+    return min(length, options.window) if options.window and options.causal else length
+
+
+def _launch(
+    queue: Queue, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
+) -> None:
+    (B, H, T, _), G = q.shape, k.shape[1]
+    length, mask, bias = options.length, options.mask, options.bias
     length_tensor, S = (length, k.shape[2]) if isinstance(length, Tensor) else (None, length)
     floor = None
     if mask is not None and mask.is_floating_point():
@@ -27,21 +77,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tens
     elif mask is not None:
         mask = mask.view(torch.uint8)
 
-    queue, rows = Queue(q.device), T * H // G
+    rows = T * H // G
     heads = _heads(q, G, options, options.causal, floor, options.averages, None)
     masked = mask is not None or bias is not None
     tile = tiles.for_attention(rows, heads.width, masked, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
-    splits = tiles.key_splits(programs, T, min(S, window or S) if options.causal else S)
+    splits = tiles.key_splits(programs, T, _keys(options, S))
     partials = _partials(queue, q, splits, heads)
     tensors = [x if x is None else _strided(x) for x in (q, k, v, out, mask, bias)]
     arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
-    with target.guard(q.device):
-        kernel, keywords = attention.attention_kernel, tiles.options(tile, fuses=True)
-        queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
-        if partials is not None:
-            _merge(queue, partials, out, heads)
-    return None
+    kernel, keywords = attention.attention_kernel, tiles.options(tile, fuses=True)
+    queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
+    if partials is not None:
+        _merge(queue, partials, out, heads)
 
 
 def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
+from itertools import repeat
 
 from torch import Tensor
 
+from .. import _C
 from ..backends.program import Attention, FlatBatch, Op
 from ..backends.projection import Norm, Prologue, Rotary, Segment
-from ..backends.walk import Walk
+from ..backends.walk import Walk, last_tokens
 from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from . import launch_attention, launch_projection, prologue, target
 from .queue import Queue, Recorder, Work, Workspace, replay
@@ -23,22 +25,20 @@ class Program:
         self._recordings: dict[Hashable, Rebindable] = {}
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-        bound, device = inputs + outputs, outputs[0].device
-        # All that a launch can depend on, besides the addresses.
-        key = tuple(
-            [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16, t.is_neg()) for t in bound]
-        )
+        (B, *_, T, _), device = outputs[0].shape, outputs[0].device  # the first is no cache
+        if B * T > FUSED_TOKENS:  # the host's time is lost in it
+            return self._walk(Queue(device), inputs, outputs)
+        if outputs[1:]:
+            outputs = outputs[0], *map(last_tokens, outputs[1:], repeat(T))
+        key = _C.layouts(bound := inputs + outputs, ())
         if recording := self._recordings.get(key):
             return replay(recording.bind(bound, device), device)
-        if (
-            outputs[0].shape[0] * outputs[0].shape[-2] > FUSED_TOKENS
-        ):  # the host's time is lost in it
-            return self._walk(Queue(device), inputs, outputs)
         works = self.record(workspace := Workspace(device), inputs, outputs)
         if len(self._recordings) >= _MOST_RECORDINGS:
             self._recordings = {}
-        with contextlib.suppress(AmbiguousError):
-            self._recordings[key] = Rebindable(works, bound, workspace.buffers)
+        if key:
+            with contextlib.suppress(AmbiguousError):
+                self._recordings[key] = Rebindable(works, bound, workspace.buffers)
         return None
 
     def record(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from . import target
@@ -102,8 +101,8 @@ def replay(works: Sequence[Work], device: torch.device) -> None:
     checks what the compiler assumed of the arguments, so only their addresses may have changed,
     and not their alignment.
     """
+    driver = target.driver()
     with target.guard(device):
-        driver = None if target.INTERPRETED else triton.runtime.driver.active
         stream = driver and driver.get_current_stream(device.index or 0)
         for function, arguments, launch in works:
             if launch is None:

@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # `triton.jit` too reads it at import
+_STAY = nullcontext()
 
 
 class Target(NamedTuple):
@@ -29,6 +30,10 @@ class Target(NamedTuple):
         return dtype is not torch.float32 and not self.before_ampere
 
 
+def driver() -> Any:
+    return None if INTERPRETED else triton.runtime.driver.active
+
+
 def current(device: torch.device) -> Target:
     if INTERPRETED:
         return Target("interpreter", None, "cpu")
@@ -39,7 +44,7 @@ def guard(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device and its stream, wherever the tensors are."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
-    return nullcontext()
+    return _STAY
 
 
 def why_unsupported(x: Tensor) -> str | None:

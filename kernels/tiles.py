@@ -104,4 +104,8 @@ def key_splits(programs: int, tokens: int, keys: int) -> int:
     """Among how many programs to share a tile's keys. Prefill has enough programs as it is."""
     if tokens > 16:
         return 1
-    return max(1, min(_BUSY_PROGRAMS // programs, keys // _FEWEST_KEYS, MOST_SPLITS))
+    return max(1, min(_BUSY_PROGRAMS // programs, most_splits(keys)))
+
+
+def most_splits(keys: int) -> int:
+    return min(keys // _FEWEST_KEYS, MOST_SPLITS)

@@ -74,7 +74,7 @@ class Linear(Problem):
 
 
 def run_ops(ops, inputs, shapes, backend="cpu", device="cpu"):
-    """Runs a program twice, so that Triton also replays it. Gives its outputs, which start as NaN."""
+    """Runs a program twice, so that Triton replays it. Gives its outputs, which start as NaN."""
     like = next(x for x in inputs.values() if x.is_floating_point()).to(device)
     prepared = backends.choose(backend, like).prepare(ops, list(inputs), list(shapes))
     for _ in range(1 if backend == "cpu" else 2):

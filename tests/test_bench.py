@@ -133,3 +133,12 @@ def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_pa
     assert len(json.loads(Path("out.json").read_text())["results"]) == 4
     with pytest.raises(ArithmeticError, match="differs"):
         server.Contender(lambda prompts: [[1]], 2, [([[5]], [[2]])])()
+
+
+def test_the_engines_benchmark_counts_the_calls_of_a_block(monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    work = importlib.import_module("engine_work").python("")["llama"]
+    assert work()[0] == 0
+    monkeypatch.setattr("nf4fuse.engine.runners._engine", lambda *_: "the test says so")
+    assert work()[0] > 100

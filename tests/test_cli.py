@@ -168,7 +168,9 @@ def test_check_on_a_model(tiny_model, monkeypatch, capsys):
         r"  logits against stock's.* \d\.\de-0[3-7]  ok\n  the runner's .* ok"
     )
     assert re.search(pattern, capsys.readouterr().out)
-    monkeypatch.setattr("nf4fuse.hf.describe.Angles", lambda cos, sin, _: Angles(sin, cos, False))
+    monkeypatch.setattr(
+        "nf4fuse.hf.describe.Angles", lambda cos, sin, *rest: Angles(sin, cos, *rest)
+    )
     assert main([*arguments, "--device", "cpu"]) == 1
     assert re.search(r"logits against stock's.*FAILED\n.*runner's.*FAILED", capsys.readouterr().out)
 

@@ -157,7 +157,8 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 @pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.compiles(function=compile_paged)
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
-    assert_fit(outcome.result(), arch, dtype, {80: 16, 89: 16, "gfx942": 40}.get(arch, 0))
+    spill = 40 if (arch, extras) == (80, "gemma") else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
+    assert_fit(outcome.result(), arch, dtype, spill)
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)

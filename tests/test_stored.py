@@ -1,4 +1,4 @@
-"""What each release stored and offered still opens and works. stored/COMMIT was made by that one."""
+"""What each release stored and offered still works. stored/COMMIT was made by that one."""
 
 import inspect
 import json

@@ -24,7 +24,7 @@ PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bi
 class Pages(NamedTuple):
     """One layer's part of a paged cache."""
 
-    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]; a page is contiguous, and on 16 bytes
     values: Tensor
     table: int  # its row of `tables` and `slots`
 
@@ -35,6 +35,7 @@ class Angles(NamedTuple):
     cos: str
     sin: str
     interleaved: bool
+    doubled: bool = False  # they hold every angle twice, and only the first half is read
 
 
 class Projection(NamedTuple):
@@ -106,4 +107,8 @@ class Program(Protocol):
     """Prepared ops. They know no gradients, and many threads may run them at once."""
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-        """Fills the outputs. That of a segment may also be [B, heads, T, head_dim]."""
+        """Fills the outputs.
+
+        That of a segment may also be [B, heads, T, head_dim]. Any but the first may then be a cache
+        with more tokens, whose last T are filled.
+        """

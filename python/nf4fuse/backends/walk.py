@@ -62,6 +62,8 @@ class Walk:
         rotary = None
         if op.rotary:
             cos, sin = self._values[op.rotary.cos], self._values[op.rotary.sin]
+            if op.rotary.doubled:
+                cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
             pairs = min(cos.shape[-1], segments[0].head_dim // 2)
             for table in (cos, sin):
                 _check_shape(table, (1 if len(table) == 1 else B, T, pairs))
@@ -119,8 +121,14 @@ class Walk:
             out = self._kernels.scratch(f"{name}.{self._writes[name] % 2}", shape, x.dtype)
         self._values[name] = out
         if out.ndim == 4:
-            return _check_shape(out, (len(x), heads, T, D))
+            return _check_shape(last_tokens(out, T), (len(x), heads, T, D))
         return _by_head(_check_shape(out, shape), heads)
+
+
+def last_tokens(out: Tensor, T: int) -> Tensor:
+    """Of an output that is a cache."""
+    is_longer = out.ndim == 4 and out.shape[2] > T
+    return out.narrow(2, out.shape[2] - T, T) if is_longer else out
 
 
 def _check_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:

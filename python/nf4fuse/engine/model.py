@@ -51,7 +51,8 @@ class Model:
 
         # RoBERTa and its kin count their positions from the pad id, so they must make their own.
         counts_from_pad = any(
-            hasattr(part, "create_position_ids_from_input_ids") for part in self.inner.modules()
+            hasattr(type(part), "create_position_ids_from_input_ids")
+            for part in self.inner.modules()
         )
         self._takes_positions = bool(
             self._cache_name and "position_ids" in self._arguments and not counts_from_pad
@@ -142,8 +143,9 @@ def _looks_ahead(model: Any) -> bool:
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return True
     # BERT and its kin are causal only as decoders. Others have that setting too, and ignore it.
-    flags = {part.is_causal for part in model.modules() if hasattr(part, "is_causal")}
-    return flags == {False} and not getattr(config, "is_decoder", True)
+    if getattr(config, "is_decoder", True):
+        return False
+    return {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {False}
 
 
 def _active_adapter(module: nn.Module) -> Any:

@@ -25,7 +25,7 @@ class Rope:
             elif "dynamic" in own.get("rope_type", ""):
                 self.dynamic_from = config.max_position_embeddings
                 self._dynamic_layer_types.append(layer_type)
-        self._embeddings = [m for m in model.modules() if hasattr(m, "max_seq_len_cached")]
+        self._embeddings = [m for m in model.modules() if "max_seq_len_cached" in vars(m)]
         # Such a model keeps the frequencies of the current call in a buffer, so threads take turns.
         self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if not self.is_fixed:

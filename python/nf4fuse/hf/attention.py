@@ -72,10 +72,10 @@ def heads_of(
     with_weights = eager and wants_weights(module, arguments)
     if ops is None or with_weights or _needs_checks(ops, options, is_foreign):
         heads, weights = _attend_checked(q, k, v, options, with_weights)
-    else:
-        heads, weights = new_output(q), None
-        ops.backend.attend(q, k, v, options, heads)
-    return heads.transpose(1, 2).flatten(2), weights
+        return heads.transpose(1, 2).flatten(2), weights
+    (B, H, T, D), heads = q.shape, new_output(q)
+    ops.backend.attend(q, k, v, options, heads)
+    return heads.as_strided((B, T, H * D), (T * H * D, H * D, 1)), None
 
 
 def function_of(module: Any, family: Family) -> tuple[Any, bool]:

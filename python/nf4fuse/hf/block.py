@@ -27,7 +27,7 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
     x = arguments["hidden_states"]
     if not may_prepare(block, x) or is_any_autocast_on():
         return None
-    module = children_of(block).get(block.decoder.attention)
+    module: Any = children_of(block).get(block.decoder.attention)
     if (family := getattr(type(module), "family", None)) is None or not module.has_known_signature:
         return None
     tables = family.tables(module, arguments)

@@ -32,12 +32,15 @@ class ModelCache:
     ) -> None:
         self.cache, self.index, self.dtype, self.keywords = cache, index, dtype, keywords
 
-    def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
+    def extend(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
+        """Keys and values that end in room for the new tokens, or nothing. `_advance` follows."""
         if (start := self._make_room(shape, like)) is None:
             return ()
-        return [
-            tensor.narrow(2, start, shape[2]) for tensor in (self.cached.keys, self.cached.values)
-        ]
+        (keys, values, _), end = self.cached, start + shape[2]
+        return (keys, values) if keys.shape[2] == end else (keys[:, :, :end], values[:, :, :end])
+
+    def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
+        return [t.narrow(2, t.shape[2] - shape[2], shape[2]) for t in self.extend(shape, like)]
 
     def _make_room(self, shape: Shape, like: Tensor) -> int | None:
         """Where in `cached` the new tokens go, or None if they must be appended."""

@@ -65,7 +65,7 @@ def describe_qkv(module: Any, layers: Layers, rotary: tuple[str, str] | None) ->
         or any(s.norm and s.norm.weight.shape != (s.head_dim,) for s in segments)
     ):
         raise UnsupportedError(module, "has layers that do not match its heads")
-    angles = Angles(*rotary, family.interleaved) if rotary else None
+    angles = Angles(*rotary, family.interleaved, family.doubled) if rotary else None
     return Projection("x", tuple(segments), ("q", "k", "v"), rotary=angles)
 
 
@@ -87,13 +87,17 @@ def clip_of(module: Any) -> float | None:
 def check_unwatched(modules: Iterable[nn.Module]) -> None:
     """Ops stand in for these modules, which are then never called."""
     for module in modules:
-        is_captured = hasattr(module, "why_code_differs")  # transformers hooks blocks and attention
+        is_captured = hasattr(
+            type(module), "why_code_differs"
+        )  # transformers hooks blocks and attention
         refuse_if(module, reasons.why_watched(module, is_captured) or reasons.why_random(module))
         if reason := reasons.why_replaced(stock_forward(module)):
             raise UnsupportedError(module, f"runs other code: {reason}")
         for name, part in children_of(module).items():
+            if "drop" not in name:
+                continue
             parts = part.values() if isinstance(part, nn.ModuleDict) else [part]
-            if "drop" in name and any(type(p) not in (nn.Dropout, nn.Identity) for p in parts):
+            if any(type(p) not in (nn.Dropout, nn.Identity) for p in parts):
                 raise UnsupportedError(part, reasons.unknown(part))
 
 

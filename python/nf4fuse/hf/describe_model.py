@@ -12,6 +12,7 @@ from . import attention, reasons
 from .decoders import DECODERS, Alibi, Decoder, folder_of
 from .describe import Block, check_unwatched, child, describe_block
 from .layers import Layers, UnsupportedError
+from .prepared import prepared
 from .reasons import class_name
 
 _PEFT_WRAPPERS = (
@@ -42,11 +43,12 @@ class Description:
         self.like = like = embedding.weight.new_empty(0)  # has the dtype and the device
         layers = Layers(like.dtype, like.device)
         blocks = list(child(self._base, self._row.blocks))[: self._config.num_hidden_layers]
-        _check_wrappers(module, inner)
+        parts = list(module.modules())
+        _check_wrappers(parts, inner)
         for block in blocks:
             if not hasattr(block, "decoder"):
                 raise UnsupportedError(block, "is not patched")
-        check_unwatched(module.modules())
+        check_unwatched(parts)
         if not blocks or like.is_meta:
             raise UnsupportedError(inner, "has no blocks, or no weights")
 
@@ -54,7 +56,7 @@ class Description:
         if self._rotary is not None and folder_of(type(self._rotary)) is None:
             raise UnsupportedError(self._rotary, reasons.unknown(self._rotary))
         self._attention = child(blocks[0], self._row.attention)
-        self._types = [None] * len(blocks)
+        self._types: list[str | None] = [None] * len(blocks)
         if self._row.rotary_by_layer_type:
             self._types = self._config.layer_types[: len(blocks)]
         rotates = hasattr(self._attention, "family") and bool(self.rotary_tables(1))
@@ -72,11 +74,11 @@ class Description:
             self.end = [Projection("x", (head,), ("raw",), norm), Softcap("raw", "logits", cap)]
 
     def rotary_tables(self, length: int) -> dict[str, Tensor]:
-        """[length, pairs] by name, as the model's own code gives them to a row of that length."""
+        """[length, angles] by name, as the model's own code gives them to a row of that length."""
         if self._rotary is None:
             return {}
         own = copy.deepcopy(self._rotary, {id(self._config): self._config})  # a call may change it
-        positions, tables = torch.arange(length, device=self.like.device)[None], {}
+        positions, tables = torch.arange(length, device=self.like.device)[None], dict[str, Tensor]()
         for kind in dict.fromkeys(self._types):
             of_kind = [kind] if kind else []
             own(self.like, positions[:, :1], *of_kind)  # dynamic scaling forgets longer rows
@@ -104,7 +106,10 @@ class Description:
     def _describe_layer(
         self, module: Any, index: int, layers: Layers, rotates: bool, context: int
     ) -> Layer:
-        block = describe_block(module, layers, _names(self._types[index]) if rotates else None)
+        names = _names(self._types[index]) if rotates else None
+        block = prepared(module, self.like, _describe, names) or describe_block(
+            module, layers, names
+        )
         own, family = block.attention, block.attention.family
         function, eager = attention.function_of(own, family)
         if not attention.is_ours(own, family, function, eager, {}, (self.like,)):
@@ -121,6 +126,10 @@ class Description:
         return Layer(block, getattr(own, family.scale), softcap, window)
 
 
+def _describe(block: Any, layers: Layers, _: object, names: tuple[str, str] | None) -> Block:
+    return describe_block(block, layers, names)
+
+
 def _names(layer_type: str | None) -> tuple[str, str]:
     return f"cos of {layer_type or 'all'}", f"sin of {layer_type or 'all'}"
 
@@ -134,9 +143,9 @@ def _row_of(inner: Any) -> Decoder:
     return DECODERS[folder]
 
 
-def _check_wrappers(module: nn.Module, inner: nn.Module) -> None:
-    own = set(inner.modules())
-    for part in module.modules():
+def _check_wrappers(parts: list[nn.Module], inner: nn.Module) -> None:
+    own = set(parts if parts[0] is inner else inner.modules())
+    for part in parts:
         if is_compiled(part):
             raise UnsupportedError(part, "is compiled")
         if part not in own and class_name(part) not in _PEFT_WRAPPERS:

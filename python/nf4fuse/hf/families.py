@@ -11,11 +11,10 @@ from .reasons import why_watched
 Arguments = dict[str, Any]  # of one call of the module's forward, by name
 
 
-def _doubled_tables(module: Any, arguments: Arguments) -> tuple[Tensor, Tensor] | None:
-    """They hold every angle twice, and every kind of rope scaling."""
+def _tables(module: Any, arguments: Arguments) -> tuple[Tensor, Tensor] | None:
+    """They hold every kind of rope scaling."""
     cos, sin = arguments["position_embeddings"]
-    pairs = cos.shape[-1] // 2
-    return (cos[..., :pairs], sin[..., :pairs]) if pairs else None
+    return (cos, sin) if cos.shape[-1] > 1 else None
 
 
 class Family(NamedTuple):
@@ -31,7 +30,8 @@ class Family(NamedTuple):
     clip: str | None = None
     softcap: str | None = None
     norms: tuple[str, ...] = ()  # of q and k, where the module has them
-    tables: Callable[[Any, Arguments], tuple[Tensor, Tensor] | None] = _doubled_tables
+    tables: Callable[[Any, Arguments], tuple[Tensor, Tensor] | None] = _tables
+    doubled: bool = True  # the tables hold every angle twice
     interleaved: bool = False
     bias: Callable[[Any, Arguments, int], Tensor | None] | None = None  # given the count of keys
     mask_hides: bool = False  # True in its mask means hidden
@@ -93,6 +93,7 @@ FAMILIES = {
     ("gptj", "GPTJAttention"): Family(
         out="out_proj",
         tables=lambda _, arguments: arguments["position_embeddings"][::-1],  # (sin, cos)
+        doubled=False,
         interleaved=True,
         after=lambda m, _, out: m.resid_dropout(out),
     ),
@@ -110,7 +111,7 @@ FAMILIES = {
         layout="grouped",
         out="dense",
         # With ALiBi it still gets tables, and the model has put the bias into the mask.
-        tables=lambda m, arguments: None if m.config.alibi else _doubled_tables(m, arguments),
+        tables=lambda m, arguments: None if m.config.alibi else _tables(m, arguments),
     ),
     ("bloom", "BloomAttention"): Family(
         parameters="hidden_states residual alibi attention_mask cache use_cache output_attentions",

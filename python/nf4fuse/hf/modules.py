@@ -99,7 +99,8 @@ class _StandsIn(Fused):
 
     @classmethod
     def why_code_differs(cls) -> str | None:
-        return _why_code_differs(cls)
+        reason: str | None = _why_code_differs(cls)
+        return reason
 
 
 class FusedFamily(_StandsIn):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from .. import _C, backends, bnb
 from ..errors import FLOAT_DTYPES
 from ..torch_compat import (
+    active_transform,
     global_hook_tables,
-    is_traced,
     parameters_of,
     tables_of,
     without_subclasses,
@@ -33,7 +33,7 @@ def may_prepare(module: nn.Module, x: Tensor) -> bool:
     """Whether a call may take the prepared route: nothing needs to see its steps."""
     if torch.compiler.is_compiling():  # which would guard on the kept ops
         return False
-    if torch.is_grad_enabled() or is_traced():
+    if torch.is_grad_enabled() or active_transform():
         forget(module)  # training may replace the weights
         return False
     return x.ndim == 3 and x.dtype in FLOAT_DTYPES and 0 not in x.shape
@@ -48,24 +48,27 @@ def prepared(
 ) -> Ops | None:
     """What `prepare(module, layers, backend, *arguments)` gives, or None if that is unsupported."""
     state, backend = module.__dict__, backends.choose(None, x)
-    kept, key = state.get(KEY), (id(state), backend, x.dtype, x.device, arguments)
-    if kept is not None and kept.key == key and kept.holds():  # a shallow copy has another id
-        ops: Ops | None = kept.ops
-        return ops
-    forget(module)
-    if any(map(is_offloaded, module.modules())):  # its weights must be free to go
-        return None
-    try:
-        ops = prepare(module, Layers(x.dtype, x.device), backend, *arguments)
-    except UnsupportedError:
-        ops = None
-    state[KEY] = _Kept(module, key, ops, x.device)
+    kept, key = state.get(KEY), (id(state), backend, x.dtype, x.device)  # a copy has another id
+    results = kept.results if kept is not None and kept.key == key and kept.holds() else {}
+    if (request := (prepare, arguments)) not in results:
+        forget(module)
+        if any(map(is_offloaded, module.modules())):  # its weights must be free to go
+            return None
+        try:
+            found = prepare(module, Layers(x.dtype, x.device), backend, *arguments)
+        except UnsupportedError:
+            found = None
+        results = results | {request: found}
+        state[KEY] = _Kept(module, key, results, x.device)
+    ops: Ops | None = results[request]
     return ops
 
 
 class _Kept:
-    def __init__(self, module: nn.Module, key: Hashable, ops: object, device: torch.device) -> None:
-        self.key, self.ops = key, ops
+    def __init__(
+        self, module: nn.Module, key: object, results: dict[Any, Any], device: torch.device
+    ) -> None:
+        self.key, self.results = key, results
         watched: list[object] = [*global_hook_tables(), *getattr(module, "replaces", ())]
         tensors: list[Tensor] = []
         for part in module.modules():
@@ -78,12 +81,13 @@ class _Kept:
                 holders = part.weight, quant_state, quant_state.state2
                 watched += [vars(holder) for holder in holders if holder is not None]
                 tensors += bnb.tensors_of(part)[1:]
-        if "config" in vars(module):  # Falcon's block reads its wiring there
-            watched.append(vars(module.config))
+        configs = [vars(part).get("config") for part in module.modules()]
+        watched += {id(c): vars(c) for c in configs if hasattr(c, "__dict__")}.values()
         self._watched = tuple(watched)
         self._snapshot = _C.snapshot(self._watched, KEY)
+        tensors = tensors if any(results.values()) else []  # or they may be of any kind
         with without_subclasses():
-            self._tensors = tuple(t for t in tensors if ops is not None and t.device == device)
+            self._tensors = tuple(t for t in tensors if t.device == device)
             self._storages = tuple(t.untyped_storage() for t in self._tensors)
         self._placement = _C.placement(self._tensors, self._storages)
 

@@ -32,7 +32,7 @@ class Prepared:
     ) -> tuple[Tensor, Tensor, Tensor, bool]:
         """q; the keys and values of all tokens so far; and whether a cache's code made those."""
         (B, T, _), (G, D) = x.shape, self._shapes[1]
-        places = () if cache is None else cache._reserve((B, G, T, D), x)
+        places = () if cache is None else cache.extend((B, G, T, D), x)
         q, k, v = *new_outputs(x, self._shapes[: 3 - len(places)]), *places
         self._program.run((x, *(tables or ())), (q, k, v))
         if cache is None:
@@ -66,8 +66,9 @@ def project_checked(
     weight, bias = (weights[0], biases[0]) if len(weights) == 1 else (weights, biases)
     segments = describe_segments(x, weight, bias, H, G, family.layout, tables is not None)
     if tables is not None:
-        cos, sin = beside(x, tables[0]), beside(x, tables[1])
-        rotary = describe_rotary(x, D, cos, sin, 2 * cos.shape[-1], family.interleaved)
+        pairs = tables[0].shape[-1] // (1 + family.doubled)
+        cos, sin = beside(x, tables[0][..., :pairs]), beside(x, tables[1][..., :pairs])
+        rotary = describe_rotary(x, D, cos, sin, 2 * pairs, family.interleaved)
     norms = [layers.read_norm(found[n]) if n in found else None for n in family.norms] + [None] * 3
     segments = [
         extend_epilogue(x, segment, addends[i % len(addends)], clip_of(module), norms[i])

@@ -53,7 +53,8 @@ class Layout:
 
     def behind(self, position: int) -> np.ndarray:
         """For each table, the pages that no query from that position on can see."""
-        return np.maximum(position + 1 - self.windows, 0) // PAGE_TOKENS
+        pages: np.ndarray = np.maximum(position + 1 - self.windows, 0) // PAGE_TOKENS
+        return pages
 
 
 def _need(most: np.ndarray, pages: int) -> int:

@@ -1,5 +1,6 @@
 """A model's whole step as one program, and the arrays that are all that changes between steps."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -84,6 +85,8 @@ class Step:
         """The logits, [wanted, vocabulary]. They hold until the next run."""
         count, V = len(inputs.wanted), self._vocabulary
         logits = allocate(self._like, (1, count, V), (count * V, V, 1))
-        tensors = [torch.from_numpy(array).to(logits.device) for array in inputs]
+        tensors = map(torch.from_numpy, inputs)
+        if not logits.is_cpu:
+            tensors = map(operator.methodcaller("to", logits.device), tensors)
         self._program.run(tuple(tensors), (logits,))
         return logits[0]

@@ -1,0 +1,167 @@
+"""A contender of engine.py: it reads the name of some work, does it, and prints the measurement.
+
+It calls nothing of nf4fuse's that an older build lacks.
+"""
+
+import functools
+import importlib
+import json
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import nf4fuse
+import stub_driver
+from resident import reset_peak, resident
+
+Work = dict[str, Callable[[], tuple[float, str, Any]]]  # a measurement, its unit and a result
+
+PARTS, TIMED = ["cpu", "python", "triton", "memory"], ["cpu", "triton"]
+_PROMPT, _NEW = [*range(1000, 1016)], 64
+_SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 256}
+_SMALL |= {"num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 8200}
+_SMALL |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": None}
+_FAMILIES = {
+    "llama": {}, "mistral": {"sliding_window": 4096}, "qwen2": {}, "qwen3": {}, "gemma2": {},
+    "gemma3_text": {}, "phi": {}, "phi3": {}, "gptj": {}, "gpt_neox": {},
+    "falcon": {"alibi": True, "head_dim": None}, "bloom": {}, "mpt": {"max_seq_len": 8200},
+}  # fmt: skip
+
+
+def cpu(name: str) -> Work:
+    """In the checkpoint's dtype. The LoRA's matrices are float32, as PEFT makes them."""
+    import peft
+
+    plain, adapted = (nf4fuse.load(name, device_map="cpu") for _ in range(2))
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(adapted, peft.LoraConfig(r=8, target_modules="all-linear")).eval()
+    for model in (plain, adapted):
+        model.generation_config.eos_token_id = None
+
+    def generate(model: Any, rows: int, new: int, is_compared: bool = True) -> Any:
+        made, seconds = _timed(lambda: _generate(model, rows, new))
+        return 1e3 * seconds / (rows * new), "ms a token", made if is_compared else None
+
+    def forward(tokens: int, steps: int) -> Any:
+        cache, ids = plain(torch.tensor([_PROMPT])).past_key_values, torch.tensor([_PROMPT * 8])
+        step = functools.partial(plain, ids[:, :tokens], past_key_values=cache, logits_to_keep=1)
+        outputs, seconds = _timed(lambda: [step() for _ in range(steps)])
+        return 1e3 * seconds / steps, "ms a step", outputs[-1].logits.sum().item()
+
+    return {
+        "generate": lambda: generate(plain, 1, _NEW),
+        "generate with a rank-8 LoRA": lambda: generate(adapted, 1, _NEW, is_compared=False),
+        "generate, 8 prompts": lambda: generate(plain, 8, _NEW // 4),
+        "generate, one new token": lambda: generate(plain, 1, 1),
+        "forward, decode": lambda: forward(1, 32),
+        "forward, 128 tokens": lambda: forward(128, 1),
+    }
+
+
+def python(_: str) -> Work:
+    def per_block(family: str) -> Any:
+        few, many = (_calls_a_token(_random_model(family, blocks)) for blocks in (2, 6))
+        return (many - few) / 4, "calls a token and block", None
+
+    return {family: functools.partial(per_block, family) for family in _FAMILIES}
+
+
+def triton(_: str) -> Work:
+    """The host's side alone. A launch costs it the same at any size, so the blocks are small."""
+    stub_driver.install()
+    os.environ["NF4FUSE_BACKEND"] = "triton"
+    if not hasattr(backends := importlib.import_module("nf4fuse.backends"), "find"):
+        # A build from before that variable.
+        choose = backends.choose
+        backends.choose = lambda _, x: choose("triton", x)
+    model = _random_model("llama", 32)
+    # No kernel writes anything, and whatever the memory held may be NaN.
+    torch.Tensor.max = lambda logits, dim: torch.max(logits.new_zeros(len(logits), 1), dim)
+
+    def step() -> Any:
+        short, long = (_timed(functools.partial(_generate, model, 1, n))[1] for n in (8, 108))
+        return 10 * (long - short), "ms a step", None
+
+    def calls() -> Any:
+        cache, ids = model(torch.tensor([[1]])).past_key_values, torch.tensor([[1]])
+        run = functools.partial(model, ids, past_key_values=cache)
+        return _count_calls(lambda: [run() for _ in range(64)]) / 64 / 32, "calls a block", None
+
+    return {"generate, 32 blocks": step, "forward": calls}
+
+
+def memory(_: str) -> Work:
+    def peak(family: str, tokens: int) -> Any:
+        model, prompt = _random_model(family, 2), [1] * tokens
+        nf4fuse.generate(model, None, [prompt[:8]], max_new_tokens=2)
+        reset_peak()
+        before = resident("VmRSS")
+        nf4fuse.generate(model, None, [prompt], max_new_tokens=2, max_length=8200)
+        return (resident("VmHWM") - before) / 1e6, "MB with the cache", None
+
+    return {
+        f"{family}, {tokens} tokens": functools.partial(peak, family, tokens)
+        for family in _FAMILIES
+        for tokens in (4096, 8192)
+    }
+
+
+def _generate(model: Any, rows: int, new: int) -> list[list[int]]:
+    prompts = [[token % model.config.vocab_size + row for token in _PROMPT] for row in range(rows)]
+    return [each.tokens for each in nf4fuse.generate(model, None, prompts, max_new_tokens=new)]
+
+
+@functools.lru_cache(1)
+def _random_model(family: str, blocks: int) -> Any:
+    import transformers
+
+    settings = _SMALL | _FAMILIES[family] | {"num_hidden_layers": blocks}
+    settings = {key: value for key, value in settings.items() if value is not None or "id" in key}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        return nf4fuse.load(folder, dtype=torch.bfloat16, device_map="cpu")
+
+
+def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def _count_calls(function: Callable[[], Any]) -> int:
+    """Of Python functions and of C ones."""
+    events: list[str] = []
+    sys.setprofile(lambda _frame, event, _argument: events.append(event))
+    function()
+    sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
+
+
+def _calls_a_token(model: Any) -> float:
+    counts = [_count_calls(functools.partial(_generate, model, 1, new)) for new in (2, 10, 30)]
+    return (counts[2] - counts[1]) / 20
+
+
+@torch.no_grad()
+def main(part: str, model: str) -> None:
+    import transformers
+
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    work = globals()[part](model)
+    for function in work.values() if part in TIMED else ():
+        function()
+    print(json.dumps(list(work)), flush=True)
+    for line in sys.stdin:
+        print(json.dumps(work[line.strip()]()), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
