@@ -136,6 +136,7 @@ PYBIND11_MODULE(_C, module) {
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
       .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
       .def("run", &nf4fuse::py_run);
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("snapshot", &nf4fuse::snapshot);
   module.def("matches", &nf4fuse::matches);
   module.def("layouts", &nf4fuse::layouts);

@@ -285,3 +285,15 @@ def test_bad_input_is_named(change, error, message, mode):
     q, k, v, _ = Attention().inputs()
     with mode(), pytest.raises(error, match=message):
         attention(**{"q": q, "k": k, "v": v} | change)
+
+
+@pytest.mark.triton
+def test_a_replayed_launch_follows_a_growing_cache(triton_device):
+    """On Triton the launches are kept, and from some length on they split the keys."""
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 1, 1, 600, 16, device=triton_device)
+    for length in (1, 2, 3, 17, 599, 600, 5):
+        q = torch.randn(1, 2, 1, 16, device=triton_device)
+        k, v = keys[:, :, :length], values[:, :, :length]
+        wanted = attention(q, k, v, backend="reference")
+        torch.testing.assert_close(attention(q, k, v, backend="triton"), wanted)

@@ -257,7 +257,8 @@ def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypat
     for kind in (queue.Queue, queue.Recorder):
         monkeypatch.setattr(kind, "launch", lambda _, k, *__, **___: launches.append(k.fn.__name__))
     monkeypatch.setattr("nf4fuse.kernels.target.INTERPRETED", True)
-    monkeypatch.setattr("nf4fuse._C.placement", lambda *_: b"")
+    for name in ("placement", "layouts"):  # DLPack knows no meta device
+        monkeypatch.setattr(f"nf4fuse._C.{name}", lambda *_: b"")
     monkeypatch.setattr("nf4fuse.backends.choose", lambda *_: backend)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     cache, x = transformers.StaticCache(ours.config, 16), torch.empty(1, 1, 64, device="meta")

@@ -55,9 +55,9 @@ def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
     env |= {"PYTHONPATH": paths, "NF4FUSE_BACKEND": "triton"}
     found = json.loads(subprocess.check_output(command, env=env))
     # Two blocks of eight launches, and the engine's final norm. The second number counts those
-    # that went through `kernel[grid]`: in a patched model, attention's arguments change each time.
+    # that went through `kernel[grid]`. A patched model's attention has other strides for one key.
     assert found["engine"] == [[17, 17], [17, 17], [17, 0], [17, 0]]
-    assert [each for each in found["forward"][1:]] == [[16, 2], [16, 2]]
+    assert found["forward"][1:] == [[16, 1], [16, 0]]
 
 
 def replays(launch):

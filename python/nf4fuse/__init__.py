@@ -16,7 +16,8 @@ if _typing.TYPE_CHECKING:
     from .hf import load, patch, unpatch
     from .layer import FusedAttention
     from .nf4 import NF4Weight
-    from .ops import attention, fused_qkv, linear
+    from .ops.attention import attention
+    from .ops.projection import fused_qkv, linear
     from .packing import pack, run_batched
     from .positions import alibi_slopes
 

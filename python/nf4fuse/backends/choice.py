@@ -1,13 +1,13 @@
 """Chooses the back end for a call."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from .. import _C
 from ..errors import warn_of_reference
 from ..nf4 import NF4Weight
 from . import cpu, reference
@@ -51,7 +51,7 @@ def find(name: str | None, x: Tensor) -> Backend | str:
     """As `choose`, but where the device has no back end of its own, it gives the reason."""
     source = "backend"
     if name is None:
-        source, name = _VARIABLE, os.environ.get(_VARIABLE) or None
+        source, name = _VARIABLE, _C.getenv(_VARIABLE) or None  # os.environ takes eight calls
     if name is None:
         if x.is_cpu:
             return cpu

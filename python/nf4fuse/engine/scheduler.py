@@ -90,7 +90,7 @@ class Scheduler:
             self._retire()
             self._fill()
             groups, load = self.runner.choose(self._running) if self._running else [], Load()
-            rows: dict[object, list[Row]] = defaultdict(list)
+            rows: dict[Request, list[Row]] = defaultdict(list)
             for group in groups:
                 rows[group.request] += group.rows
             before = _count_tokens(groups)

@@ -78,12 +78,17 @@ def heads_of(
     return heads.as_strided((B, T, H * D), (T * H * D, H * D, 1)), None
 
 
-def function_of(module: Any, family: Family) -> tuple[Any, bool]:
-    """The attention function that stock would call, and whether that is its own eager code."""
+def function_of(module: Any, family: Family, name: str | None = None) -> tuple[Any, bool]:
+    """The attention function that stock would call, and whether that is its own eager code.
+
+    `name` is the config's name for it, if the caller knows that. A config is slow to read.
+    """
     if family.keywords is None:
         return None, True
     eager = module.home.eager_attention_forward
-    function = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+    function = ALL_ATTENTION_FUNCTIONS.get_interface(
+        name or module.config._attn_implementation, eager
+    )
     if function is not eager or hasattr(eager, "__wrapped__"):  # people replace it
         return function, False
     return function, eager.__module__ == module.home.__name__

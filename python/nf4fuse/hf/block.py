@@ -20,6 +20,7 @@ from .reasons import why_random
 class _Prepared(NamedTuple):
     qkv: qkv.Prepared
     rest: Program
+    implementation: str | None  # of attention
 
 
 def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
@@ -33,7 +34,7 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
     tables = family.tables(module, arguments)
     if (ops := prepared(block, x, _prepare, tables is not None)) is None:
         return None
-    function, eager = attention.function_of(module, family)
+    function, eager = attention.function_of(module, family, ops.implementation)
     if function is not sdpa_attention_forward and attention.wants_weights(module, arguments):
         return None
     heads, _ = attention.heads_of(module, arguments, cache, tables, ops.qkv, function, eager)
@@ -63,6 +64,6 @@ def _describe(block: Any, layers: Layers, rotates: bool) -> Block:
 
 def _prepare(block: Any, layers: Layers, backend: Backend, rotates: bool) -> _Prepared:
     ops = _describe(block, layers, rotates)
-    return _Prepared(
-        qkv.Prepared(ops.qkv, backend), backend.prepare(ops.rest, ["x", "heads"], ["x"])
-    )
+    rest = backend.prepare(ops.rest, ["x", "heads"], ["x"])
+    implementation = getattr(vars(ops.attention).get("config"), "_attn_implementation", None)
+    return _Prepared(qkv.Prepared(ops.qkv, backend), rest, implementation)

@@ -53,8 +53,11 @@ class ModelCache:
         if not layer.is_initialized:
             empty = like.new_empty((*shape[:2], 0, shape[3]))
             layer.lazy_initialization(empty, empty)
-        start, T, keys, values = int(layer.get_seq_length()), shape[2], layer.keys, layer.values
-        if static or not (_has_room(keys, shape, like) and _has_room(values, shape, like)):
+        T, keys, values = shape[2], layer.keys, layer.values
+        if not static and _has_room(keys, shape, like) and _has_room(values, shape, like):
+            start: int = keys.shape[2]
+        else:
+            start = int(layer.get_seq_length())
             if static or start:
                 if keys.dtype is not like.dtype or keys.shape[0] != shape[0]:
                     return None  # transformers promotes or broadcasts, or else says why not

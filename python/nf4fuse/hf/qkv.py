@@ -33,7 +33,7 @@ class Prepared:
         """q; the keys and values of all tokens so far; and whether a cache's code made those."""
         (B, T, _), (G, D) = x.shape, self._shapes[1]
         places = () if cache is None else cache.extend((B, G, T, D), x)
-        q, k, v = *new_outputs(x, self._shapes[: 3 - len(places)]), *places
+        q, k, v = *new_outputs(x, self._shapes[: 1 if places else 3]), *places
         self._program.run((x, *(tables or ())), (q, k, v))
         if cache is None:
             return q, k, v, False
