@@ -64,8 +64,8 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py:
 }
 
 void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
-            int threads, bool winograd) {
-  program.run(inputs, outputs, to_machine(threads, winograd));
+            const py::tuple& attended, int threads, bool winograd) {
+  program.run(inputs, outputs, attended, to_machine(threads, winograd));
 }
 
 using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;

@@ -41,8 +41,13 @@ void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end
 
 class Run {
  public:
-  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine)
-      : values_(inputs), outputs_(outputs), memory_(inputs.size()), machine_(machine) {}
+  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine,
+      const Attention* given)
+      : values_(inputs),
+        outputs_(outputs),
+        memory_(inputs.size()),
+        machine_(machine),
+        given_(given) {}
 
   void operator()(const ProjectionOp& op) {
     Projection p = op.projection;
@@ -103,6 +108,18 @@ class Run {
       check_range(a.pages + page, end - page, 0, keys.shape[0], "a page");
     }
     attend(sequences, machine_);
+    replaced_.clear();
+  }
+
+  void operator()(const GivenAttentionOp& op) {
+    require(given_, "attention", "has no keys and values");
+    Attention a = *given_;
+    const Tensor x = floats(op.q);
+    const int64_t B = a.q.shape[0], heads = a.q.shape[1], T = a.q.shape[2], D = a.q.shape[3];
+    require(has_shape(x, {B, T, heads * D}), "q", "does not match k");
+    a.q = by_head(x, heads);
+    a.out = heads_for(op.out, x, T, heads, D);
+    attend({a}, machine_);
     replaced_.clear();
   }
 
@@ -190,13 +207,14 @@ class Run {
   const std::vector<Value>& outputs_;
   std::vector<std::unique_ptr<Buffer<char>>> memory_, replaced_;
   const Machine& machine_;
+  const Attention* given_;
 };
 
 }  // namespace
 
 void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine) {
-  Run run(inputs, outputs, machine);
+         const std::vector<Value>& outputs, const Machine& machine, const Attention* given) {
+  Run run(inputs, outputs, machine, given);
   for (const auto& op : program.ops) std::visit(run, op);
 }
 

@@ -36,13 +36,18 @@ struct AttentionOp {
   Pages cache;
 };
 
+// Its keys, values and options come with the run.
+struct GivenAttentionOp {
+  int q, out;
+};
+
 struct RowwiseOp {
   Rowwise rowwise;  // with a table for x, such as an embedding, if x has no name
   int x, rows, residual, out;
 };
 
 struct Program {
-  std::vector<std::variant<ProjectionOp, AttentionOp, RowwiseOp>> ops;
+  std::vector<std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp>> ops;
   int names;
 };
 
@@ -55,6 +60,7 @@ struct Value {
 // Both lists have an entry for each name. Values that are not outputs live in the run's own memory.
 // Throws std::invalid_argument if one does not fit its op.
 void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine);
+         const std::vector<Value>& outputs, const Machine& machine,
+         const Attention* given = nullptr);
 
 }  // namespace nf4fuse

@@ -20,7 +20,9 @@ class PreparedProgram {
     program_.names = numbers_.size();
   }
 
-  void run(const py::tuple& inputs, const py::tuple& outputs, const Machine& machine) const {
+  // `attended` is empty, or has a GivenAttention's keys, values and options.
+  void run(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& attended,
+           const Machine& machine) const {
     require(inputs.size() == inputs_.size() && outputs.size() == outputs_.size(), "the tensors",
             "do not match the program's names");
     Reader reader;
@@ -29,8 +31,16 @@ class PreparedProgram {
     for (size_t i = 0; i < outputs_.size(); i++) {
       wanted[outputs_[i]] = reader.value(outputs[i], false);
     }
+    Attention attention{};
+    if (!attended.empty()) {
+      require(attended.size() == 3 && heads_ > 0 && !inputs_.empty(), "attention",
+              "is not expected");
+      const int64_t* x = given[inputs_[0]].tensor.shape;
+      const Tensor q{nullptr, DType{}, {x[0], heads_, x[1], head_dim_}, {}};  // its shape alone
+      attention = nf4fuse::to_attention(reader, q, attended[0], attended[1], attended[2]);
+    }
     py::gil_scoped_release release;
-    nf4fuse::run(program_, given, wanted, machine);
+    nf4fuse::run(program_, given, wanted, machine, attended.empty() ? nullptr : &attention);
   }
 
  private:
@@ -45,6 +55,11 @@ class PreparedProgram {
       program_.ops.emplace_back(to_projection(op));
     } else if (kind == "Attention") {
       program_.ops.emplace_back(to_attention(op));
+    } else if (kind == "GivenAttention") {
+      heads_ = op.get<int32_t>("heads");
+      head_dim_ = op.get<int32_t>("head_dim");
+      require(heads_ > 0 && head_dim_ > 0, "heads", "must be positive");
+      program_.ops.emplace_back(GivenAttentionOp{number_of(op["q"]), number_of(op["out"])});
     } else {
       program_.ops.emplace_back(to_rowwise(op, kind));
     }
@@ -165,6 +180,7 @@ class PreparedProgram {
       {"slots", kSlots}, {"tables", kTables}, {"starts", kStarts}, {"lengths", kLengths}};
   Program program_;
   std::vector<int> inputs_, outputs_;
+  int64_t heads_ = 0, head_dim_ = 0;  // of a GivenAttention
 };
 
 }  // namespace

@@ -117,6 +117,8 @@ def good_calls(rng):
         program.Projection("h", (whole_segment(rand(5, K), None),), ("h",)),
         program.Softcap("h", "y", 3.0),
     )
+    whole = block[0], cpu.GivenAttention("q", "y", H, D)
+    filled = *rand(2, B, G, T + 2, D), rand(B, T, H * D)
     ids, names = torch.zeros(3, dtype=torch.int32), ("x", "cos", "sin", "ids")
     ops, inputs, _ = Paged(
         window=rng.choice([None, 3]), alibi=rng.choice(["bias", "slopes"])
@@ -132,14 +134,19 @@ def good_calls(rng):
         ),
         (
             run_program,
+            (whole, names[:3], ("k", "v", "y"), (x, *rotary[:2]), filled, (*cache, options)),
+            (),
+        ),
+        (
+            run_program,
             (tuple(ops), tuple(inputs), ("y",), (*inputs.values(),), (rand(1, 7, 64),)),
             (),
         ),
     ]
 
 
-def run_program(ops, input_names, output_names, inputs, outputs):
-    _C.Program(ops, input_names, output_names).run(inputs, outputs, 2, True)
+def run_program(ops, input_names, output_names, inputs, outputs, attended=()):
+    _C.Program(ops, input_names, output_names).run(inputs, outputs, attended, 2, True)
 
 
 @pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)

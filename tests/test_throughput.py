@@ -75,7 +75,7 @@ def test_steps_are_cut_before_tokens(tmp_path, capsys, monkeypatch, fixed, per_t
 
 
 def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cpu.Program, "run", lambda _, inputs, outputs: outputs[0].zero_())
+    monkeypatch.setattr(cpu.Program, "run", lambda _, x, outs, *rest: outs[-1].zero_())
     assert main(["throughput", config_only(tmp_path), *SMALL, "9"]) == 1
     out, err = capsys.readouterr()
     assert (out, "from stock, so its speed means nothing" in err) == ("", True)

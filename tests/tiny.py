@@ -199,6 +199,8 @@ def counting():
     def counted_run(self, *arguments):
         if any(isinstance(op, program.Attention) for op in self.ops):
             calls.append("step")
+        elif any(isinstance(op, cpu.GivenAttention) for op in self.ops):
+            calls.extend(["block", "qkv", "attention"])
         elif len(self.ops) == 1:
             calls.extend(["block"] * bool(self.ops[0].norm) + [kind_of(self.ops[0].segments)])
         run(self, *arguments)

@@ -4,18 +4,18 @@ import numpy as np
 from torch import Tensor
 
 from .backends.attention import AttentionOptions
-from .backends.program import Op
 from .backends.projection import Rotary, Segment
 from .nf4 import NF4Weight
 
 class Program:
     def __init__(
-        self, ops: tuple[Op, ...], inputs: tuple[str, ...], outputs: tuple[str, ...], /
+        self, ops: tuple[object, ...], inputs: tuple[str, ...], outputs: tuple[str, ...], /
     ) -> None: ...
     def run(
         self,
         inputs: tuple[Tensor, ...],
         outputs: tuple[Tensor, ...],
+        attended: tuple[object, ...],
         threads: int,
         winograd: bool,
         /,

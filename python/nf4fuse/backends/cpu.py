@@ -1,6 +1,7 @@
 """The C++ back end. The binding reads the descriptions by their fields' names, and checks them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,16 +38,35 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tens
     _C.attend(q, k, v, options, out, threads.count())
 
 
+class GivenAttention(NamedTuple):
+    """An op of this back end alone. It spares a small block two calls and two tensors.
+
+    Its keys, values and options come with the run, and its queries have the first input's tokens.
+    """
+
+    q: str
+    out: str
+    heads: int
+    head_dim: int
+
+
 class Program:
     """All of its ops are one native call, without the GIL."""
 
-    def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, ops: Sequence[Op | GivenAttention], inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
         self.ops = ops
         with without_subclasses():
             self._native = _C.Program(tuple(ops), tuple(inputs), tuple(outputs))
 
-    def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-        self._native.run(inputs, outputs, threads.count(), WINOGRAD)
+    def run(
+        self,
+        inputs: tuple[Tensor, ...],
+        outputs: tuple[Tensor, ...],
+        attended: tuple[Tensor, Tensor, AttentionOptions] | tuple[()] = (),
+    ) -> None:
+        self._native.run(inputs, outputs, attended, threads.count(), WINOGRAD)
 
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:

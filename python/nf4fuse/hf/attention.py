@@ -68,9 +68,9 @@ def heads_of(
         mask = arguments.get("attention_mask")
         heads, weights = _delegate(module, family, function, keywords, q, k, v, mask)
         return heads.flatten(2), weights
-    options = _options_of(module, family, arguments, q.shape[2], k.shape[2], eager)
+    options = options_of(module, family, arguments, q.shape[2], k.shape[2], eager)
     with_weights = eager and wants_weights(module, arguments)
-    if ops is None or with_weights or _needs_checks(ops, options, is_foreign):
+    if ops is None or with_weights or needs_checks(ops, options, is_foreign):
         heads, weights = _attend_checked(q, k, v, options, with_weights)
         return heads.transpose(1, 2).flatten(2), weights
     (B, H, T, D), heads = q.shape, new_output(q)
@@ -123,7 +123,7 @@ def softcap_of(module: Any, family: Family, eager: bool) -> float | None:
     return getattr(module, family.softcap) if eager and family.softcap else None
 
 
-def _options_of(
+def options_of(
     module: Any, family: Family, arguments: Arguments, queries: int, keys: int, eager: bool
 ) -> AttentionOptions:
     """What the stock module's mask and settings mean, with its tensors still unchecked."""
@@ -144,7 +144,7 @@ def _options_of(
     return AttentionOptions(scale, length, causal, mask, bias, None, None, softcap, averages)
 
 
-def _needs_checks(ops: qkv.Prepared, options: AttentionOptions, is_foreign: bool) -> bool:
+def needs_checks(ops: qkv.Prepared, options: AttentionOptions, is_foreign: bool) -> bool:
     """The C++ binding checks any tensors of four dimensions. Other back ends trust their caller."""
     if is_any_autocast_on():
         return True

@@ -1,15 +1,18 @@
-"""A patched decoder block: two prepared programs, with the cache and attention between them."""
+"""A patched decoder block: its prepared ops, with transformers' cache and attention among them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..backends import Backend
+from ..backends import Backend, cpu
 from ..backends.program import Program
+from ..backends.projection import new_outputs
 from ..errors import allocate
 from ..torch_compat import children_of, is_any_autocast_on
 from . import attention, qkv
+from .caches import ModelCache
 from .describe import Block, check_unwatched, describe_block
 from .families import Arguments
 from .layers import Layers, UnsupportedError, refuse_if
@@ -20,6 +23,7 @@ from .reasons import why_random
 class _Prepared(NamedTuple):
     qkv: qkv.Prepared
     rest: Program
+    whole: cpu.Program | None  # both, with attention between them
     implementation: str | None  # of attention
 
 
@@ -37,11 +41,38 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
     function, eager = attention.function_of(module, family, ops.implementation)
     if function is not sdpa_attention_forward and attention.wants_weights(module, arguments):
         return None
-    heads, _ = attention.heads_of(module, arguments, cache, tables, ops.qkv, function, eager)
     _, T, K = x.shape
     out = allocate(x, x.shape, (T * K, K, 1))
-    ops.rest.run((x, heads), (out,))
+    is_plain = ops.whole and attention.is_ours(module, family, function, eager, arguments, (x,))
+    if not (is_plain and _run_whole(ops, module, arguments, cache, tables, eager, out)):
+        heads, _ = attention.heads_of(module, arguments, cache, tables, ops.qkv, function, eager)
+        ops.rest.run((x, heads), (out,))
     return out
+
+
+def _run_whole(
+    ops: _Prepared, module: Any, arguments: Arguments, cache: Any, tables: qkv.Tables, eager: bool,
+    out: Tensor,
+) -> bool:  # fmt: skip
+    """False if Python has work around attention, for an unusual cache or mask."""
+    assert ops.whole
+    x = arguments["hidden_states"]
+    (B, T, _), (G, D) = x.shape, ops.qkv.shapes[1]
+    places: Sequence[Tensor]
+    if cache is None:
+        k, v = places = new_outputs(x, ops.qkv.shapes[1:])
+    else:
+        cache = ModelCache(cache, module.layer_idx, x.dtype, {})
+        if not (places := cache.extend((B, G, T, D), x)):
+            return False
+        k, v, _ = cache.cached
+    options = attention.options_of(module, module.family, arguments, T, k.shape[2], eager)
+    if attention.needs_checks(ops.qkv, options, False):
+        return False
+    ops.whole.run((x, *(tables or ())), (*places, out), (k, v, options))
+    if cache is not None:
+        cache._advance(T)
+    return True
 
 
 def is_fusable(block: Any) -> bool:
@@ -66,4 +97,8 @@ def _prepare(block: Any, layers: Layers, backend: Backend, rotates: bool) -> _Pr
     ops = _describe(block, layers, rotates)
     rest = backend.prepare(ops.rest, ["x", "heads"], ["x"])
     implementation = getattr(vars(ops.attention).get("config"), "_attn_implementation", None)
-    return _Prepared(qkv.Prepared(ops.qkv, backend), rest, implementation)
+    whole, q = None, ops.qkv.segments[0]
+    if backend is cpu:
+        steps = ops.qkv, cpu.GivenAttention("q", "heads", q.heads, q.head_dim), *ops.rest
+        whole = cpu.Program(steps, ["x", *(qkv.TABLES if rotates else ())], ["k", "v", "x"])
+    return _Prepared(qkv.Prepared(ops.qkv, backend), rest, whole, implementation)

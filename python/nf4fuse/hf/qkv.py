@@ -25,15 +25,15 @@ class Prepared:
     def __init__(self, op: Projection, backend: Backend) -> None:
         self.backend = backend
         self._program = backend.prepare([op], ["x", *(TABLES if op.rotary else ())], op.outs)
-        self._shapes = [(segment.heads, segment.head_dim) for segment in op.segments]
+        self.shapes = [(segment.heads, segment.head_dim) for segment in op.segments]
 
     def project(
         self, x: Tensor, tables: Tables, cache: ModelCache | None
     ) -> tuple[Tensor, Tensor, Tensor, bool]:
         """q; the keys and values of all tokens so far; and whether a cache's code made those."""
-        (B, T, _), (G, D) = x.shape, self._shapes[1]
+        (B, T, _), (G, D) = x.shape, self.shapes[1]
         places = () if cache is None else cache.extend((B, G, T, D), x)
-        q, k, v = *new_outputs(x, self._shapes[: 1 if places else 3]), *places
+        q, k, v = *new_outputs(x, self.shapes[: 1 if places else 3]), *places
         self._program.run((x, *(tables or ())), (q, k, v))
         if cache is None:
             return q, k, v, False
