@@ -1,7 +1,6 @@
 """Jobs in real processes, alone and as two ranks on loopback, killed with SIGKILL."""
 
 import datetime
-import itertools
 import multiprocessing
 import os
 import signal
@@ -29,20 +28,25 @@ def free_port():
 
 
 def command(arguments, env, log, blow):
-    """The command itself, in a process that sends itself `blow` on starting its third batch."""
+    """The command, in a process that sends itself `blow` on taking a batch, once two are done."""
     os.environ.update(env)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     torch.set_num_threads(1)
-    compute, count = job.compute, itertools.count(1)
+    compute, done = job.compute, []
 
     def doomed(batches):
         for batch in batches:
             link.SILENCE = datetime.timedelta(seconds=4)
-            if next(count) == 3 and blow:
+            if len(done) >= 2 and blow:
                 os.kill(os.getpid(), blow)
             yield batch
 
-    job.compute = lambda computation, reader, batches: compute(computation, reader, doomed(batches))
+    def counted(computation, reader, batches):
+        for result in compute(computation, reader, doomed(batches)):
+            done.append(result)
+            yield result
+
+    job.compute = counted
     sys.exit(main(arguments))
 
 

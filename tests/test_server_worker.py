@@ -78,8 +78,10 @@ def test_a_huge_request_does_not_starve_a_small_one(model, later, scores):
 def test_many_large_requests_delay_a_small_one_by_a_batch_at_most(model, later, new, latest):
     with serving(model, micro_batch_size=2) as client, watching(model) as seen:
         with held(model) as is_busy:
-            large = [later(client.api, [[7, 7]] * 6, tokens_to_generate=20) for _ in range(4)]
-            is_busy.wait()
+            large = []
+            for _ in range(4):
+                large.append(later(client.api, [[7, 7]] * 6, tokens_to_generate=20))
+                is_busy.wait()  # so that the held step has the first one's rows alone
             client.wait_for(queue_depth=22)
             later(client.api, [[9, 9, 9]], tokens_to_generate=new)
             client.wait_for(queue_depth=23)
