@@ -58,6 +58,7 @@ def emulate_model(name):
 
 @pytest.mark.parametrize("name", ["qwen3", "bloom"])
 @pytest.mark.compiles(function=emulate_model)
+@pytest.mark.slow
 def test_a_patched_model_has_the_logits_of_stock(outcome, name):
     if outcome.result() is None:
         pytest.skip("needs transformers: install nf4fuse[hf]")
@@ -111,6 +112,7 @@ def emulate_engine(name):
 
 @pytest.mark.parametrize("name", ["llama", "bloom"], ids=["rotary", "alibi"])
 @pytest.mark.compiles(function=emulate_engine)
+@pytest.mark.slow
 def test_the_launches_of_one_decode_step_give_the_logits_of_the_next_ones(outcome, name):
     """That is what a graph does: nothing changes but what the buffers hold."""
     if outcome.result() is None:

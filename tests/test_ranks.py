@@ -123,6 +123,7 @@ def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim
     assert OUTPUT.read_bytes() == expected
 
 
+@pytest.mark.slow
 def test_ranks_with_different_settings_run_nothing(task, start):
     first, second = map(ending, start((task[0], None), ([*task[0], "--top-k", "2"], None)))
     assert first == (1, "nf4fuse: error: rank 1 differs from rank 0: --top-k from 0 to 2")

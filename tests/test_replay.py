@@ -47,6 +47,7 @@ print(json.dumps(found))
 @pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="needs no real driver"
 )
+@pytest.mark.slow
 def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
     tests = Path(__file__).parent
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
