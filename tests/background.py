@@ -36,6 +36,8 @@ def _pool_and_futures(request):
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_process)
     # A worker of pytest-xdist does not know which tests it will get.
     items = [] if hasattr(request.config, "workerinput") else request.session.items
+    if not os.environ.get("NF4FUSE_SLOW"):  # one that runs all the same is submitted then
+        items = [item for item in items if not item.get_closest_marker("slow")]
     yield pool, {item: _submit(pool, item) for item in items if item.get_closest_marker("compiles")}
     pool.shutdown(cancel_futures=True)
 
