@@ -11,14 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .portable import bound, dot, round_to
+from .portable import await_inputs, bound, clear, dot, round_to
 
 HIDDEN = tl.constexpr(float("-inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # where a maximum starts, so that it is finite
 
 
 class Strided(NamedTuple):
-    """A 4-D tensor: [batch, head, token, dim], or for a mask or a bias [..., key]."""
+    """A 4-D tensor: [batch, head, token, dim], or for a mask or a bias [..., key].
+
+    The first three strides of those two grow with the keys, and are opaque.
+    """
 
     ptr: Tensor
     b: int
@@ -95,6 +98,7 @@ def load_offsets(
     x: tl.tuple, rows: tl.tuple, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:
     offs = tl.arange(0, KEYS)[None, :]
+    x = Strided(x.ptr, clear(x.b), clear(x.h), clear(x.t), x.d)
     # Added in this order, a thread needs one address a row, and not one a key.
     pointers = row_pointers(x, rows) + start.to(tl.int64) * x.d + offs.to(tl.int64) * x.d
     return tl.load(pointers, offs < end - start, 0).to(tl.float32)
@@ -284,6 +288,7 @@ def attention_kernel(
     # The last rows start first, since under a causal mask they have the most keys.
     first_row = (tiles - 1 - tile % tiles) * ROWS
     length, zero = S, T * 0
+    await_inputs()
     if length_ptr is not None:
         length = tl.minimum(tl.maximum(tl.load(length_ptr), 0), S).to(tl.int32)
     place = Place(
@@ -306,6 +311,7 @@ def merge_kernel(
     query = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, MOST_SPLITS)[:, None]
     partial, exists = partials_ptr + (query * splits + split) * (WIDTH + 2), split < splits
+    await_inputs()
     tops = tl.load(partial + WIDTH, exists, LOWEST)
     gains = tl.exp(tops - tl.max(tops))
     acc = tl.sum(tl.load(partial + tl.arange(0, WIDTH)[None, :], exists, 0) * gains, 0)

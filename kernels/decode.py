@@ -24,6 +24,16 @@ from .target import Target
 # in blocks of every size.
 GAINS = {torch.float32: 1.0, torch.bfloat16: 1.287, torch.float16: 1.4587}
 
+# Byte $5 of word $1, and so on to byte $8 of word $4. The selectors leave any loop.
+_PICK_PTX = tl.constexpr("""{
+.reg .b32 first, second;
+mad.lo.u32 first, $6, 16, $5; add.u32 first, first, 0x40;
+mad.lo.u32 second, $8, 16, $7; add.u32 second, second, 0x40;
+prmt.b32 first, $1, $2, first;
+prmt.b32 second, $3, $4, second;
+prmt.b32 $0, first, second, 0x5410;
+}""")
+
 
 class Format(NamedTuple):
     """How a launch's weights are stored and decoded, as compile-time constants."""
@@ -115,6 +125,25 @@ def decode(
         first = pairs.to(tl.int16).to(dtype, bitcast=True)
         second = (pairs >> 16).to(tl.int16).to(dtype, bitcast=True)
     return tl.join(first, second)
+
+
+@triton.jit
+def bytes_of(words: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """[rows, n] words as [rows, 4 * n] bytes.
+
+    `wgmma` gives each thread every fourth byte. Read as bytes, they would be copied to shared
+    memory four at a time, and read from it one by one.
+    """
+    zeros = tl.full(words.shape, 0, tl.int32)  # any other source of 0 to 3 hides the layout
+    places = tl.join(tl.join(zeros, zeros + 2), tl.join(zeros + 1, zeros + 3))
+    places = tl.reshape(places, (words.shape[0], words.shape[1], 4))
+    if FORMAT.ptx is not None:
+        found = tl.inline_asm_elementwise(
+            _PICK_PTX, "=r,r,r,r,r,r,r,r,r", [words[:, :, None], places], tl.uint8, True, 4
+        )
+    else:
+        found = (words[:, :, None] >> 8 * places).to(tl.uint8)
+    return tl.reshape(found, (words.shape[0], 4 * words.shape[1]))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What follows the product, on a float32 tile: bias, addend, clip, norm, rotary and store.
+"""What follows the product, on a float32 tile: bias, addend, gate, clip, norm, rotary and store.
 
 Between steps it rounds as separate calls would, so that fusing changes no bit.
 """
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..backends.program import PAGE_TOKENS
 from ..backends.projection import Rotary, Segment
-from .portable import round_to
+from .portable import clear, opaque, round_to
+from .prologue import activate
 from .queue import Queue
 from .segments import channels, only_if, optional_tensors, pick, weight_rows
 
@@ -34,7 +35,7 @@ class Epilogue(NamedTuple):
     norm_weights: tuple[Tensor, ...] | None
     norm_biases: tuple[Tensor, ...] | None
     cache_slots: Tensor | None  # [M]
-    pages: int | None
+    pages: int | None  # opaque
     cos: Tensor | None = None  # [B or 1, T, pairs], contiguous along the pairs
     sin: Tensor | None = None
     table_stride_b: int | None = None
@@ -55,7 +56,7 @@ class Epilogue(NamedTuple):
         addend_stride = tuple([addend.shape[2] for addend in addends]) if addends else None
         slots = segments[-1].slots  # keys and values come last, and share theirs
         optional = addend_stride, biases, addends, scales, shifts
-        pages = None if slots is None else len(outs[-1])
+        pages = None if slots is None else opaque(len(outs[-1]))
         return cls(tuple(outs), b, h, t, d, *optional, slots, pages, *tables)
 
 
@@ -137,9 +138,16 @@ def finish(
     if epilogue.addends is not None:
         at = tokens[:, None].to(tl.int64) * pick(epilogue.addend_stride, segment)
         at += weight_rows(segment, slots, LAYOUT)[None, :]
-        adds = only_if(LAYOUT.has_addend, segment, tokens < M)[:, None]
+        adds = only_if(LAYOUT.has_addend, segment, (tokens < M)[:, None])
         addend = tl.load(pick(epilogue.addends, segment) + at, mask=adds, other=0)
         y = round_to(y, dtype).to(tl.float32) + addend.to(tl.float32)
+    if LAYOUT.activation is not None:
+        PAIRS: tl.constexpr = y.shape[1] // 2
+        gate, y = tl.split(tl.reshape(round_to(y, dtype).to(tl.float32), (y.shape[0], PAIRS, 2)))
+        ACTIVATION: tl.constexpr = LAYOUT.activation
+        y *= round_to(activate(gate, ACTIVATION), dtype).to(tl.float32)
+        segment, slots = 0, tl.split(tl.reshape(slots, (PAIRS, 2)))[0]
+        head, dim, live = channels(segment, slots, LAYOUT)
     if LAYOUT.clip is not None:
         y = tl.where(y > LAYOUT.clip, LAYOUT.clip, tl.where(y < -LAYOUT.clip, -LAYOUT.clip, y))
     if epilogue.norm_weights is not None:
@@ -152,7 +160,7 @@ def finish(
     if epilogue.cache_slots is not None:  # a page stands in for the batch
         paged = only_if(LAYOUT.is_paged, segment, stored)
         slot = tl.load(epilogue.cache_slots + tokens, mask=paged, other=0).to(tl.int64)
-        stored = stored & (slot >= 0) & (slot // PAGE < epilogue.pages)
+        stored = stored & (slot >= 0) & (slot // PAGE < clear(epilogue.pages))
         b, t = tl.where(paged, slot // PAGE, b), tl.where(paged, slot % PAGE, t)
     by_token = b * pick(epilogue.stride_b, segment) + t * pick(epilogue.stride_t, segment)
     by_slot = head.to(tl.int64) * pick(epilogue.stride_h, segment)

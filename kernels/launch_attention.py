@@ -14,6 +14,7 @@ from ..backends.program import PAGE_TOKENS, Attention, FlatBatch
 from ..errors import warn_of_reference
 from . import attention, paged, target, tiles
 from .attention import Heads, Strided
+from .portable import opaque
 from .queue import Queue, Recorder, Workspace, replay
 from .rebinding import AmbiguousError, Rebindable
 
@@ -41,7 +42,7 @@ def _replay(
     """A decode step has the last one's launches, with another length: nothing specializes on it."""
     scale, length, causal, _, _, _, window, softcap, averages = options
     assert isinstance(length, int)
-    settings = scale, causal, window, softcap, averages, tiles.most_splits(_keys(options, length))
+    settings = scale, causal, window, softcap, averages
     if kept := _recordings(target.driver(), layouts, settings):
         return replay(kept[0].bind((q, k, v, out, length), q.device), q.device)
     recorder, room = Recorder(workspace := Workspace(q.device)), object()
@@ -58,11 +59,6 @@ def _replay(
 @functools.lru_cache(64)
 def _recordings(*key: Hashable) -> list[Rebindable]:
     return []
-
-
-def _keys(options: AttentionOptions, length: int) -> int:
-    """The most that one query sees."""
-    return min(length, options.window) if options.window and options.causal else length
 
 
 def _launch(
@@ -82,9 +78,9 @@ def _launch(
     masked = mask is not None or bias is not None
     tile = tiles.for_attention(rows, heads.width, masked, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
-    splits = tiles.key_splits(programs, T, _keys(options, S))
+    splits = tiles.key_splits(programs, T, S)
     partials = _partials(queue, q, splits, heads)
-    tensors = [x if x is None else _strided(x) for x in (q, k, v, out, mask, bias)]
+    tensors = *map(_strided, (q, k, v, out)), _by_key(mask), _by_key(bias)
     arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
     kernel, keywords = attention.attention_kernel, tiles.options(tile, fuses=True)
     queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
@@ -103,7 +99,7 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
     splits = tiles.key_splits(programs, tokens, min(S, op.window or S))
     partials, bias = _partials(queue, q, splits, heads), None
     if op.bias is not None:
-        bias, S = _strided(op.bias[None, :, None]), min(S, op.bias.shape[1])
+        bias, S = _by_key(op.bias[None, :, None]), min(S, op.bias.shape[1])
     tensors = [_strided(x) for x in (q, op.cache.keys, op.cache.values, out)]
     arguments = *tensors, bias, paged.Batch(*batch), op.slopes, partials, op.scale
     sizes, keywords = (M, S, count, width, pages, splits), tiles.options(tile, fuses=True)
@@ -132,6 +128,13 @@ def _merge(queue: Queue, partials: Tensor, out: Tensor, heads: Heads) -> None:
     B, H, T, splits, _ = partials.shape
     arguments = _strided(out), partials, T, splits, heads, tiles.MOST_SPLITS
     queue.launch(attention.merge_kernel, B * H * T, arguments, enable_fp_fusion=True)
+
+
+def _by_key(tensor: Tensor | None) -> Strided | None:
+    if tensor is None:
+        return None
+    pointer, b, h, t, _ = _strided(tensor)
+    return Strided(pointer, opaque(b), opaque(h), opaque(t), _strided(tensor).d)
 
 
 def _strided(tensor: Tensor) -> Strided:

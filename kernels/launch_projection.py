@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.projection import LoRA, Rotary, Segment
+from ..backends.projection import LoRA, Norm, Prologue, Rotary, Segment
 from ..nf4 import NF4Weight
-from . import decode, product, scratch, target
+from . import decode, product, prologue, scratch, target
 from .epilogue import Epilogue
 from .queue import Queue
 from .segments import Layout
-from .tiles import SCRATCH, Tiles, choose, for_heads, options
+from .tiles import Tiles, choose, for_finishing, options
 
 _KERNELS = {"few": product.few_kernel, "many": product.many_kernel, "ragged": product.ragged_kernel}
 _DEQUANTIZE_VALUES = 2048
+_NO_PROLOGUE = Prologue()
 
 
 def project(
@@ -34,27 +35,35 @@ def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
 
 def launch(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor],
+    outs: Sequence[Tensor], steps: Prologue = _NO_PROLOGUE,
 ) -> None:  # fmt: skip
-    B, T, K = x.shape
+    (B, T, K), first = x.shape, segments[0]
+    N = sum([segment.heads * segment.head_dim for segment in segments])
+    tiles = choose(B * T, N, K, x.dtype, queue.target)
+    is_dense, has_loras = isinstance(first.weight, Tensor), any([s.loras for s in segments])
+    is_one_kernel = share_a_kernel(segments)
+    folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel and FOLD
+    if steps.activation or (steps.norm and (is_dense or has_loras or not folds_norm)):
+        prepared = queue.scratch("prologue", x.shape, x.dtype)
+        prologue.launch(queue, x, steps, None, prepared)
+        x, steps = prepared, _NO_PROLOGUE
     # Asynchronous copies need aligned rows, and x is small beside the weights.
     x = queue.copy("x", x) if x.data_ptr() % 16 else queue.contiguous("x", x)
-    if any(segment.loras for segment in segments):
+    if has_loras:
         segments = _with_loras_as_addends(queue, x, segments)
-    if not _share_a_kernel(segments):
+    if not is_one_kernel:
         for segment, out in zip(segments, outs, strict=True):
             launch(queue, x, [segment], rotary, [out])
-        return
-    tiles = choose(B * T, K, x.dtype, queue.target)
-    if tiles.route == "scratch" or isinstance(segments[0].weight, Tensor):
+    elif tiles.route == "scratch" or is_dense:
         _through_scratch(queue, x, segments, rotary, outs)
-    elif any(segment.norm for segment in segments):
-        _fused_then_norm(queue, x, segments, rotary, outs, tiles)
     else:
-        _fused(queue, x, segments, rotary, outs, tiles)
+        _fused(queue, x, segments, rotary, outs, tiles, steps.norm)
 
 
-def _share_a_kernel(segments: Sequence[Segment]) -> bool:
+FOLD = True
+
+
+def share_a_kernel(segments: Sequence[Segment]) -> bool:
     def format_of(weight: NF4Weight | Tensor) -> Hashable:
         is_dense = isinstance(weight, Tensor)
         return id(weight) if is_dense else (weight.blocksize, weight._nested is None)  # type: ignore[union-attr]
@@ -100,43 +109,44 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = 
 
 def _fused(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor], tiles: Tiles,
+    outs: Sequence[Tensor], tiles: Tiles, norm: Norm | None,
 ) -> None:  # fmt: skip
     B, T, _ = x.shape
     narrow = queue.target.has_tensor_cores(x.dtype) and tiles.route != "ragged"
     dtype = x.dtype if narrow else torch.float32
     weights, format = decode.describe([segment.nf4 for segment in segments], dtype, queue.target)
-    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(queue, segments, rotary, outs)
-    arguments = x, weights, epilogue, B * T, T, format
-    _launch(queue, _KERNELS[tiles.route], B * T, layout, tiles, arguments)
+    extra = prologue.describe_norm(queue, norm) if tiles.route == "few" else ()
+
+    def multiply(layout: Layout, *results: Any) -> None:
+        arguments = x, weights, *results, B * T, T, format, layout, tiles, *extra
+        _launch(queue, _KERNELS[tiles.route], B * T, layout, tiles, arguments)
+
+    # A norm of heads is a second launch too, as tiles of a whole head would be too few.
+    if tiles.splits == 1 and not any([segment.norm for segment in segments]):
+        epilogue = Epilogue.of(queue, segments, rotary, outs)
+        return multiply(Layout.of(segments, rotary), epilogue, None, None)
+    first_rows, rows = _stacked(segments)
+    y = queue.scratch("product", (tiles.splits * B * T, rows), torch.float32)
+    products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
+    bare = [Segment(s.weight, None, *s[2:7], rotates=False) for s in segments]
+    multiply(Layout.of(bare, None), None, products, rows)
+    return _finish(queue, x, products, segments, rotary, outs)
 
 
-def _fused_then_norm(
-    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor], tiles: Tiles,
-) -> None:  # fmt: skip
-    """Tiles of a whole head would leave most of a GPU idle, so the norm is a second launch."""
-    heads = [segment.heads for segment in segments]
-    y = queue.scratch("product", (*x.shape[:2], sum(heads), segments[0].head_dim), x.dtype)
-    products = y.transpose(1, 2).split(heads, 1)
-    first = [s._replace(rotates=False, norm=None, slots=None) for s in segments]
-    _fused(queue, x, first, None, products, tiles)
-    rest = [
-        s._replace(bias=None, addend=None, clip=None, first_row=0, run=s.heads, run_stride=0)
-        for s in segments
-    ]
-    _finish(queue, x, products, y.stride(1), rest, rotary, outs)
+def _stacked(segments: Sequence[Segment]) -> tuple[dict[NF4Weight | Tensor, int], int]:
+    """With one weight below the other, the first row of each, and the rows in all."""
+    first_rows, rows = {}, 0
+    for weight in dict.fromkeys(segment.weight for segment in segments):
+        first_rows[weight] = rows
+        rows += weight.shape[0]
+    return first_rows, rows
 
 
 def _through_scratch(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
     outs: Sequence[Tensor],
 ) -> None:  # fmt: skip
-    (B, T, K), first = x.shape, segments[0]
-    first_rows, rows = {}, 0
-    for weight in dict.fromkeys(segment.weight for segment in segments):
-        first_rows[weight] = rows
-        rows += weight.shape[0]
+    (B, T, K), first, (first_rows, rows) = x.shape, segments[0], _stacked(segments)
     if isinstance(first.weight, Tensor):
         dense = first.weight
     else:
@@ -151,17 +161,18 @@ def _through_scratch(
     queue.call(_multiply, x.view(B * T, K), dense.T, y)
     if not direct:
         products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
-        _finish(queue, x, products, rows, segments, rotary, outs)
+        _finish(queue, x, products, segments, rotary, outs)
 
 
 def _finish(
-    queue: Queue, x: Tensor, products: tuple[Tensor, ...], stride: int,
-    segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor],
+    queue: Queue, x: Tensor, products: tuple[Tensor, ...], segments: Sequence[Segment],
+    rotary: Rotary | None, outs: Sequence[Tensor],
 ) -> None:  # fmt: skip
     B, T, _ = x.shape
     layout, epilogue = Layout.of(segments, rotary), Epilogue.of(queue, segments, rotary, outs)
-    tiles = for_heads(layout.slots) if layout.has_norm else SCRATCH
-    arguments = products, epilogue, B * T, T, stride
+    splits = len(products[0]) // (B * T)
+    tiles = for_finishing(splits, layout.slots if layout.has_norm else None)
+    arguments = products, epilogue, B * T, T, products[0].stride(0), splits, layout, tiles
     _launch(queue, scratch.finish_kernel, B * T, layout, tiles, arguments)
 
 
@@ -175,6 +186,6 @@ def _dequantize_into(queue: Queue, out: Tensor, weight: NF4Weight) -> None:
 def _launch(
     queue: Queue, kernel: Any, M: int, layout: Layout, tiles: Tiles, arguments: tuple[Any, ...]
 ) -> None:
-    programs = -(-M // tiles.tokens) * layout.row_tiles(tiles.rows)
+    programs = -(-M // tiles.tokens) * layout.row_tiles(tiles.rows) * tiles.splits
     # Every fused multiply-add is written out: nested scales and rotary must round twice.
-    queue.launch(kernel, programs, (*arguments, layout, tiles), **options(tiles, fuses=False))
+    queue.launch(kernel, programs, arguments, **options(tiles, fuses=False))

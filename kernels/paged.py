@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention import Place, attend_rows
-from .portable import bound
+from .portable import await_inputs, bound
 
 
 class Batch(NamedTuple):
@@ -41,6 +41,7 @@ def paged_kernel(
     split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
     kv_head, tile = tile % HEADS.kv_heads, tile // HEADS.kv_heads
 
+    await_inputs()
     begun = tl.zeros((STEP,), tl.int32)
     for first in tl.range(0, bound(sequences), STEP):
         others = first + tl.arange(0, STEP)

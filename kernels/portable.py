@@ -1,4 +1,4 @@
-"""Steps that Triton's interpreter gets wrong, written so that it gives what a GPU does."""
+"""Steps that only some GPUs have, or that Triton's interpreter gets wrong."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,52 @@ import triton.language as tl
 from . import target
 
 INTERPRETED = tl.constexpr(target.INTERPRETED)
+
+
+@triton.constexpr_function
+def overlaps_launches() -> bool:
+    return not target.INTERPRETED and tl.target_info.cuda_capability_geq(9)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr = True) -> None:
+    """Every program calls this before it reads or writes any memory.
+
+    From sm_90 on, a launch starts while the last one still runs, and waits for it here. Then it
+    lets the next one start in turn.
+    """
+    if overlaps_launches():
+        tl.extra.cuda.gdc_wait()
+        if EARLY:
+            tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def release() -> None:
+    if overlaps_launches():
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring those bytes into L2. It reads no value, so it may precede `await_inputs`."""
+    if overlaps_launches():
+        PTX: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(PTX, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
+def opaque(number: int) -> int:
+    """For a number that grows, within a tuple: there Triton ignores `do_not_specialize`.
+
+    It compiles anew for multiples of 16, and an odd number never is one.
+    """
+    return 2 * number + 3
+
+
+@triton.jit
+def clear(number: tl.tensor) -> tl.tensor:
+    """Undoes `opaque`."""
+    return (number >> 1) - 1
 
 
 @triton.jit

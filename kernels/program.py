@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from itertools import repeat
+from itertools import pairwise, repeat
 
 from torch import Tensor
 
 from .. import _C
-from ..backends.program import Attention, FlatBatch, Op
+from ..backends.program import Attention, FlatBatch, Op, Projection
 from ..backends.projection import Norm, Prologue, Rotary, Segment
 from ..backends.walk import Walk, last_tokens
 from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
@@ -21,7 +21,7 @@ _MOST_RECORDINGS = 8  # a growing cache has new strides now and then, and never 
 
 class Program:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self.ops, self._inputs, self._outputs = ops, inputs, outputs
+        self.ops, self._inputs, self._outputs = _with_gates_folded(ops, outputs), inputs, outputs
         self._recordings: dict[Hashable, Rebindable] = {}
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
@@ -61,6 +61,21 @@ def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) ->
     return Program(ops, inputs, outputs)
 
 
+def _with_gates_folded(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
+    """A gate moves from the prologue of an op to the epilogue of the op that computes it."""
+    ops = list(ops)
+    for i, (up, down) in enumerate(pairwise(ops)):
+        if not (isinstance(up, Projection) and isinstance(down, Projection)):
+            continue
+        is_private = up.outs == (down.gate, down.x) and set(up.outs).isdisjoint(outputs)
+        if is_private and launch_projection.share_a_kernel(up.segments):
+            gate, values = up.segments
+            segments = gate._replace(activation=down.activation), values
+            ops[i] = up._replace(segments=segments, outs=(down.x,))
+            ops[i + 1] = down._replace(activation=None, gate=None)
+    return ops
+
+
 class _Kernels:
     def __init__(self, queue: Queue) -> None:
         self._queue, self.scratch, self.call = queue, queue.scratch, queue.call
@@ -69,11 +84,7 @@ class _Kernels:
         self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
         outs: Sequence[Tensor], steps: Prologue,
     ) -> None:  # fmt: skip
-        if steps.norm or steps.activation:
-            prepared = self.scratch("prologue", x.shape, x.dtype)
-            prologue.launch(self._queue, x, steps, None, prepared)
-            x = prepared
-        launch_projection.launch(self._queue, x, segments, rotary, outs)
+        launch_projection.launch(self._queue, x, segments, rotary, outs, steps)
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         launch_attention.launch_paged(self._queue, q, op, batch, out)

@@ -1,6 +1,7 @@
 """The two kernels around the vendor's matrix product, which takes over for many tokens.
 
-`finish_kernel` also follows our own product where a norm needs a whole head in one program.
+`finish_kernel` also follows our own product, where programs have shared K or where a norm needs a
+whole head in one program.
 """
 
 import triton
@@ -8,7 +9,7 @@ import triton.language as tl
 
 from .decode import decode, load_scales
 from .epilogue import finish
-from .portable import round_to
+from .portable import await_inputs, round_to
 from .segments import locate, pick, weight_rows
 
 
@@ -25,6 +26,7 @@ def dequantize_kernel(
     at_byte = starts // 2 + tl.arange(0, CHUNK // 2)[None, :]
     # A mask that is constant along a chunk allows wide loads and stores.
     WHOLE: tl.constexpr = FORMAT.K % CHUNK == 0
+    await_inputs()
     packed = tl.load(weights.packed[0] + at_byte, (starts if WHOLE else 2 * at_byte) < count, 0)
     scales = load_scales(weights, 0, chunks, starts < count, FORMAT)
     values = tl.reshape(decode(packed, weights, tl.float32, FORMAT), at.shape) * scales
@@ -35,10 +37,18 @@ def dequantize_kernel(
 @triton.jit(do_not_specialize=["M", "T"])
 def finish_kernel(
     products: tl.tuple, epilogue: tl.tuple, M: tl.tensor, T: tl.tensor, stride: tl.tensor,
-    LAYOUT: tl.constexpr, TILES: tl.constexpr,
+    SPLITS: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The epilogue alone. products[segment] is [M, the rows of its weight], `stride` apart."""
-    segment, tokens, slots = locate(M, LAYOUT, TILES.tokens, TILES.rows)
-    at = tokens[:, None].to(tl.int64) * stride + weight_rows(segment, slots, LAYOUT)[None, :]
-    y = tl.load(pick(products, segment) + at, mask=(tokens < M)[:, None], other=0)
-    finish(y.to(tl.float32), epilogue, segment, tokens, slots, M, T, LAYOUT)
+    """The epilogue alone, on the sum of some products, which are added in their order.
+
+    products[segment] is [SPLITS * M, the rows of its weight], `stride` apart.
+    """
+    segment, tokens, slots, _ = locate(M, LAYOUT, TILES)
+    pointers = pick(products, segment) + weight_rows(segment, slots, LAYOUT)
+    pointers = pointers[None, :] + tokens[:, None].to(tl.int64) * stride
+    await_inputs()
+    y = tl.load(pointers, mask=(tokens < M)[:, None], other=0).to(tl.float32)
+    for _ in tl.static_range(1, SPLITS):
+        pointers += M.to(tl.int64) * stride
+        y += tl.load(pointers, mask=(tokens < M)[:, None], other=0)
+    finish(y, epilogue, segment, tokens, slots, M, T, LAYOUT)

@@ -3,6 +3,9 @@
 A segment's output channels are numbered as slots, head by head, so that slots 2j and 2j + 1 of a
 head are its rotary pair j. A program owns consecutive slots, and so both halves of each rotation.
 Rows are contiguous along K, which makes any choice of rows as cheap to read as any other.
+
+Where the first segment gates the second, a program owns the same slots of both, in turns. Its
+`segment` is then a vector, with an entry for each row.
 """
 
 from collections.abc import Sequence
@@ -33,6 +36,7 @@ class Layout(NamedTuple):
     has_norm_bias: int
     is_paged: int
     clip: float | None
+    activation: str | None  # of a gate
     eps: float | None = None  # of the norm
     offset: float | None = None
     centers: bool | None = None
@@ -44,11 +48,14 @@ class Layout(NamedTuple):
         slots = max(2, 1 << (D - 1).bit_length()) if norm else D + D % 2
         rows = zip(*[(s.heads, s.first_row, s.run, s.run_stride) for s in segments], strict=True)
         present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
-        steps = _bits([s.rotates for s in segments]), *present, segments[0].clip
+        first = segments[0]
+        steps = _bits([s.rotates for s in segments]), *present, first.clip, first.activation
         of_norm = (norm.eps, norm.offset, norm.centers) if norm else ()
         return cls(D, slots, pairs, interleaved, *rows, *steps, *of_norm)  # type: ignore[arg-type]
 
     def row_tiles(self, rows: int) -> int:
+        if self.activation:
+            return -(-2 * self.slots // rows)
         return sum([-(-heads * self.slots // rows) for heads in self.heads])
 
 
@@ -79,21 +86,25 @@ def pick(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def locate(
-    M: tl.tensor, LAYOUT: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
-    """This program's segment, its [TOKENS] tokens, and its [ROWS] slots."""
+def locate(M: tl.tensor, LAYOUT: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+    """This program's segment, its [TOKENS] tokens, its [ROWS] slots, and its share of K."""
+    TOKENS: tl.constexpr = TILES.tokens
+    ROWS: tl.constexpr = TILES.rows
+    split, tile = tl.program_id(0) % TILES.splits, tl.program_id(0) // TILES.splits
     # Neighbours in the grid share their weights, which the second then finds in L2.
     token_tiles = tl.cdiv(M, TOKENS)
-    tokens = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
-    tile = tl.program_id(0) // token_tiles
-    segment = 0
-    for i in tl.static_range(len(LAYOUT.heads) - 1):
-        tiles = (LAYOUT.heads[i] * LAYOUT.slots + ROWS - 1) // ROWS
-        later = (segment == i) & (tile >= tiles)
-        tile = tl.where(later, tile - tiles, tile)
-        segment = tl.where(later, i + 1, segment)
-    return segment, tokens, tile * ROWS + tl.arange(0, ROWS)
+    tokens, tile = tile % token_tiles * TOKENS + tl.arange(0, TOKENS), tile // token_tiles
+    if LAYOUT.activation is not None:
+        segment, slots = tl.arange(0, ROWS) % 2, (tile * ROWS + tl.arange(0, ROWS)) // 2
+    else:
+        segment = 0
+        for i in tl.static_range(len(LAYOUT.heads) - 1):
+            tiles = (LAYOUT.heads[i] * LAYOUT.slots + ROWS - 1) // ROWS
+            later = (segment == i) & (tile >= tiles)
+            tile = tl.where(later, tile - tiles, tile)
+            segment = tl.where(later, i + 1, segment)
+        slots = tile * ROWS + tl.arange(0, ROWS)
+    return segment, tokens, slots, split
 
 
 @triton.jit

@@ -20,6 +20,13 @@ class Target(NamedTuple):
     backend: str  # "cuda", "hip" or "interpreter"
     arch: Any  # 90 for sm_90; a name such as "gfx942" on AMD
     device_type: str  # of the tensors that it takes
+    multiprocessors: int = 2
+    shared_bytes: int = 2**20  # the most for a program
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch: see `portable.await_inputs`."""
+        return self.backend == "cuda" and self.arch >= 90
 
     @property
     def before_ampere(self) -> bool:
@@ -59,6 +66,10 @@ def why_unsupported(x: Tensor) -> str | None:
         return f"the kernels need sm_75 or later, got sm_{target.arch}"
     if target.before_ampere and x.dtype is torch.bfloat16:
         return f"bfloat16 needs sm_80 or later, got sm_{target.arch}; use float16"
+    # All tiles fit the least that a whole card of its generation has, but for Hopper's own.
+    needed = 99 if target.backend == "cuda" and not target.before_ampere else 64
+    if target.shared_bytes < 1024 * needed:
+        return f"the kernels need {needed} KB of shared memory, got {target.shared_bytes // 1024}"
     return None
 
 
@@ -66,4 +77,6 @@ def why_unsupported(x: Tensor) -> str | None:
 def _target(driver: Any, device: torch.device) -> Target:
     with guard(device):
         found = driver.get_current_target()
-        return Target(found.backend, found.arch, driver.get_active_torch_device().type)
+        card = driver.utils.get_device_properties(driver.get_current_device())
+        sizes = card["multiprocessor_count"], card["max_shared_mem"]
+        return Target(found.backend, found.arch, driver.get_active_torch_device().type, *sizes)

@@ -26,7 +26,11 @@ class Tiles(NamedTuple):
     chunks: int = 1  # along K, in one step of the "few" kernel
     warps: int = 4
     stages: int = 3
+    splits: int = 1  # programs that share K
     registers: int | None = None  # a thread's; left alone, ptxas may spill to fit one more program
+    prefetch: int = 512
+    line: int = 128
+    early: int = 1
 
 
 class AttentionTiles(NamedTuple):
@@ -47,7 +51,7 @@ def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(M: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
+def choose(M: int, N: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
     """Tiles for M tokens of K features."""
     tensor_cores = target.has_tensor_cores(dtype)
     # float32 stays fused: torch's own product may be set to round it to 10 bits.
@@ -80,9 +84,10 @@ def _few(M: int, K: int, target: Target) -> Tiles:
     return Tiles("few", tokens, rows, chunks, registers=255 if tokens >= 16 else None)
 
 
-def for_heads(slots: int) -> Tiles:
-    """The finishing kernel's tiles where it needs whole heads."""
-    return Tiles("scratch", max(1, min(16, 1024 // slots)), slots)
+def for_finishing(splits: int, head: int | None) -> Tiles:
+    """The finishing kernel's tiles. A norm needs all the slots of a `head` in one."""
+    values = 2048 if splits == 1 else 256  # a split product is small
+    return Tiles("scratch", max(1, min(16, values // (head or 128))), head or 128)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,8 +109,4 @@ def key_splits(programs: int, tokens: int, keys: int) -> int:
     """Among how many programs to share a tile's keys. Prefill has enough programs as it is."""
     if tokens > 16:
         return 1
-    return max(1, min(_BUSY_PROGRAMS // programs, most_splits(keys)))
-
-
-def most_splits(keys: int) -> int:
-    return min(keys // _FEWEST_KEYS, MOST_SPLITS)
+    return max(1, min(_BUSY_PROGRAMS // programs, MOST_SPLITS))

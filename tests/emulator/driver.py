@@ -13,11 +13,15 @@ from .parse import parse
 from .program import Program
 
 _triton_run = JITFunction.run
+# The multiprocessors and a program's KB of shared memory: T4, A100, RTX 4090, H100 and MI300X.
+CARDS = {75: (40, 64), 80: (108, 163), 89: (128, 99), 90: (132, 227), "gfx942": (304, 64)}
 
 
 class _Driver:
-    def __init__(self, arch):
+    def __init__(self, arch, card):
         self.arch = arch
+        properties = {"multiprocessor_count": card[0], "max_shared_mem": 1024 * card[1]}
+        self.utils = SimpleNamespace(get_device_properties=lambda _: properties)
 
     def get_current_target(self):
         if isinstance(self.arch, int):
@@ -34,12 +38,12 @@ class _Driver:
         return torch.device("cpu")
 
 
-def install(arch=80, execute=True, edit=lambda ptx: ptx):
+def install(arch=80, execute=True, edit=lambda ptx: ptx, card=None):
     """Takes over every later launch of this process, which must not have TRITON_INTERPRET set.
 
     Returns a list that collects the launched kernels. `edit` can plant a fault in their PTX.
     """
-    triton.runtime.driver.set_active(_Driver(arch))
+    triton.runtime.driver.set_active(_Driver(arch, card or CARDS[max(arch, 75) if isinstance(arch, int) else arch]))
     launched = []
 
     def run(kernel, *arguments, grid, warmup, **options):

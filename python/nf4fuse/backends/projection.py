@@ -51,6 +51,7 @@ class Segment(NamedTuple):
     norm: Norm | None = None
     loras: tuple[LoRA, ...] = ()  # in a program only, like the next
     slots: Tensor | None = None  # [B * T]. The output is then pages: see program.py.
+    activation: str | None = None  # Triton's own: it gates the next segment, and they share an out
 
     @property
     def nf4(self) -> NF4Weight:
