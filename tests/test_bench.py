@@ -93,6 +93,46 @@ def test_every_model_computes_the_same_thing(monkeypatch, tmp_path, part):
 
 
 @pytest.fixture
+def on_random_model(monkeypatch, tmp_path, bnb):
+    """Runs a benchmark on a miniature config, and gives its rows."""
+    transformers = pytest.importorskip("transformers", reason="needs transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 200}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    config.save_pretrained(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+    arguments = [str(tmp_path), "--blocks", "2", "--seconds", "0.01", "--device", "cpu"]
+
+    def run(name, more):
+        monkeypatch.setattr("sys.argv", [name, *arguments, "--json", "out.json", *more.split()])
+        importlib.import_module(name).main()
+        return json.loads(Path("out.json").read_text())["results"]
+
+    return run
+
+
+GENERATE = "--dtypes bfloat16 --rows 2 --prompt 5 --new-tokens 6 --loop-tokens 3 --prefill 9"
+
+
+def test_every_contender_generates_likely_tokens(on_random_model):
+    rows = on_random_model("generate", GENERATE)
+    assert [row.get("new_tokens") for row in rows] == [6, 3, 3, 3] + [None] * 4
+    assert len({row["contender"] for row in rows}) == 8
+    assert all(row["error"] < 0.05 for row in rows)
+
+
+def test_wrong_tokens_are_not_timed(on_random_model, monkeypatch):
+    generate = nf4fuse.generate
+
+    def from_other_prompts(model, tokenizer, prompts, **options):
+        return generate(model, tokenizer, prompts[::-1], **options)
+
+    monkeypatch.setattr(nf4fuse, "generate", from_other_prompts)
+    with pytest.raises(ArithmeticError, match=r"nf4fuse\.generate is wrong"):
+        on_random_model("generate", GENERATE)
+
+
+@pytest.fixture
 def packer(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
     monkeypatch.chdir(tmp_path)

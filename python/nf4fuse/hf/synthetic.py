@@ -20,12 +20,10 @@ def linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
     """A copy, in eval mode: there bitsandbytes uses its fused kernel if the CPU has AVX512-BF16."""
     import bitsandbytes as bnb
 
-    packed, absmax, (N, K) = weight.packed.clone(), weight.absmax.clone(), weight.shape
-    code = bnb.functional.get_4bit_type("nf4", device=weight.device)
-    state = bnb.functional.QuantState(absmax, torch.Size((N, K)), code, 64, "nf4", dtype)
+    N, K = weight.shape
     layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")
-    layer.weight = bnb.nn.Params4bit(
-        packed[:, None], False, state, quant_type="nf4", bnb_quantized=True
+    layer.weight = _params4bit(
+        NF4Weight(weight.packed.clone(), weight.absmax.clone(), (N, K)), dtype
     )
     return layer.eval()
 
@@ -35,23 +33,78 @@ def random_decoder(config: Any, blocks: int, dtype: torch.dtype, device: torch.d
 
     No float weight is ever built, and every call gives the same values.
     """
-    from accelerate import init_empty_weights
     from transformers import AutoModel
 
     config = copy.deepcopy(config)
-    config.num_hidden_layers, config.vocab_size, config.pad_token_id = blocks, 1, None
+    config.vocab_size = 1
+    return _random_model(AutoModel, config, blocks, dtype, device)
+
+
+def random_causal_lm(config: Any, blocks: int, dtype: torch.dtype, device: torch.device) -> Any:
+    """Like `random_decoder`, with an embedding and a dense head. It has no end token."""
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(config)
+    config.eos_token_id, config.tie_word_embeddings = None, False
+    model = _random_model(AutoModelForCausalLM, config, blocks, dtype, device)
+    model.is_loaded_in_4bit = True  # PEFT chooses its layers by this
+    generator = torch.Generator(device).manual_seed(1)
+    model.get_input_embeddings().weight.normal_(generator=generator)
+    model.get_output_embeddings().weight.normal_(0, config.hidden_size**-0.5, generator=generator)
+    # NF4's codes have a positive mean, which every block would amplify until all tokens look
+    # alike. Random signs in the norms break that loop.
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1 and name.endswith("weight"):
+            weight.normal_(generator=generator).sign_()
+    return model
+
+
+def sharing_weights(model: Any) -> Any:
+    """A second model on the memory of a random one. Take it before the first forward pass.
+
+    The NF4 layers get parameters of their own, whose data bitsandbytes replaces on some CPUs.
+    """
+    shared = {id(weight): weight for weight in model.parameters()}
+    for layer in model.modules():
+        if hasattr(layer, "compute_dtype"):
+            weight = NF4Weight.from_bitsandbytes(layer)
+            shared[id(layer.weight)] = _params4bit(weight, layer.compute_dtype)
+    return copy.deepcopy(model, shared)
+
+
+def _params4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
+    import bitsandbytes as bnb
+
+    code = bnb.functional.get_4bit_type("nf4", device=weight.device)
+    shape = torch.Size(weight.shape)
+    state = bnb.functional.QuantState(weight.absmax, shape, code, 64, "nf4", dtype)
+    return bnb.nn.Params4bit(
+        weight.packed[:, None], False, state, quant_type="nf4", bnb_quantized=True
+    )
+
+
+def _random_model(
+    auto_class: Any, config: Any, blocks: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Its blocks' linear layers are random NF4, and its other parameters constants."""
+    from accelerate import init_empty_weights
+
+    config.num_hidden_layers, config.pad_token_id = blocks, None
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:blocks]
     with init_empty_weights(include_buffers=False):
-        model = AutoModel.from_config(config, dtype=dtype)
+        model = auto_class.from_config(config, dtype=dtype)
+    head = model.get_output_embeddings()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)
         for name, module in list(model.named_modules()):
+            is_nf4 = isinstance(module, nn.Linear) and module is not head
             for key, empty in list(module.named_parameters(recurse=False)):
-                if not (isinstance(module, nn.Linear) and key == "weight"):
-                    values = torch.full(empty.shape, 0.1 if key == "bias" else 1.0, dtype=dtype)
-                    setattr(module, key, nn.Parameter(values.to(device), requires_grad=False))
-            if isinstance(module, nn.Linear):
+                if not (is_nf4 and key == "weight"):
+                    value = 0.1 if key == "bias" else 1.0
+                    values = torch.full(empty.shape, value, dtype=dtype, device=device)
+                    setattr(module, key, nn.Parameter(values, requires_grad=False))
+            if is_nf4:
                 weight = random_weight(module.out_features, module.in_features, device)
                 layer = linear4bit(weight, dtype)
                 layer.bias = module.bias

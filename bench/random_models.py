@@ -1,0 +1,61 @@
+"""The flags and the contenders of the benchmarks that build a whole model from its config."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import nf4fuse
+from nf4fuse.errors import require_extra
+from nf4fuse.hf.synthetic import sharing_weights
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be positive, got {text}")
+    return int(text)
+
+
+def add_flags(parser: argparse.ArgumentParser, dtypes: list[str]) -> None:
+    shape = str(Path(__file__).parent / "configs" / "Llama-3-8B")
+    parser.add_argument("model", nargs="?", default=shape, help="only its config is read")
+    parser.add_argument("--blocks", type=count, help="default: all")
+    choices = ["bfloat16", "float16", "float32"]
+    parser.add_argument("--dtypes", nargs="+", choices=choices, default=dtypes)
+
+
+def shape_of(args: argparse.Namespace) -> tuple[Any, int, str]:
+    """The config, the number of blocks, and a name for both."""
+    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    from transformers import AutoConfig
+
+    config, name = AutoConfig.from_pretrained(args.model), Path(args.model).name
+    if args.blocks and args.blocks < config.num_hidden_layers:
+        return config, args.blocks, f"{name} cut to {args.blocks} block(s)"
+    return config, config.num_hidden_layers, name
+
+
+def patched(stock: Any) -> Any:
+    model = sharing_weights(stock)
+    nf4fuse.patch(model, strict=True)
+    return model
+
+
+def dense(stock: Any) -> Any:
+    model = sharing_weights(stock)
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "compute_dtype"):
+            weight = nf4fuse.NF4Weight.from_bitsandbytes(layer).dequantize(layer.compute_dtype)
+            linear = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+            linear.weight, linear.bias = nn.Parameter(weight, requires_grad=False), layer.bias
+            model.set_submodule(name, linear)
+    return model
+
+
+def bytes_read(model: Any) -> int:
+    """By a forward pass: all weights and scales, less the embedding."""
+    scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
+    tensors: list[torch.Tensor] = [*model.parameters(), *scales]
+    return int(sum(t.nbytes for t in tensors) - model.get_input_embeddings().weight.nbytes)
