@@ -1,9 +1,12 @@
 """What needs a real GPU, and the small run that compute-sanitizer watches."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from nf4fuse import FusedAttention, KVCache, generate
+from nf4fuse import FallbackWarning, FusedAttention, KVCache, generate
 from nf4fuse.cli import main
 from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
 
@@ -94,6 +97,47 @@ def test_the_engine_decodes_by_graphs(stock_and_patched, monkeypatch):
     made = generate(model, None, PROMPTS[:3], max_new_tokens=6)
     assert [each.tokens for each in made] == [solo_tokens(stock, p, 6) for p in PROMPTS[:3]]
     assert len(replays) == 5
+
+
+def test_captures_leak_no_memory(stock_and_patched):
+    """cuBLAS has a workspace for each stream, and each pool its own memory."""
+    _, model = stock_and_patched("llama", "cuda")
+    held = []
+    for _ in range(8):
+        generate(model, None, [[5, 6, 7]], max_new_tokens=3)
+        held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert all(last <= early for last, early in zip(held[-1], held[2], strict=True))
+
+
+def test_a_failed_capture_leaves_the_gpu_usable(stock_and_patched, monkeypatch):
+    from nf4fuse.engine.paged import replay
+
+    _, model = stock_and_patched("llama", "cuda")
+    run, launch = functools.partial(generate, model, None, [[5]], max_new_tokens=4), replay.replay
+    expected, stream = run(), torch.cuda.current_stream()
+
+    def without_room(*arguments):
+        launch(*arguments)
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(2**50, dtype=torch.uint8, device="cuda")
+
+    with monkeypatch.context() as patched, pytest.warns(FallbackWarning, match="no room") as seen:
+        patched.setattr(replay, "replay", without_room)
+        assert run() == expected
+    assert len(seen) == 1 and torch.cuda.current_stream() == stream
+    torch.rand(1, device="cuda")  # torch's generator takes part in a capture
+    assert run() == expected
+
+
+def test_threads_capture_beside_each_other(stock_and_patched):
+    _, model = stock_and_patched("llama", "cuda")
+
+    def run(token):
+        return generate(model, None, [[token, 6, 7]], max_new_tokens=8)
+
+    expected = list(map(run, range(12)))
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(run, range(12))) == expected
 
 
 def test_the_check_command_passes():

@@ -73,14 +73,29 @@ def fails(launch):
     raise RuntimeError("no capture")
 
 
+def has_no_room(launch):
+    raise torch.OutOfMemoryError
+
+
+def fails_later(launch):
+    return lambda: fails(launch)
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 2}
     return tiny.save_llama(tmp_path_factory.mktemp("small"), **sizes)
 
 
 @pytest.mark.parametrize(
-    ("capture", "warning"), [(replays, None), (does_nothing, "other logits"), (fails, "no capture")]
+    ("capture", "warning"),
+    [
+        (replays, None),
+        (does_nothing, "other logits"),
+        (fails, "no capture"),
+        (has_no_room, "no room"),
+        (fails_later, "no capture"),
+    ],
 )
 def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
     small, triton_device, monkeypatch, recwarn, capture, warning
@@ -99,5 +114,5 @@ def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
         (made,) = generate(model, None, [[5]], max_new_tokens=3, max_length=128)
     assert made.tokens == solo_tokens(stock, [5], 3)
     messages = [str(each.message) for each in recwarn if each.category is FallbackWarning]
-    assert len(uses) == {replays: 3, does_nothing: 1, fails: 0}[capture]
+    assert len(uses) == {replays: 3, does_nothing: 1}.get(capture, 0)
     assert [warning in message for message in messages] == [True] * bool(warning)

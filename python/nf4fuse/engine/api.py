@@ -102,7 +102,9 @@ def generate(
     limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
 
     def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
-        return reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)
+        row = reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)
+        row.text.let_lag()
+        return row
 
     rows = _run(Model(model, max_length), tokenizer, prompts, limits, count, new_row)
     return list(map(completion_of, rows))
@@ -113,6 +115,7 @@ def score_of(row: Row) -> Score:
 
 
 def completion_of(row: Row) -> Completion:
+    row.text.catch_up()
     return Completion(row.text.whole, row.tokens, row.finish_reason)
 
 

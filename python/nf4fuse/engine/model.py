@@ -29,7 +29,9 @@ class Model:
     def __init__(self, module: Any, max_length: int | None = None) -> None:
         self.module, self.inner = module, _causal_model(module)
         self.config = self.inner.config.get_text_config(decoder=True)
-        self.rope = Rope(self.inner, self.config)
+        parts = list(module.modules())  # once: a walk takes as long as a small model's step
+        self.rope = Rope(self.inner, parts, self.config)
+        kinds = set(map(type, parts))
         embedding = self.inner.get_input_embeddings().weight
         self.vocabulary: int = min(len(embedding), getattr(self.config, "vocab_size", 2**63))
         # accelerate's hooks move the input of an offloaded model.
@@ -42,7 +44,7 @@ class Model:
 
         self._arguments = inspect.signature(type(self.inner).forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
-        adapter = _active_adapter(module)
+        adapter = _active_adapter(parts)
         virtual_tokens = getattr(adapter, "num_virtual_tokens", 0)
         if virtual_tokens or getattr(adapter, "alora_invocation_tokens", None):
             self._cache_name = None  # these adapters look at the whole sequence on every call
@@ -50,10 +52,7 @@ class Model:
             self._cache_name = None  # its state is in its modules, and padding leaks into it
 
         # RoBERTa and its kin count their positions from the pad id, so they must make their own.
-        counts_from_pad = any(
-            hasattr(type(part), "create_position_ids_from_input_ids")
-            for part in self.inner.modules()
-        )
+        counts_from_pad = any(hasattr(kind, "create_position_ids_from_input_ids") for kind in kinds)
         self._takes_positions = bool(
             self._cache_name and "position_ids" in self._arguments and not counts_from_pad
         )
@@ -148,10 +147,10 @@ def _looks_ahead(model: Any) -> bool:
     return {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {False}
 
 
-def _active_adapter(module: nn.Module) -> Any:
+def _active_adapter(parts: list[nn.Module]) -> Any:
     """PEFT's settings for it, or None."""
-    found = (getattr(part, "active_peft_config", None) for part in module.modules())
-    return next(filter(None, found), None)
+    wrappers = (part for part in parts if hasattr(type(part), "active_peft_config"))
+    return next(filter(None, (part.active_peft_config for part in wrappers)), None)
 
 
 def context_length(config: Any, taken: int, max_length: int | None) -> int:

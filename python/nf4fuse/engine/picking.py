@@ -35,6 +35,8 @@ def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
         for slots in _grouped(live, lambda row: row.search)
     ]
     largest, tokens = to_host(largest), to_host(tokens)
+    for row in live.values():  # while a GPU works
+        row.text.catch_up()
     wait(logits.device)
 
     peaks, picked, sources = largest.tolist(), tokens.tolist(), list(range(len(rows)))

@@ -11,7 +11,7 @@ _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDicti
 
 
 class Rope:
-    def __init__(self, model: Any, config: Any) -> None:
+    def __init__(self, model: Any, parts: list[Any], config: Any) -> None:
         settings = getattr(config, "rope_parameters", None) or {}
         by_layer_type = {key: value for key, value in settings.items() if isinstance(value, dict)}
         # Longrope has a second table for rows past such a length.
@@ -25,7 +25,7 @@ class Rope:
             elif "dynamic" in own.get("rope_type", ""):
                 self.dynamic_from = config.max_position_embeddings
                 self._dynamic_layer_types.append(layer_type)
-        self._embeddings = [m for m in model.modules() if "max_seq_len_cached" in vars(m)]
+        self._embeddings = [m for m in parts if "max_seq_len_cached" in vars(m)]
         # Such a model keeps the frequencies of the current call in a buffer, so threads take turns.
         self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if not self.is_fixed:

@@ -34,10 +34,23 @@ class Text:
         self._closed = ""  # the text of all tokens before the open ones
         self.whole = ""  # so far, and without a stop string
         self.has_stopped = False
+        self._may_lag, self._unread = False, list[int]()
+
+    def let_lag(self) -> None:
+        """Leaves decoding to `catch_up`, unless a stop string could end the row."""
+        self._may_lag = not self._stops
 
     def add(self, token: int) -> None:
-        if self._tokenizer is None:
-            return
+        if self._tokenizer is not None:
+            self._unread.append(token)
+        if not self._may_lag:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._unread:
+            self._read(self._unread.pop(0))
+
+    def _read(self, token: int) -> None:
         searched = max(0, len(self._closed) - self._longest_stop)
         if not self._decode([token]) and (special := self._decode([token], skip_special=False)):
             # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.

@@ -105,7 +105,8 @@ class Cache:
 
         assert isinstance(program, Program)
         # Its width decides how keys are split, and so the bits. It must not depend on earlier rows.
-        return ReplayedStep(program, like, self.vocabulary, pages_for(self._model.context)).run
+        width = pages_for(self._model.context)
+        return ReplayedStep(program, like, self.vocabulary, len(self.layout.windows), width).run
 
 
 def _backend(model: Model, described: Description) -> backends.Backend:

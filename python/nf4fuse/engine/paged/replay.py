@@ -5,22 +5,48 @@ own input buffer. A padding token stores no key, and a padding sequence has no t
 """
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning
-from ...kernels import target
 from ...kernels.program import Program
 from ...kernels.queue import Work, Workspace, replay
+from .graphs import Launch, graph_capturer
 from .step import Inputs
 
 _TOKEN_STEP = 128  # buckets double up to this, and then grow by it
+_TILED_TOKENS = 256  # beyond, a step's size no longer decides which kernels it takes
+_PROMPT_ROWS = (
+    1,
+    16,
+    256,
+)  # beside a prompt, padding sequences and spare logits cost next to nothing
 _PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and `starts` its last value
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    rows: int
+    wanted: int
+
+    @classmethod
+    def padded(cls, tokens: int, rows: int, wanted: int) -> "Sizes":
+        """Those of a step's bucket. There are few, as recording one is slow."""
+        tokens, rows = _rounded(tokens), _rounded(rows)
+        if rows == tokens:
+            return cls(tokens, tokens, tokens)
+        coarse = next((size for size in _PROMPT_ROWS if size >= rows), rows)
+        rows = max(rows, min(coarse, tokens // 2))
+        if wanted <= rows:
+            return cls(tokens, rows, rows)
+        return cls(tokens, rows, max(_rounded(wanted), min(tokens, _TILED_TOKENS)))
 
 
 class Bucket:
@@ -35,7 +61,8 @@ class Bucket:
         self._arrays = [self._host[at : at + math.prod(s)].view(s).numpy() for at, s in spans]
         self.inputs = tuple(self._device[at : at + math.prod(s)].view(s) for at, s in spans)
         self.logits, self.works = logits, list[Work]()
-        self.graph: Callable[[], None] | None = None
+        self.graph: Launch | None = None
+        self.is_graph_checked = False
 
     def fill(self, inputs: Inputs | None) -> None:
         """With no inputs, all is padding."""
@@ -47,84 +74,90 @@ class Bucket:
 
 
 class ReplayedStep:
-    def __init__(self, program: Program, like: Tensor, vocabulary: int, table_width: int) -> None:
+    def __init__(
+        self, program: Program, like: Tensor, vocabulary: int, tables: int, table_width: int
+    ) -> None:
         self._program, self._like, self._vocabulary = program, like, vocabulary
-        self._table_width, self._workspace = table_width, Workspace(like.device)
-        self._buckets: dict[tuple[int, int, int], Bucket] = {}
+        self._tables, self._table_width = tables, table_width
+        self._workspace, self._buckets = Workspace(like.device), dict[Sizes, Bucket]()
         self._capture = graph_capturer(like.device)
 
     def run(self, inputs: Inputs) -> Tensor:
         """The logits, [wanted, vocabulary]. They hold until the next run."""
-        counts = len(inputs.ids), len(inputs.lengths), len(inputs.wanted)
-        key = _bucket(counts[0]), _bucket(counts[1]), _bucket(counts[2])
-        if (bucket := self._buckets.get(key)) is None:
-            bucket = self._new_bucket(*key, len(inputs.tables))
-            if self._capture and key[0] == key[1] == key[2]:
-                self._start_graph(bucket, inputs)
-            else:
-                bucket.fill(inputs)
-                self._record(bucket)
-            self._buckets[key] = bucket
+        sizes = Sizes.padded(len(inputs.ids), len(inputs.lengths), count := len(inputs.wanted))
+        if (bucket := self._buckets.get(sizes)) is None:
+            bucket = self._record(sizes, inputs)
         else:
             bucket.fill(inputs)
-            bucket.graph() if bucket.graph else replay(bucket.works, self._like.device)
-        return bucket.logits[0, : counts[2]]
+            bucket.graph() if bucket.graph and bucket.is_graph_checked else self._launch(bucket)
+        logits = bucket.logits[0, :count]
+        if count and not bucket.is_graph_checked:
+            self._check_graph(bucket, logits)
+        return logits
 
-    def _new_bucket(self, tokens: int, rows: int, wanted: int, tables: int) -> Bucket:
+    def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
+        """Steps of padding alone, after which no step within those sizes compiles or captures."""
+        edges = {_rounded(count + 1) for count in range(max(_TILED_TOKENS, rows))}
+        counts = [{min(edge, most) for edge in edges} | {most} for most in (tokens, rows, wanted)]
+        steps = itertools.product(*counts)
+        found = {Sizes.padded(t, r, w) for t, r, w in steps if max(r, w) <= t}
+        # The largest first, so that the others share its scratch memory.
+        ordered = sorted(found - self._buckets.keys(), reverse=True)
+        return [functools.partial(self._record, sizes, None) for sizes in ordered]
+
+    def _record(self, sizes: Sizes, inputs: Inputs | None) -> Bucket:
+        """Runs a step in a new bucket. That compiles its kernels, which a capture may not do."""
+        (tokens, rows, wanted), tables = sizes, self._tables
         shapes = [(tokens,), (tokens,), (wanted,), (rows + 1,), (rows,)]
         logits = self._workspace.get("logits", (1, wanted, self._vocabulary), self._like.dtype)
-        return Bucket([*shapes, (tables, rows, self._table_width), (tables, tokens)], logits)
-
-    def _record(self, bucket: Bucket) -> None:
-        bucket.works = self._program.record(self._workspace, bucket.inputs, (bucket.logits,))
-
-    def _start_graph(self, bucket: Bucket, inputs: Inputs) -> None:
-        """Runs a step, and keeps a graph if that gives the same logits.
-
-        The graph is captured on padding alone, so the step has other lengths and other pages. It
-        runs first, so that it must store its own keys.
-        """
-        assert self._capture
-        launch = functools.partial(replay, device=self._like.device)
-        real = bucket.logits[0, : len(inputs.wanted)]
-        bucket.fill(None)
-        self._record(bucket)  # which also compiles, as a capture may not
-        try:
-            graph = self._capture(functools.partial(launch, bucket.works))
-            bucket.fill(inputs)
-            graph()
-            found, failure = real.clone(), None
-        except Exception as error:  # drivers have kinds of their own
-            found, failure = None, f"{type(error).__name__}: {error}"
+        bucket = Bucket([*shapes, (tables, rows, self._table_width), (tables, tokens)], logits)
         bucket.fill(inputs)
-        launch(bucket.works)
-        if found is not None and torch.equal(found.view(torch.uint8), real.view(torch.uint8)):
-            bucket.graph = graph
+        bucket.works = self._program.record(self._workspace, bucket.inputs, (logits,))
+        self._buckets[sizes] = bucket
+        if self._capture and rows == tokens:
+            try:
+                bucket.graph = self._capture(functools.partial(self._launch, bucket))
+            except Exception as error:  # drivers have kinds of their own
+                self._give_up_graphs(_summary(error))
+        return bucket
+
+    def _launch(self, bucket: Bucket) -> None:
+        replay(bucket.works, self._like.device)
+
+    def _check_graph(self, bucket: Bucket, logits: Tensor) -> None:
+        """Repeats as a graph the step that plain launches have just run, and compares."""
+        if bucket.graph is None:
             return
+        expected, failure = logits.clone(), "one gave other logits"
+        logits.fill_(torch.nan)
+        try:
+            bucket.graph()
+            bucket.is_graph_checked = torch.equal(
+                *(x.view(torch.uint8) for x in (logits, expected))
+            )
+        except Exception as error:  # its first launch needs memory too
+            failure = _summary(error)
+        if not bucket.is_graph_checked:
+            self._launch(bucket)
+            self._give_up_graphs(failure)
+
+    def _give_up_graphs(self, reason: str) -> None:
+        for bucket in self._buckets.values():
+            bucket.graph = None
         self._capture = None
-        message = f"nf4fuse decodes without CUDA graphs: {failure or 'one gave other logits'}"
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+        warnings.warn(
+            f"nf4fuse decodes without CUDA graphs: {reason}", FallbackWarning, stacklevel=1
+        )
 
 
-def graph_capturer(
-    device: torch.device,
-) -> Callable[[Callable[[], None]], Callable[[], None]] | None:
-    """A function that turns launches into a graph's replay; None if there are no graphs."""
-    if device.type != "cuda" or target.INTERPRETED:
-        return None
-    pool = torch.cuda.graph_pool_handle()
-
-    def capture(launch: Callable[[], None]) -> Callable[[], None]:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-        # In the default mode, other threads' work on the GPU would fail meanwhile.
-        with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream, "thread_local"):
-            launch()
-        return graph.replay
-
-    return capture
+def _summary(error: Exception) -> str:
+    """torch's messages go on with figures, and with them each call would warn anew."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU has no room for one"
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _bucket(count: int) -> int:
+def _rounded(count: int) -> int:
     if count > _TOKEN_STEP:
         return -(-count // _TOKEN_STEP) * _TOKEN_STEP
     return 1 << max(count - 1, 0).bit_length()
