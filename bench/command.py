@@ -36,6 +36,15 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return args
 
 
+def is_rehearsal(parser: argparse.ArgumentParser, device: torch.device) -> bool:
+    """For what only Triton runs. Its interpreter then takes tiny shapes, and times mean nothing."""
+    from nf4fuse.kernels import target
+
+    if device.type != "cuda" and not target.INTERPRETED:
+        parser.error("this needs a GPU, or TRITON_INTERPRET=1 for a rehearsal")
+    return target.INTERPRETED
+
+
 def start(args: argparse.Namespace, description: str) -> tuple[torch.device, dict[str, str]]:
     """Prints the machine, and the description's second paragraph."""
     device = torch.device(args.device or default_device())

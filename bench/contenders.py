@@ -174,22 +174,6 @@ def missing_peers() -> list[str]:
     return [n for n in ("bitsandbytes", "onnxruntime", "onnx") if not importlib.util.find_spec(n)]
 
 
-def with_tiles(contender: Contender, name: str, tiles: Any) -> Contender:
-    """Ours on a GPU, made to use these tiles in place of its own choice."""
-    from nf4fuse.kernels import launch_projection as launch
-
-    def run(function: Function, inputs: Inputs) -> Sequence[Tensor] | None:
-        choose, launch.choose = launch.choose, lambda *_: tiles
-        try:
-            return function(inputs)
-        finally:
-            launch.choose = choose
-
-    return contender._replace(
-        name=name, copies=[functools.partial(run, f) for f in contender.copies]
-    )
-
-
 def usual_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32

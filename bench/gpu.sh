@@ -1,78 +1,99 @@
 #!/usr/bin/env bash
-# Builds, tests and benchmarks nf4fuse on this machine's GPU, offline and within ten minutes.
+# Checks, measures or tunes nf4fuse on this machine's GPU, offline and within ten minutes a stage.
 #
-#   bench/gpu.sh OUTDIR [WHEEL...]
+#   bench/gpu.sh check|measure|tune OUTDIR [WHEEL...]
 #
-# It uses the installed torch, triton, pytest, setuptools, cmake, ninja and pybind11, and installs
-# nothing for good. Name wheels, such as bitsandbytes', to add them for this run. Every step has a
-# time limit, and a failed one does not stop the rest. With no GPU it rehearses them on the CPU.
+# A stage leaves OUTDIR/STAGE.txt, its summary, and OUTDIR/STAGE.tar.gz, its logs and results, which
+# bench/report.py reads. A failed step does not stop the rest. With no GPU it is a rehearsal.
+#
+# It uses the installed torch, triton, transformers, accelerate, peft and pytest (much faster with
+# pytest-xdist), and installs nothing for good. Name wheels, such as bitsandbytes', to add them for
+# this run. Unless nf4fuse's is among them, it is built with setuptools, cmake, ninja and pybind11.
 set -u
 
-if [ $# -lt 1 ] || [[ $1 == -* ]]; then
-  echo "usage: bench/gpu.sh OUTDIR [WHEEL...]" >&2
+if [ $# -lt 2 ] || [[ ! $1 =~ ^(check|measure|tune)$ ]]; then
+  echo "usage: bench/gpu.sh check|measure|tune OUTDIR [WHEEL...]" >&2
   exit 2
 fi
-mkdir -p "$1" && out=$(cd "$1" && pwd) || exit 2
-shift
+stage=$1
+mkdir -p "$2" && out=$(cd "$2" && pwd) || exit 2
+shift 2
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python}
 work=$(mktemp -d) || exit 2
-trap 'rm -rf "$work"' EXIT
-export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
+logs=$work/$stage
+mkdir "$logs"
+trap 'tar -czf "$out/$stage.tar.gz" -C "$work" "$stage"; rm -rf "$work"' EXIT
+export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 failures=0
-rm -f "$out"/{summary.txt,{setup,check,tests,throughput,qkv,attention,sanitizer,tiles}.log,{qkv,attention,tiles}.json}
+: >"$out/$stage.txt"
 
-say() { echo "$*" | tee -a "$out/summary.txt"; }
+say() { echo "$*" | tee -a "$out/$stage.txt"; }
 
-# step NAME SECONDS COMMAND... The first word of NAME names the log.
+# step NAME SECONDS COMMAND... A stage's limits, with 100 s for its setup, add up to under 590 s.
 step() {
-  local name=$1 limit=$2 start=$SECONDS result=ok
+  local name=$1 limit=$2 start=$SECONDS
   shift 2
-  ((limit <= 590 - start)) || limit=$((590 - start))
-  if ((limit < 5)); then
-    result="FAILED: no time left"
+  if timeout --kill-after 2 "$limit" "$@" >>"$logs/$name.log" 2>&1; then
+    say "$name: ok ($((SECONDS - start)) s)"
   else
-    timeout --kill-after 3 "$limit" "$@" >>"$out/${name%% *}.log" 2>&1 || result="FAILED with status $?"
+    say "$name: FAILED with status $? ($((SECONDS - start)) s)"
+    say "$(tail -n 8 "$logs/$name.log" | cut -c -160)"
+    failures=$((failures + 1))
   fi
-  [ "$result" = ok ] || failures=$((failures + 1))
-  say "$name: $result ($((SECONDS - start)) s)"
 }
 
-if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-  step "setup of the machine" 20 "$python" -m torch.utils.collect_env
-  sweep=("$python")
+# bench NAME SECONDS FLAG... runs bench/NAME.py.
+bench() { step "$1" "$2" "$python" "$root/bench/$1.py" --json "$logs/$1.json" "${@:3}"; }
+
+check() {
+  local pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider "$root/tests") workers=()
+  # Most of the time goes to compiling.
+  if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 16); fi
+  step tests 270 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m triton "${few_tests[@]}"
+  step check 100 "$python" -m nf4fuse check
+  if [ -n "$gpu" ] && command -v compute-sanitizer >/dev/null; then
+    # Without torch's caching allocator, each tensor's own bounds are checked.
+    step sanitizer 110 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+      "${pytest[@]}" -k test_each_kernel_on_the_device
+  else
+    say "sanitizer: skipped, it needs a GPU and compute-sanitizer"
+  fi
+}
+
+measure() {
+  bench generate 180 "${model[@]}" "${short[@]}" --seconds 0.1
+  bench products 110
+  bench qkv 50 --shapes "$shape" --tokens 1 8 64 --seconds 0.03
+  bench attention 60 --shapes "$shape" --parts kernel --seconds 0.02 "${keys[@]}"
+  bench training 80 "${model[@]}" "${tokens[@]}"
+}
+
+tune() { bench tiles 480 --minutes 7; }
+
+gpu=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null) || gpu=
+shape=Llama-3-8B few_tests=() model=() short=() keys=() tokens=()
+if [ -n "$gpu" ]; then
+  say "$gpu"
 else
-  say "no GPU: this is a rehearsal on the CPU"
-  sweep=(env TRITON_INTERPRET=1 "$python")
+  say "no GPU: this is a rehearsal on the CPU, and its times mean nothing"
+  export TRITON_INTERPRET=1
+  shape=SmolLM2-135M few_tests=(-k test_epilogue) model=("$root/bench/configs/miniature")
+  short=(--new-tokens 4 --prefill 16) keys=(--cached 16 --prefill 16) tokens=(--tokens 16)
 fi
 
 install=("$python" -m pip install --no-index --no-deps --no-build-isolation --target "$work/site")
-[ $# -eq 0 ] || step "setup of the wheels" 60 "${install[@]}" "$@"
-mkdir "$work/source" # pip would leave its build in the tree
-cp -a "$root"/{csrc,kernels,python,CMakeLists.txt,setup.py,pyproject.toml,README.md,LICENSE} "$work/source"
-step "setup of nf4fuse" 100 "${install[@]}" "$work/source"
-
-pytest=("$python" -m pytest -q -p no:cacheprovider "$root/tests")
-workers=() # most of the time goes to compiling
-if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 8); fi
-step check 70 "$python" -m nf4fuse check --dtype float16
-step tests 240 "${pytest[@]}" "${workers[@]}" -m triton
-if "$python" -c 'import accelerate, bitsandbytes, transformers' 2>/dev/null; then
-  step "throughput of a Llama-2-70B block" 90 \
-    "$python" -m nf4fuse throughput "$root/bench/configs/Llama-2-70B" --seconds 30 --json
-else
-  say "throughput: skipped, it needs transformers, accelerate and bitsandbytes"
+[ $# -eq 0 ] || step wheels 20 "${install[@]}" "$@"
+if [ ! -d "$work/site/nf4fuse" ]; then
+  mkdir "$work/source" # pip would leave its build in the tree
+  cp -a "$root"/{csrc,kernels,python,CMakeLists.txt,setup.py,pyproject.toml,README.md,LICENSE} "$work/source"
+  step build 80 "${install[@]}" "$work/source"
 fi
-step qkv 120 "$python" "$root/bench/qkv.py" --seconds 0.2 --json "$out/qkv.json"
-step attention 180 "$python" "$root/bench/attention.py" --seconds 0.1 --json "$out/attention.json"
-if command -v compute-sanitizer >/dev/null; then
-  # Without torch's caching allocator, each tensor's own bounds are checked.
-  step sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-    compute-sanitizer --error-exitcode 1 "${pytest[@]}" -k test_each_kernel_on_the_device
-else
-  say "sanitizer: skipped, compute-sanitizer is not on PATH"
-fi
-step tiles 200 "${sweep[@]}" "$root/bench/tiles.py" --minutes 2 --json "$out/tiles.json"
 
-say "$failures step(s) failed; logs are in $out"
+case $stage in
+check) check ;;
+measure) measure ;;
+tune) tune ;;
+esac
+say "$failures step(s) failed in $SECONDS s; the logs are in $out/$stage.tar.gz"
 ((failures == 0))

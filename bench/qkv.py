@@ -10,7 +10,7 @@ import torch
 
 import command
 import results
-from contenders import SHAPES, Contender, Workload, missing_peers, with_tiles
+from contenders import SHAPES, Workload, missing_peers
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -22,16 +22,6 @@ def parse_arguments() -> argparse.Namespace:
     if args.tokens and min(args.tokens) < 1:
         parser.error(f"--tokens must be positive, got {min(args.tokens)}")
     return args
-
-
-def both_routes(ours: Contender, workload: Workload) -> list[Contender]:
-    """On a GPU, the two ways to take many tokens, whichever the launcher would choose."""
-    from nf4fuse.kernels import target, tiles
-
-    gpu = target.current(workload.merged.device)
-    fused = tiles.choose(64, workload.shape.hidden, workload.dtype, gpu)
-    routes = {"nf4fuse, one kernel": fused, "nf4fuse, through scratch": tiles.SCRATCH}
-    return [with_tiles(ours, name, route) for name, route in routes.items()]
 
 
 @torch.no_grad()
@@ -49,8 +39,7 @@ def main() -> None:
         ours, peers = workload.ours(), workload.peers()
         title = f"{name} ({workload.shape.hidden} to {sum(workload.shape.rows)})"
         for tokens in args.tokens or ([1] if name == "Llama-2-70B" else counts):
-            routes = both_routes(ours, workload) if on_gpu and tokens >= 64 else []
-            found = results.compare(workload, [ours, *routes, *peers], tokens, args.seconds, modes)
+            found = results.compare(workload, [ours, *peers], tokens, args.seconds, modes)
             results.show(title, found)
             rows += [{"shape": name, **row} for row in found]
             if args.json:  # as we go, so that a run that is cut short keeps what it has

@@ -1,85 +1,137 @@
-"""Times other tile sizes against those that kernels/tiles.py chooses, under CUDA graphs.
+"""Times the candidate tiles of each product of a Llama-3-8B block, under CUDA graphs.
 
-A row with "our lead" under 1 beats the present choice. Without a GPU, TRITON_INTERPRET=1 rehearses
-the sweep on a tiny shape, and its times mean nothing.
+Each is checked first. `bench/report.py` turns the results into kernels/tile_table.py.
 """
 
-import argparse
+import functools
+import itertools
+import multiprocessing
+import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
-from triton.errors import TritonError
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
+import block_products
+import command
 import results
-from contenders import SHAPES, Shape, Workload, with_tiles
-from nf4fuse.kernels import target
-from nf4fuse.kernels.tiles import Tiles, choose
-from timing import describe_machine
+from block_products import Inputs, Product, Sizes
+from contenders import usual_dtype
+from nf4fuse import NF4Weight
+from nf4fuse.kernels import backend
+from nf4fuse.kernels.queue import Work, Workspace, replay
+from nf4fuse.kernels.tiles import SCRATCH, TOKEN_COUNTS, Tiles
+from timing import cold_copies, measure
 
 
-def neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    """Tiles that differ in one respect, or that trade rows for chunks or warps."""
-    _, tokens, rows, chunks, warps, stages, _ = tiles
-    changes = [{"rows": rows * 2}, {"rows": rows // 2}, {"warps": warps * 2}]
-    changes += [{"rows": rows * 2, "warps": warps * 2}, {"stages": stages + 1}]
-    changes += [{"stages": stages - 1}]
-    if tiles.registers:
-        changes += [{"registers": 168}]
-    if tiles.route == "few":
-        changes += [{"chunks": chunks // 2}, {"rows": rows * 2, "chunks": chunks // 2}]
-        changes += [{"chunks": chunks * 2}, {"rows": rows // 2, "chunks": chunks * 2}]
-    else:
-        changes += [{"tokens": tokens * 2}, {"tokens": tokens // 2}]
-        changes += [{"route": "few", "tokens": 32, "rows": 32, "chunks": 4, "stages": 3}]
-    for change in changes:
-        if (other := tiles._replace(**change)).rows >= 16:
-            yield other
+class Trial(NamedTuple):
+    sizes: Sizes
+    name: str
+    tokens: int
+    tiles: Tiles
+    nested: bool
 
 
-def label(tiles: Tiles) -> str:
-    route, tokens, rows, chunks, warps, stages, registers = tiles
-    return f"nf4fuse {route} {tokens}x{rows}x{chunks} w{warps} s{stages} r{registers or '-'}"
+def candidates(M: int, N: int) -> Iterator[Tiles]:
+    """With 128 to about 2,000 programs, and registers enough for each."""
+    shapes = []
+    if M <= 32:
+        shapes += [
+            Tiles("few", max(M, 2), rows, chunks, warps, stages)
+            for rows, chunks, warps in ((16, 8, 4), (16, 16, 4), (16, 16, 8), (32, 4, 4), (32, 8, 4))
+            for stages in (3, 4)
+        ]
+    if M >= 8:
+        shapes += [
+            Tiles("many", tokens, rows, chunks, warps, stages)
+            for tokens in {max(16, min(M, 64)), max(16, min(M, 128))}
+            for rows, warps in ((64, 4), (128, 8))
+            for chunks, stages in ((2, 3), (2, 4), (4, 3))
+        ]
+    for tiles, splits in itertools.product(shapes, (1, 2, 3, 4, 8)):
+        programs = N // tiles.rows * -(-M // tiles.tokens) * splits
+        if programs >= 128 and (splits == 1 or programs <= 576):
+            yield tiles._replace(splits=splits)
+    if M >= 64:
+        yield SCRATCH
 
 
-@torch.no_grad()
+@functools.cache
+def product_of(sizes: Sizes, name: str, device: torch.device) -> Product:
+    dtype = usual_dtype(device) if device.type == "cuda" else torch.bfloat16
+    return Product(name, sizes, dtype, device)
+
+
+@functools.cache
+def weights_of(product: Product, nested: bool, copy: int) -> list[NF4Weight]:
+    return product.weights(nested)
+
+
+@functools.cache
+def problem_of(product: Product, tokens: int, nested: bool) -> tuple[Inputs, Tensor]:
+    inputs = product.inputs(tokens)
+    return inputs, product.exact(weights_of(product, nested, 0), inputs)
+
+
+def record(trial: Trial, device: torch.device, copies: int) -> list[list[Work]]:
+    """The launches for each copy of the weights. Raises ArithmeticError if they are wrong."""
+    product, workspace, found = product_of(*trial[:2], device), Workspace(device), []
+    inputs, exact = problem_of(product, trial.tokens, trial.nested)
+    outputs = tuple(out.fill_(torch.nan) for out in product.outputs(trial.tokens))
+    with mock.patch("nf4fuse.kernels.launch_projection.choose", lambda *_: trial.tiles):
+        for copy in reversed(range(copies)):
+            op = product.op(weights_of(product, trial.nested, copy))
+            program = backend.prepare([op], list(inputs), op.outs)
+            found.append(program.record(workspace, tuple(inputs.values()), outputs))
+    limit = results.ERROR_LIMITS[product.dtype]
+    results.error_of(f"nf4fuse with {trial}", torch.cat(outputs, 2), exact, limit)
+    return found
+
+
+def compiles(trial: Trial, device: torch.device) -> bool:
+    """It fills Triton's cache on disk, so other processes can do this."""
+    try:
+        record(trial, device, 1)
+    except OutOfResources:
+        return False
+    return True
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="Llama-3-8B")
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 16, 256, 32])
-    parser.add_argument("--minutes", type=float, default=3, help="start no new size after this")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    args = parser.parse_args()
-    if target.INTERPRETED:
-        workload, mode = Workload(Shape(64, 2, 1, 16), torch.device("cpu"), cold=False), "eager"
-        workload.dtype, args.tokens = torch.bfloat16, [1, 33]
-    elif torch.cuda.is_available():
-        workload, mode = Workload(SHAPES[args.shape], torch.device("cuda")), "graph"
-    else:
-        parser.error("the sweep needs a GPU, or TRITON_INTERPRET=1 for a rehearsal")
-
-    deadline = time.monotonic() + 60 * args.minutes
-    machine, gpu = describe_machine(workload.device), target.current(workload.merged.device)
-    ours, rows = workload.ours("triton"), []
-    for tokens in args.tokens:
+    parser = command.parser(__doc__, seconds=0.002)
+    parser.add_argument("--minutes", type=float, default=8, help="stop after this; default: 8")
+    args = command.parse(parser)
+    device, machine = command.start(args, __doc__)
+    deadline, is_rehearsal = time.monotonic() + 60 * args.minutes, command.is_rehearsal(parser, device)
+    sizes = block_products.REHEARSAL if is_rehearsal else block_products.LLAMA_3_8B
+    trials = [
+        Trial(sizes, name, tokens, tiles, nested)
+        for tokens, name in itertools.product(TOKEN_COUNTS, block_products.NAMES)
+        for tiles in candidates(tokens, sum(product_of(sizes, name, device).rows) * (1 + 31 * is_rehearsal))
+        for nested in (False, True)
+    ]
+    trials = trials[:: len(trials) // 4] if is_rehearsal else trials
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 16)) as pool:
+        fit = pool.map(functools.partial(compiles, device=device), trials)
+    rows = []
+    for trial in itertools.compress(trials, fit):
         if time.monotonic() > deadline:
-            print(f"out of time: {tokens} tokens left out")
-            continue
-        chosen = choose(tokens, workload.shape.hidden, workload.dtype, gpu)
-        contenders = [with_tiles(ours, label(chosen), chosen)]
-        for tiles in neighbours(chosen):
-            contender = with_tiles(ours, label(tiles), tiles)
-            try:
-                results.check(workload, [contender], workload.inputs(tokens))
-                contenders.append(contender)
-            except (TritonError, ArithmeticError) as error:
-                print(f"{contender.name} is left out: {error}")
-        found = results.compare(workload, contenders, tokens, 0.05, [mode])
-        results.show("a rehearsal" if target.INTERPRETED else args.shape, found)
-        rows += found
-        if args.json:
-            results.save(args.json, machine, rows)
+            break
+        product = product_of(sizes, trial.name, device)
+        works = record(trial, device, 1 if is_rehearsal else cold_copies(product.nf4_bytes, device))
+        calls = [functools.partial(replay, own, device) for own in works]
+        (timing,) = measure([calls], device, args.seconds, graphs=not is_rehearsal)
+        place = {"tokens": trial.tokens, "N": sum(product.rows), "K": product.K}
+        rows.append(
+            place | {"nested": trial.nested, "tiles": trial.tiles, "seconds": timing.quantile(0.5)}
+        )
+    print(f"\n{len(rows)} of {sum(fit)} trials were timed, and {fit.count(False)} more do not fit")
+    if args.json:
+        results.save(args.json, machine, rows)
 
 
 if __name__ == "__main__":

@@ -67,9 +67,13 @@ def describe(
     return Weights(levels, *zip(*fields, strict=True)), format
 
 
+def chunk_of(K: int, blocksize: int) -> int:
+    return 64 if K % 64 == 0 and blocksize >= 64 else 32
+
+
 @functools.cache
 def _format(K: int, blocksize: int, dtype: torch.dtype, target: Target) -> Format:
-    chunk = 64 if K % 64 == 0 and blocksize >= 64 else 32
+    chunk = chunk_of(K, blocksize)
     inline = target.backend == "cuda" and target.has_tensor_cores(dtype)
     block_shift = (blocksize // chunk).bit_length() - 1
     return Format(K, chunk, block_shift, GAINS[dtype], _decode_ptx(dtype) if inline else None)

@@ -78,7 +78,7 @@ def _launch(
     masked = mask is not None or bias is not None
     tile = tiles.for_attention(rows, heads.width, masked, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
-    splits = tiles.key_splits(programs, T, S)
+    splits = tiles.key_splits(programs, T, queue.target)
     partials = _partials(queue, q, splits, heads)
     tensors = *map(_strided, (q, k, v, out)), _by_key(mask), _by_key(bias)
     arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
@@ -96,7 +96,7 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
         tokens * H // G, heads.width, op.bias is not None, q.dtype, queue.target
     )
     programs, S = G * (M * H // G // tile.rows + count), width * PAGE_TOKENS
-    splits = tiles.key_splits(programs, tokens, min(S, op.window or S))
+    splits = tiles.key_splits(programs, tokens, queue.target)
     partials, bias = _partials(queue, q, splits, heads), None
     if op.bias is not None:
         bias, S = _by_key(op.bias[None, :, None]), min(S, op.bias.shape[1])

@@ -12,7 +12,7 @@ from . import decode, product, prologue, scratch, target
 from .epilogue import Epilogue
 from .queue import Queue
 from .segments import Layout
-from .tiles import Tiles, choose, for_finishing, options
+from .tiles import SCRATCH, Tiles, choose, for_finishing, options
 
 _KERNELS = {"few": product.few_kernel, "many": product.many_kernel, "ragged": product.ragged_kernel}
 _DEQUANTIZE_VALUES = 2048
@@ -39,11 +39,13 @@ def launch(
 ) -> None:  # fmt: skip
     (B, T, K), first = x.shape, segments[0]
     N = sum([segment.heads * segment.head_dim for segment in segments])
-    tiles = choose(B * T, N, K, x.dtype, queue.target)
-    is_dense, has_loras = isinstance(first.weight, Tensor), any([s.loras for s in segments])
-    is_one_kernel = share_a_kernel(segments)
+    tiles = SCRATCH
+    if isinstance(first.weight, NF4Weight):
+        chunk = decode.chunk_of(K, first.weight.blocksize)
+        tiles = choose(B * T, N, K, chunk, x.dtype, queue.target)
+    is_one_kernel, has_loras = share_a_kernel(segments), any([s.loras for s in segments])
     folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel and FOLD
-    if steps.activation or (steps.norm and (is_dense or has_loras or not folds_norm)):
+    if steps.activation or (steps.norm and (has_loras or not folds_norm)):
         prepared = queue.scratch("prologue", x.shape, x.dtype)
         prologue.launch(queue, x, steps, None, prepared)
         x, steps = prepared, _NO_PROLOGUE
@@ -54,7 +56,7 @@ def launch(
     if not is_one_kernel:
         for segment, out in zip(segments, outs, strict=True):
             launch(queue, x, [segment], rotary, [out])
-    elif tiles.route == "scratch" or is_dense:
+    elif tiles.route == "scratch":
         _through_scratch(queue, x, segments, rotary, outs)
     else:
         _fused(queue, x, segments, rotary, outs, tiles, steps.norm)

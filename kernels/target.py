@@ -24,6 +24,10 @@ class Target(NamedTuple):
     shared_bytes: int = 2**20  # the most for a program
 
     @property
+    def is_hopper(self) -> bool:
+        return self.backend == "cuda" and self.arch == 90 and self.shared_bytes >= 227 * 1024
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether it has programmatic dependent launch: see `portable.await_inputs`."""
         return self.backend == "cuda" and self.arch >= 90

@@ -1,22 +1,26 @@
 """Which kernel takes a call, and in what tiles: pure functions of shape and target.
 
 There is no autotuning, which would stall a first call and rerun kernels that write in place.
-bench/tiles.py measures the alternatives.
+tile_table.py has what bench/tiles.py found fastest on Hopper. The tiles of other GPUs are reasoned.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 
+from . import tile_table
 from .target import Target
 
-FEW_TOKENS = 32
-FUSED_TOKENS = 256  # beyond, decoding once for the vendor's matrix product should win
+TOKEN_COUNTS = 1, 4, 8, 16, 32, 64, 128, 256  # that the table has rows for
+FUSED_TOKENS = TOKEN_COUNTS[-1]  # beyond, weights are decoded once for the vendor's matrix product
+_FEW_TOKENS = 32
 WIDEST_HEAD = 256  # of attention
 MOST_SPLITS = 32
-_BUSY_PROGRAMS = 512  # several for each multiprocessor of a large GPU
-_FEWEST_KEYS = 256  # that repay a program of their own, and the second launch
+_MOST_K_SPLITS = 8
+_BUSY_WARPS = 8  # of a product, for each multiprocessor
+_BUSY_PROGRAMS = 4  # of decode attention, for each multiprocessor
 
 
 class Tiles(NamedTuple):
@@ -51,37 +55,63 @@ def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(M: int, N: int, K: int, dtype: torch.dtype, target: Target) -> Tiles:
-    """Tiles for M tokens of K features."""
+def choose(M: int, N: int, K: int, chunk: int, dtype: torch.dtype, target: Target) -> Tiles:
+    """Tiles for M tokens and an [N, K] weight, whose rows are cut into chunks of that length."""
     tensor_cores = target.has_tensor_cores(dtype)
     # float32 stays fused: torch's own product may be set to round it to 10 bits.
-    most_fused = FUSED_TOKENS if tensor_cores else FEW_TOKENS
-    if dtype is not torch.float32 and most_fused < M:
+    if dtype is not torch.float32 and (FUSED_TOKENS if tensor_cores else _FEW_TOKENS) < M:
         return SCRATCH
     if K % 32:
         return Tiles("ragged", 16, 32, stages=1)
-    if not tensor_cores:  # operands pass through registers, which larger tiles outgrow
-        if M > 8:
-            return Tiles("many", 16 if M <= 16 else 32, 32, stages=2)
-        return _few(M, K, target)._replace(rows=16, chunks=4)
-    if M <= FEW_TOKENS:
-        return _few(M, K, target)
-    if target.backend == "hip":
-        return Tiles("many", 64, 64, stages=2)
-    return Tiles("many", 64, 64, stages=4, registers=255)
+    M = next((count for count in TOKEN_COUNTS if count >= M), FUSED_TOKENS)  # few variants
+    if tensor_cores and target.is_hopper:
+        tiles, busy_warps = _measured(M, N, K)
+    else:
+        tiles, busy_warps = _reasoned(M, tensor_cores, target), _BUSY_WARPS
+    if tiles.route == "scratch":
+        return SCRATCH
+    return _fitted(tiles, busy_warps * target.multiprocessors / _warps(tiles, M, N), K // chunk)
 
 
-def _few(M: int, K: int, target: Target) -> Tiles:
+def _warps(tiles: Tiles, M: int, N: int) -> int:
+    """Of a launch that does not split K."""
+    return -(-M // tiles.tokens) * -(-N // tiles.rows) * tiles.warps
+
+
+def _measured(M: int, N: int, K: int) -> tuple[Tiles, float]:
+    """Those of the nearest shape, and the warps a multiprocessor that were enough there."""
+    shapes = [key for key in tile_table.TILES if key[0] == M]
+    key = min(shapes, key=lambda key: (abs(math.log(key[1] / N)), abs(math.log(key[2] / K))))
+    tiles = Tiles(*tile_table.TILES[key])
+    warps = _warps(tiles, M, key[1]) * tiles.splits / tile_table.MULTIPROCESSORS
+    return tiles, warps if tiles.splits > 1 else min(warps, _BUSY_WARPS)
+
+
+def _reasoned(M: int, tensor_cores: bool, target: Target) -> Tiles:
+    if not tensor_cores and M > 8:  # operands pass through registers, which larger tiles outgrow
+        return Tiles("many", min(M, 32), 32, stages=2)
+    if target.backend == "hip":  # its matrix cores take no fewer than 16 tokens
+        few = Tiles("few", max(M, 16), 16, 4, stages=2)
+        return few if M <= _FEW_TOKENS else Tiles("many", 64, 64, stages=2)
+    if M > _FEW_TOKENS:
+        return Tiles("many", 64, 64, 2)
+    # Every program reads all of x, so more tokens want more rows.
+    rows, chunks = (16, 16) if M <= 4 else (32, 8) if M <= 16 else (32, 4)
     # Never one column: Triton 3.6 and 3.9 then pair weights with the wrong inputs, in compiled
     # code only.
-    tokens = max(2, 1 << (M - 1).bit_length())
-    if target.backend == "hip":  # its matrix cores take no fewer than 16
-        return Tiles("few", max(16, tokens), 16, 4, stages=2)
-    # Every program reads all of x, so more tokens want more rows.
-    rows, chunks = (16, 16) if tokens <= 4 else (32, 8) if tokens <= 16 else (32, 4)
-    while chunks > 4 and -K % (64 * chunks) > K // 8:  # too much of the last step would be empty
+    return Tiles("few", max(M, 2), *((rows, chunks) if tensor_cores else (16, 4)))
+
+
+def _fitted(tiles: Tiles, splits: float, chunks_a_row: int) -> Tiles:
+    chunks = tiles.chunks
+    if tiles.route == "many":
+        chunks = math.gcd(chunks, chunks_a_row)
+    while chunks > 4 and -chunks_a_row % chunks > chunks_a_row // 8:  # the last step is too empty
         chunks //= 2
-    return Tiles("few", tokens, rows, chunks, registers=255 if tokens >= 16 else None)
+    # A split costs a launch, which fewer than 8 chunks do not repay.
+    most = min(_MOST_K_SPLITS, chunks_a_row // max(chunks, 8))
+    warps = min(tiles.warps, chunks) if tiles.route == "few" else tiles.warps
+    return tiles._replace(chunks=chunks, warps=warps, splits=max(1, min(round(splits), most)))
 
 
 def for_finishing(splits: int, head: int | None) -> Tiles:
@@ -105,8 +135,8 @@ def for_attention(
     return AttentionTiles(64, keys, 8 if width > 128 and registers else 4, registers=registers)
 
 
-def key_splits(programs: int, tokens: int, keys: int) -> int:
+def key_splits(programs: int, tokens: int, target: Target) -> int:
     """Among how many programs to share a tile's keys. Prefill has enough programs as it is."""
     if tokens > 16:
         return 1
-    return max(1, min(_BUSY_PROGRAMS // programs, MOST_SPLITS))
+    return max(1, min(_BUSY_PROGRAMS * target.multiprocessors // programs, MOST_SPLITS))

@@ -266,4 +266,4 @@ def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypat
     with torch.no_grad():
         ours.model.layers[0](x, mask, None, cache, True, tuple(tables))
     kernels = " ".join(launches).replace("_kernel", "")
-    assert kernels == "prepare few attention few prepare few prepare few"
+    assert kernels == "few attention merge few few few"
