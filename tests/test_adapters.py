@@ -1,9 +1,14 @@
 """PEFT's adapters on a patched model, against the same adapters on the stock one."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 
 from nf4fuse import FallbackWarning, patch, unpatch
+from nf4fuse.backends import cpu
+from nf4fuse.hf import qkv
 from tiny import CLOSE, MASK, TOKENS, add_lora, counting, distance, logits, padded_logits
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
@@ -79,7 +84,7 @@ def test_a_batch_of_mixed_adapters_falls_back_and_says_so(stock_and_patched):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "bloom"])
 def test_a_qlora_step(stock_and_patched, name, checkpointing):
     def step(model):
         model = peft.prepare_model_for_kbit_training(model, checkpointing)
@@ -92,6 +97,86 @@ def test_a_qlora_step(stock_and_patched, name, checkpointing):
 
     with counting() as calls:
         theirs, ours = map(step, stock_and_patched(name))
-    assert calls.count("attention") == (6 if checkpointing else 4)
+    assert calls.count("qkv") >= 2 and calls.count("linear") >= 4
     assert distance(ours[0], theirs[0]) < 3 * CLOSE
     assert distance(ours[1], theirs[1]) < CLOSE
+
+
+def qlora_pair(stock_and_patched, name, **options):
+    return [add_lora(model).train() for model in stock_and_patched(name, **options)]
+
+
+def loss_of(model, mask=MASK):
+    return model(TOKENS, attention_mask=mask, labels=TOKENS, use_cache=False).loss
+
+
+def adapter_gradients(model, loss, **options):
+    learned = [p for p in model.parameters() if p.requires_grad]
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, learned, **options)])
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
+@pytest.mark.parametrize(
+    ("name", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("bloom", "eager")]
+)
+def test_a_step_computes_attention_once_a_block(stock_and_patched, name, attention, mask):
+    _, ours = qlora_pair(stock_and_patched, name, attn_implementation=attention)
+    with counting() as calls, torch.profiler.profile() as profile:
+        loss_of(ours, mask).backward()
+    wanted = "aten::scaled_dot_product_attention" if attention == "sdpa" else "aten::_softmax"
+    assert [event.name for event in profile.events()].count(wanted) == 2
+    assert "attention" not in calls
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "phi3"])
+def test_a_step_keeps_no_more_than_stocks(stock_and_patched, name, mask):
+    def kept_bytes(model):
+        storages = {}
+
+        def keep(tensor):
+            if tensor.dtype is not torch.bool:  # the model's one mask, which all blocks share
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            loss_of(model, mask)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    theirs, ours = map(kept_bytes, qlora_pair(stock_and_patched, name))
+    assert ours <= theirs
+
+
+def test_an_addend_is_not_kept_for_the_backward_pass(stock_and_patched):
+    _, ours = qlora_pair(stock_and_patched, "llama")
+    terms, layer_and_term = [], qkv._layer_and_term
+
+    def watched(*arguments):
+        layer, term = layer_and_term(*arguments)
+        terms.append(weakref.ref(term))
+        return layer, term
+
+    with mock.patch.object(qkv, "_layer_and_term", watched):
+        loss = loss_of(ours)
+    assert loss.requires_grad and [term() for term in terms] == [None] * 6
+
+
+def test_a_second_derivative_though_stocks_sdpa_has_none(stock_and_patched):
+    def second(model):
+        first = adapter_gradients(model, loss_of(model, MASK.flip(1)), create_graph=True)
+        return adapter_gradients(model, first.square().sum())
+
+    theirs, _ = qlora_pair(stock_and_patched, "llama", attn_implementation="eager")
+    _, ours = qlora_pair(stock_and_patched, "llama", attn_implementation="sdpa")
+    assert distance(second(ours), second(theirs)) < 10 * CLOSE
+
+
+def test_training_in_float32_follows_autocast_as_stock_does(stock_and_patched):
+    theirs, ours = qlora_pair(stock_and_patched, "llama")
+    exact = adapter_gradients(theirs, loss_of(theirs))
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = loss_of(theirs), loss_of(ours)
+    stock = adapter_gradients(theirs, losses[0])
+    with mock.patch.object(cpu, "dequantize", wraps=cpu.dequantize) as dequantize:
+        assert distance(adapter_gradients(ours, losses[1]), exact) < 2 * distance(stock, exact)
+    assert {call.args[1] for call in dequantize.call_args_list} == {torch.bfloat16}

@@ -1,14 +1,18 @@
-"""Gradients for the input and the biases, against autograd on the float64 oracle."""
+"""Gradients against autograd on the float64 oracle, and the work that they take."""
+
+from unittest import mock
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import ProfilerActivity
 
 import contract
 from contract import assert_gradients, gradients
 from nf4fuse import FallbackWarning, attention, linear
-from problems import QKV, Attention, Linear, run_qkv, to, unfused_qkv
+from nf4fuse.backends import cpu
+from problems import QKV, Attention, Epilogue, Linear, run_attention, run_qkv, to, unfused_qkv
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,94 @@ def test_fused_qkv(backend, problem):
     leaves = [leaf.requires_grad_() for leaf in (x, *biases)]
     outputs = run_qkv(x, weight, options, *backend)
     assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["triple", "concat", "grouped"])
+def test_addends(backend, layout, dtype):
+    problem = Epilogue(addends="qkv", bias=True, batch=2, rotary_dim=8, layout=layout, dtype=dtype)
+    x, weight, options = problem.inputs()
+    first, second, _ = options["addends"]
+    options["addends"] = [first, second, second] if layout == "triple" else [first] * 3
+    leaves = [leaf.requires_grad_() for leaf in (x, options["addends"][1], first)]
+    outputs = run_qkv(x, weight, options, *backend)
+    assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
+
+
+@pytest.mark.parametrize(("layout", "weights"), [("triple", 3), ("concat", 1), ("grouped", 1)])
+def test_a_weight_is_dequantized_once(layout, weights):
+    x, weight, options = QKV(layout=layout).inputs()
+    with mock.patch.object(cpu, "dequantize", wraps=cpu.dequantize) as dequantize:
+        gradients(run_qkv(x.requires_grad_(), weight, options, "cpu"), [x])
+    assert dequantize.call_count == weights
+
+
+@pytest.mark.parametrize("problem", [QKV(), QKV(layout="grouped"), Epilogue(norm="rms")], ids=str)
+def test_a_second_derivative_of_the_projection(problem):
+    def second(outputs):
+        (first,) = torch.autograd.grad(sum(y.pow(3).sum() for y in outputs), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    x, weight, options = problem.inputs()
+    exact = second(unfused_qkv(x.requires_grad_(), weight, options, torch.float64))
+    assert (second(run_qkv(x, weight, options, None)) - exact).norm() < 2e-3 * exact.norm()
+
+
+@pytest.mark.parametrize("problem", [Epilogue(addends="qkv"), Epilogue(norm="rms")], ids=str)
+def test_compiled_gradients(problem):
+    x, weight, options = problem.inputs()
+    leaves = [leaf.requires_grad_() for leaf in (x, *options["addends"]) if leaf is not None]
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: run_qkv(x, weight, options, None), fullgraph=True, backend="aot_eager"
+    )
+    assert_gradients(compiled(x), lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
+
+
+FOR_SDPA = [
+    Attention(9, batch=2),
+    Attention(9, dtype=torch.bfloat16, head_dim=64),
+    Attention(4, 9, torch.float16, causal=False, spare=2),
+    Attention(9, batch=2, mask="padding", garbage=True),
+    Attention(4, 9, torch.bfloat16, mask="random", window=5),
+]
+
+
+@pytest.mark.parametrize("problem", FOR_SDPA, ids=str)
+def test_attention_is_computed_once_and_accurately(backend, problem):
+    *leaves, options = problem.inputs()
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    kernel = mock.patch("nf4fuse.ops.autograd.attention._forward", side_effect=AssertionError)
+    with kernel, torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        out = run_attention(*leaves, options, *backend)
+        found = gradients([out], leaves)
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::scaled_dot_product_attention") == 1
+    contract.assert_accurate(out, lambda dtype: contract.attention(*leaves, dtype, **options))
+    exact = gradients([contract.attention(*leaves, torch.float64, **options)], leaves)
+    limit = 1e-5 if problem.dtype is torch.float32 else 2e-2
+    for ours, wanted in zip(found, exact, strict=True):
+        assert (ours - wanted).norm() <= limit * wanted.norm()
+
+
+@pytest.mark.parametrize("problem", FOR_SDPA, ids=str)
+def test_a_second_derivative_goes_around_sdpa(backend, problem):
+    def second(out):
+        firsts = torch.autograd.grad(out.float().square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(first.float().square().sum() for first in firsts), leaves)
+
+    q, k, v, options = problem.inputs()
+    leaves = [leaf.nan_to_num(0, 0, 0).requires_grad_() for leaf in (q, k, v)]
+    exact = second(contract.attention(*leaves, torch.float64, **options))
+    limit = 1e-4 if problem.dtype is torch.float32 else 3e-2
+    for ours, wanted in zip(second(run_attention(*leaves, options, *backend)), exact, strict=True):
+        assert (ours - wanted).norm() <= limit * wanted.norm()
+
+
+def test_attentions_output_may_be_changed_in_place():
+    q, k, v, _ = Attention().inputs()
+    out = attention(q, k, v.requires_grad_()).mul_(2)
+    assert_gradients([out], lambda dtype: [2 * contract.attention(q, k, v, dtype)], [v])
 
 
 def test_only_one_output_is_used():

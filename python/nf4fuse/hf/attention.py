@@ -39,6 +39,13 @@ def why_stock(module: Any, family: Family) -> str | None:
     return family.why_not(module) if family.why_not else None
 
 
+def trains_as_stock(module: Any, arguments: Arguments) -> bool:
+    """Eager attention is the faster with gradients, and some families have it in their forward."""
+    if module.family.keywords is not None or not torch.is_grad_enabled():
+        return False
+    return learns((arguments["hidden_states"], *module.parameters()))
+
+
 def forward(module: Any, arguments: Arguments, cache: Any) -> tuple[Tensor, Tensor | None]:
     family, x, ops = module.family, arguments["hidden_states"], None
     tables = family.tables(module, arguments)
@@ -71,7 +78,7 @@ def heads_of(
     options = options_of(module, family, arguments, q.shape[2], k.shape[2], eager)
     with_weights = eager and wants_weights(module, arguments)
     if ops is None or with_weights or needs_checks(ops, options, is_foreign):
-        heads, weights = _attend_checked(q, k, v, options, with_weights)
+        heads, weights = _attend_checked(q, k, v, options, eager, with_weights)
         return heads.transpose(1, 2).flatten(2), weights
     (B, H, T, D), heads = q.shape, new_output(q)
     ops.backend.attend(q, k, v, options, heads)
@@ -108,7 +115,7 @@ def is_ours(
     if family.dropout(module) or tensors[0].dtype not in FLOAT_DTYPES:
         return False
     if function is not sdpa_attention_forward:
-        return eager
+        return eager and not learns(tensors)  # it keeps the softmax, which we would compute again
     if _SDPA_REFUSES_SOFTCAP and family.softcap and getattr(module, family.softcap):
         return False
     # Under a float mask, SDPA has gradients of its own for a query that sees no key.
@@ -155,7 +162,7 @@ def needs_checks(ops: qkv.Prepared, options: AttentionOptions, is_foreign: bool)
 
 
 def _attend_checked(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, with_weights: bool
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, eager: bool, with_weights: bool
 ) -> tuple[Tensor, Tensor | None]:
     dtype, bias = q.dtype, options.bias
     if dtype is torch.float64:
@@ -170,7 +177,7 @@ def _attend_checked(
         weights = cast(reference.weights(q, k, options), dtype)
         if weights.requires_grad:  # then they must lie on the output's path
             return cast(reference.weigh(weights.float(), v), dtype), weights
-    return cast(attend(q, k, v, options, None), dtype), weights
+    return cast(attend(q, k, v, options, None, stands_for_sdpa=not eager), dtype), weights
 
 
 def wants_weights(module: Any, arguments: Arguments) -> bool:

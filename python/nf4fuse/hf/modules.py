@@ -24,10 +24,10 @@ from ..errors import FallbackWarning, allocate
 from ..nf4 import NF4Weight
 from ..ops.projection import beside, linear
 from ..torch_compat import SeesMoves, is_any_autocast_on
-from . import attention, block, reasons
+from . import attention, block, qkv, reasons
 from .decoders import DECODERS, Decoder, folder_of, home_of
 from .families import FAMILIES, Arguments, Family
-from .layers import Layers, cast, for_compute
+from .layers import Layers, cast
 from .prepared import forget, may_prepare, prepared
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -67,7 +67,7 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
         return reason and f"it {reason}"
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = for_compute(x, self)
+        inputs = qkv.for_product(x, self)
         if (y := _prepared_linear(self, inputs)) is None:
             if self._stays_stock():
                 stock: Tensor = super().forward(x)
@@ -113,7 +113,9 @@ class FusedFamily(_StandsIn):
         return cls.why_code_differs() or attention.why_stock(module, cls.family)
 
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
-        return None if self._stays_stock() else attention.forward(self, arguments, cache)
+        if self._stays_stock() or attention.trains_as_stock(self, arguments):
+            return None
+        return attention.forward(self, arguments, cache)
 
 
 class FusedBlock(_StandsIn):

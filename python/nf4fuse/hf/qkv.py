@@ -54,12 +54,13 @@ def project_checked(
     """Through the public ops' checks, so that autograd and torch.compile can follow."""
     family, found = module.family, children_of(module)
     weights, biases, addends = [], [], []
+    casts: dict[torch.dtype, Tensor] = {}
     for name in family.qkv:
-        layer, addend = _layer_and_term(found[name], hidden)
+        layer, addend = _layer_and_term(found[name], hidden, casts)
         weights.append(NF4Weight.from_bitsandbytes(layer))
         biases.append(layer.bias)
         addends.append(addend)
-    x = layers.for_compute(hidden, layer)
+    x = for_product(hidden, layer)
     H, G, D = count_heads(module, [weight.shape[0] for weight in weights])
 
     biases, rotary = [beside(x, bias) for bias in biases], None
@@ -78,15 +79,35 @@ def project_checked(
     return layers.cast(q, hidden.dtype), layers.cast(k, hidden.dtype), layers.cast(v, hidden.dtype)
 
 
-def _layer_and_term(child: Any, x: Tensor) -> tuple[Any, Tensor | None]:
-    """The NF4 layer, and what its active LoRAs add to its output."""
+def for_product(x: Tensor, layer: Any) -> Tensor:
+    """x in the dtype of the layer's product.
+
+    In training, float32 follows autocast as it does in bitsandbytes. Otherwise the backward pass,
+    and on a GPU the forward pass too, would go without the 16-bit units.
+    """
+    x = layers.for_compute(x, layer)
+    if x.dtype is torch.float32 and (layer.training or torch.is_grad_enabled()):
+        device = x.device.type
+        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+            return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def _layer_and_term(
+    child: Any, x: Tensor, casts: dict[torch.dtype, Tensor]
+) -> tuple[Any, Tensor | None]:
+    """The NF4 layer, and what its active LoRAs add to its output.
+
+    LoRAs keep their input for the backward pass, so those of Q, K and V share the `casts` of x.
+    """
     if not bnb.is_adapter(child):
         return child, None
     total = None
     for name in layers.active_loras(child):
         down, up = child.lora_A[name], child.lora_B[name]
         if not torch.is_autocast_enabled():
-            x = child._cast_input_dtype(x, down.weight.dtype)
+            dtype = down.weight.dtype
+            x = casts[dtype] = child._cast_input_dtype(casts.get(dtype, x), dtype)
         term = up(down(child.lora_dropout[name](x))) * child.scaling[name]
         total = term if total is None else total + term
     return child.base_layer, total

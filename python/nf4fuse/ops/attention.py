@@ -45,7 +45,8 @@ def attention(
     if mask is not None:
         check_tensor("mask", mask, (torch.bool,))
     settings = mask, bias, causal, alibi_slopes, window, softcap, scale, kv_length
-    return attend(q, k, v, describe_options(q, k, v, *settings), backend)
+    out = attend(q, k, v, describe_options(q, k, v, *settings), backend)
+    return out.clone() if out.requires_grad else out  # SDPA's result may not be changed in place
 
 
 def describe_options(

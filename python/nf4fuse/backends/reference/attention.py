@@ -76,38 +76,6 @@ def offsets(
     return added
 
 
-def suits_sdpa(k: Tensor, options: AttentionOptions) -> bool:
-    """Its kernels round what is added to q's dtype, and mishandle large offsets in gradients."""
-    if options.bias is not None or options.slopes is not None or options.softcap:
-        return False
-    plain_mask = options.mask is None or not (options.mask.is_floating_point() or options.averages)
-    return plain_mask and options.scale > 0 and k.shape[2] > 0
-
-
-def through_sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-    """Attention by torch's own kernels, which have a fast backward pass."""
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    plain = options.mask is None and options.window is None and isinstance(options.length, int)
-    if plain and options.length == q.shape[2]:
-        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-        with without_autocast(q.device):
-            return sdpa(q, k, v, is_causal=options.causal, scale=options.scale, enable_gqa=True)
-    added = offsets(q, k, options)
-    hidden = added == -math.inf
-    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
-    # With a mask, its fused kernels take no grouped queries. Padding may hold anything.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).masked_fill(unseen, 0) for x in (k, v))
-    with without_autocast(q.device):
-        out = sdpa(
-            q.masked_fill(blind, 0),
-            k,
-            v,
-            added.masked_fill(blind, 0).to(q.dtype),
-            scale=options.scale,
-        )
-    return out.masked_fill(blind, 0)
-
-
 def _rows(tensor: Tensor | None, queries: slice) -> Tensor | None:
     return tensor if tensor is None or tensor.shape[2] == 1 else tensor[:, :, queries]
 

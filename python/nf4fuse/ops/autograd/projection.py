@@ -1,4 +1,4 @@
-"""The product, its bias and rotary have a backward pass of their own. The rest is PyTorch's."""
+"""The product, bias, addend and rotary have a backward pass of their own. The rest is PyTorch's."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,8 +8,15 @@ from torch import Tensor
 
 from ...backends import reference
 from ...backends.projection import Rotary, Segment, new_outputs
-from ...backends.reference.projection import finish, rotate
-from ...torch_compat import active_transform, is_traced, learns, without_autocast
+from ...backends.reference.projection import finish
+from ...nf4 import NF4Weight
+from ...torch_compat import (
+    active_transform,
+    is_any_autocast_on,
+    is_traced,
+    learns,
+    without_autocast,
+)
 from ..compiled import Deferred
 from .choice import Chosen, choose
 
@@ -29,16 +36,17 @@ def project(
     if unsupported or not learns(_inputs(x, segments)):
         return _forward(backend, x, segments, rotary, last_outs)
 
-    # Segments of one weight share a bias, which torch.compile wants listed once.
-    biases = [
-        s.bias if _first_with_bias(segments, s) == i else None for i, s in enumerate(segments)
-    ]
-    if all(s.addend is None and not s.clip and not s.norm for s in segments):
-        outs: Sequence[Tensor] = _Projection.apply(backend, segments, rotary, x, *biases)
-        return outs
+    has_one_addend = not _is_merged(segments) or len(_distinct([s.addend for s in segments])) == 1
+    if has_one_addend and all(not s.clip and s.norm is None for s in segments):
+        return _linear_part(backend, x, segments, rotary)
     bare = [s._replace(rotates=False, addend=None, clip=None, norm=None) for s in segments]
-    outs = _Projection.apply(backend, bare, None, x, *biases)
-    return [finish(y, segment, rotary) for y, segment in zip(outs, segments, strict=True)]
+    outs = []
+    for y, segment in zip(_linear_part(backend, x, bare, None), segments, strict=True):
+        if rotary and segment.rotates and segment.norm is not None:
+            outs.append(_Rotation.apply(finish(y, segment, None), *rotary))
+        else:
+            outs.append(finish(y, segment, rotary))
+    return outs
 
 
 def can_write_in_place(x: Tensor, segments: Sequence[Segment], rotary: Rotary | None) -> bool:
@@ -54,8 +62,17 @@ def _inputs(x: Tensor, segments: Sequence[Segment]) -> Iterator[Tensor | None]:
         yield from (segment.bias, segment.addend, *(segment.norm or ())[:2])
 
 
-def _first_with_bias(segments: Sequence[Segment], segment: Segment) -> int:
-    return [other.bias is segment.bias for other in segments].index(True)
+def _is_merged(segments: Sequence[Segment]) -> bool:
+    """Whether they share out the rows of one weight. Otherwise each has a whole one."""
+    return segments[0].heads * segments[0].head_dim != segments[0].weight.shape[0]
+
+
+def _distinct(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [tensor for i, tensor in enumerate(tensors) if _place(tensors, tensor) == i]
+
+
+def _place(tensors: Sequence[Tensor | None], tensor: Tensor | None) -> int:
+    return [other is tensor for other in tensors].index(True)
 
 
 def _forward(
@@ -76,8 +93,17 @@ def _forward(
     return outs
 
 
+def _linear_part(
+    backend: Chosen, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None
+) -> Sequence[Tensor]:
+    # Segments may share a bias or an addend, which torch.compile wants listed once.
+    terms = _distinct([term for s in segments for term in (s.bias, s.addend)])
+    outs: Sequence[Tensor] = _Projection.apply(backend, segments, rotary, x, *terms)
+    return outs
+
+
 class _Projection(torch.autograd.Function):
-    """The op is linear in x, so nothing is saved but the rotary tables."""
+    """The op is linear in x and in its terms, so nothing is saved but the rotary tables."""
 
     @staticmethod
     def forward(
@@ -86,9 +112,11 @@ class _Projection(torch.autograd.Function):
         segments: Sequence[Segment],
         rotary: Rotary | None,
         x: Tensor,
-        *biases: Tensor | None,  # those of the segments, listed for autograd to see
+        *terms: Tensor | None,  # the segments' biases and addends, listed for autograd to see
     ) -> tuple[Tensor, ...]:
-        ctx.backend, ctx.segments = backend, segments
+        ctx.backend = backend
+        ctx.segments = [s if s.addend is None else s._replace(addend=None) for s in segments]
+        ctx.places = [(_place(terms, s.bias), _place(terms, s.addend)) for s in segments]
         if rotary:
             ctx.save_for_backward(rotary.cos, rotary.sin)
             ctx.interleaved = rotary.interleaved
@@ -96,25 +124,85 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tables = ctx.saved_tensors  # checkpointing allows one look
-        products = []
-        bias_grads: list[Any] = [None] * len(grads)
-        for segment, grad in zip(ctx.segments, grads, strict=True):
-            if segment.rotates:
-                cos, sin = tables
-                grad = rotate(grad, Rotary(cos, -sin, ctx.interleaved))
-            grad = grad.transpose(1, 2).flatten(2)  # [B, T, heads * head_dim]
-            rows = segment.rows()
-            if ctx.needs_input_grad[3]:
-                segment.weight._check_intact()
-                weight = ctx.backend.dequantize(segment.weight, grad.dtype)
-                with without_autocast(grad.device):
-                    products.append(grad @ (weight if len(rows) == len(weight) else weight[rows]))
-            owner = _first_with_bias(ctx.segments, segment)
-            if ctx.needs_input_grad[4 + owner]:
-                sums = grad.sum((0, 1), dtype=torch.float32).to(segment.bias.dtype)
-                so_far = bias_grads[owner]
-                so_far = torch.zeros_like(segment.bias) if so_far is None else so_far
-                bias_grads[owner] = so_far.index_add(0, rows, sums)
-        x_grad = sum(products[1:], products[0]) if products else None
-        return None, None, None, x_grad, *bias_grads
+        tables, dtype = ctx.saved_tensors, grads[0].dtype  # checkpointing allows one look
+        rotary = Rotary(tables[0], tables[1], ctx.interleaved) if tables else None
+        needs_x, *needs_terms = ctx.needs_input_grad[3:]
+        x_grad, term_grads = None, [None] * len(needs_terms)
+        # Autograd casts each gradient to its input's dtype.
+        for segment, (bias, addend), grad in zip(
+            ctx.segments, ctx.places, _by_weight(grads, ctx.segments, rotary), strict=False
+        ):
+            if needs_terms[bias]:
+                term_grads[bias] = _add(term_grads[bias], grad.sum((0, 1), dtype=torch.float32))
+            if needs_terms[addend]:
+                term_grads[addend] = _add(term_grads[addend], grad)
+            if needs_x:
+                x_grad = _add_product(x_grad, grad.to(dtype), segment.weight, ctx.backend)
+        if x_grad is not None:
+            x_grad = x_grad.view(grads[0].shape[0], grads[0].shape[2], x_grad.shape[1])
+        return None, None, None, x_grad, *term_grads
+
+
+class _Rotation(torch.autograd.Function):
+    """Rotary after a norm. Without one, the reference's has the bits of the kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        return _rotate(y, Rotary(cos, sin, interleaved), 1).to(y.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, Rotary(cos, sin, ctx.interleaved), -1), None, None, None
+
+
+def _by_weight(
+    grads: Sequence[Tensor], segments: Sequence[Segment], rotary: Rotary | None
+) -> list[Tensor]:
+    """The gradient of each weight's product, [B, T, the weight's rows]."""
+    grads = [
+        (_rotate(grad, rotary, -1) if rotary and segment.rotates else grad).transpose(1, 2)
+        for grad, segment in zip(grads, segments, strict=True)
+    ]
+    if not _is_merged(segments):
+        return [grad.flatten(2) for grad in grads]
+    # The weight's rows have a run of each segment in turn.
+    runs = [
+        grad.reshape(*grad.shape[:2], s.heads // s.run, s.run * s.head_dim).to(grads[0].dtype)
+        for grad, s in zip(grads, segments, strict=True)
+    ]
+    with without_autocast(grads[0].device):
+        return [torch.cat(runs, 3).flatten(2)]
+
+
+def _rotate(y: Tensor, rotary: Rotary, sign: int) -> Tensor:
+    """Rotary, or with -1 its inverse, in float32.
+
+    It takes under half of the reference's launches, and keeps y's layout, which SDPA passes on.
+    """
+    cos, sin, pairs = rotary.cos[:, None], rotary.sin[:, None], rotary.cos.shape[-1]
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    if rotary.interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    out = y.to(torch.float32, copy=True)
+    out[..., first].mul_(cos).addcmul_(y[..., second], sin, value=-sign)
+    out[..., second].mul_(cos).addcmul_(y[..., first], sin, value=sign)
+    return out
+
+
+def _add(total: Any, part: Tensor) -> Any:
+    return part if total is None else total + part
+
+
+def _add_product(total: Tensor | None, grad: Tensor, weight: NF4Weight, backend: Chosen) -> Tensor:
+    """total + grad @ weight, as [B * T, K]. The float copy of the weight ends with the call."""
+    weight._check_intact()
+    dense, grad = backend.dequantize(weight, grad.dtype), grad.flatten(0, 1)
+    if total is not None:
+        return total.addmm_(grad, dense)  # autocast leaves it alone
+    if not torch.compiler.is_compiling() and not is_any_autocast_on():  # quicker than the context
+        return grad @ dense
+    with without_autocast(grad.device):
+        return grad @ dense
