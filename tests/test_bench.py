@@ -132,6 +132,24 @@ def test_wrong_tokens_are_not_timed(on_random_model, monkeypatch):
         on_random_model("generate", GENERATE)
 
 
+TRAINING = "--tokens 12 --no-memory"
+
+
+@pytest.mark.parametrize("flags", ["--dtypes float32 --padding 3", "--autocast"])
+def test_a_qlora_step_has_the_gradients_of_stock(on_random_model, flags):
+    pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
+    rows = on_random_model("training", f"{TRAINING} {flags}")
+    assert [row["contender"] for row in rows] == ["nf4fuse", "bitsandbytes"] * 2
+    assert all(0 < row["error"] < 0.02 for row in rows[::2])
+
+
+def test_wrong_gradients_are_not_timed(on_random_model, monkeypatch):
+    pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
+    monkeypatch.setattr("nf4fuse.ops.autograd.projection._rotate", lambda grad, *_: grad)
+    with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
+        on_random_model("training", f"{TRAINING} --dtypes float32")
+
+
 @pytest.fixture
 def packer(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
