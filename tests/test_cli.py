@@ -5,13 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 
+from nf4fuse import FallbackWarning
 from nf4fuse.backends import cpu
 from nf4fuse.backends.program import Angles
-from nf4fuse.cli import check_ops, main
+from nf4fuse.cli import check_engine, check_ops, main
+from nf4fuse.engine.paged.step import Inputs
 
 PROMPT = "The Eiffel Tower is in the city of"
 
@@ -124,7 +127,7 @@ def test_a_missing_extra_names_the_install_command(monkeypatch, capsys):
 
 
 def test_check_needs_no_extra():
-    hidden = ["transformers", "bitsandbytes", "peft", "accelerate"]
+    hidden = ["transformers", "bitsandbytes", "peft", "accelerate", "psutil", "tqdm"]
     program = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({hidden}))
@@ -134,7 +137,7 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 33 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 36 checks passed", done.stdout, re.S
     )
 
 
@@ -150,13 +153,49 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 11 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 12 checks FAILED", capsys.readouterr().out)
+
+
+def _with_one_page(inputs):
+    return inputs._replace(tables=inputs.tables[..., :1].repeat(inputs.tables.shape[2], 2))
+
+
+def _with_other_angles(inputs):
+    return inputs._replace(angles=inputs.angles // 2)
+
+
+@pytest.mark.parametrize("fault", [_with_one_page, _with_other_angles])
+def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
+    run = cpu.Program.run
+
+    def wrong(program, inputs, outputs):
+        changed = fault(Inputs(*(tensor.numpy() for tensor in inputs)))
+        run(program, tuple(map(torch.from_numpy, changed)), outputs)
+
+    monkeypatch.setattr(cpu.Program, "run", wrong)
+    assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 12 checks"
+    assert re.search(pattern, capsys.readouterr().out)
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_check_fails_a_graph_that_the_engine_would_give_up(monkeypatch, triton_device):
+    for module in ("graphs", "replay"):
+        name = f"nf4fuse.engine.paged.{module}.graph_capturer"
+        monkeypatch.setattr(name, lambda _: lambda launch: lambda: None)
+    monkeypatch.setenv("NF4FUSE_BACKEND", "triton")
+    monkeypatch.setattr(check_engine, "_STEPS", [[1]])
+    _, graphed = check_engine.cases(torch.device(triton_device), torch.float32)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(FallbackWarning, match="other"):
+        graphed.run(backend=None)
 
 
 @pytest.mark.triton
 @pytest.mark.slow
 def test_checks_cases_pass_on_triton(triton_device):
-    for case in check_ops.cases(torch.device(triton_device), torch.float16):
+    where = torch.device(triton_device), torch.float16
+    for case in (*check_ops.cases(*where), *check_engine.cases(*where)):
         assert check_ops.difference(case, "triton") <= check_ops.LIMITS[torch.float16], case.name
 
 

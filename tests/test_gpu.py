@@ -1,6 +1,7 @@
 """What needs a real GPU, and the small run that compute-sanitizer watches."""
 
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -140,8 +141,35 @@ def test_threads_capture_beside_each_other(stock_and_patched):
         assert list(threads.map(run, range(12))) == expected
 
 
-def test_the_check_command_passes():
+def test_a_warmed_up_engine_compiles_nothing(stock_and_patched, monkeypatch):
+    import triton
+
+    from solo import PROMPTS, row, scheduler_of, solo_tokens
+
+    stock, model = stock_and_patched("llama", "cuda")
+    scheduler, compiled = scheduler_of(model, size=2, budget=16, cache_bytes=2**24), []
+    rows = [row(prompt, 4) for prompt in PROMPTS]
+    with torch.inference_mode():
+        scheduler.runner.reserve(None)
+        for step in scheduler.runner.warm_ups():
+            step()
+        hook = lambda **about: compiled.append(about["repr"])  # noqa: E731
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+        list(scheduler.run(rows))
+    assert compiled == []
+    assert [each.tokens for each in rows] == [solo_tokens(stock, prompt) for prompt in PROMPTS]
+
+
+def test_a_cache_that_does_not_fit_names_its_argument(stock_and_patched):
+    _, model = stock_and_patched("llama", "cuda")
+    sizes = {"max_new_tokens": 2**30 - 1, "max_length": 2**30, "max_cache_bytes": 2**50}  # 512 GiB
+    with pytest.raises(torch.OutOfMemoryError, match=r"lower max_cache_bytes.*out of memory"):
+        generate(model, None, [[5]], **sizes)
+
+
+def test_the_check_command_passes(capsys):
     assert main(["check", "--device", "cuda", "--dtype", "float16"]) == 0
+    assert re.search(r"as a CUDA graph +\S+  ok", capsys.readouterr().out)
 
 
 def test_another_stream():

@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import tiny
 from nf4fuse import FallbackWarning, generate, patch
-from solo import solo_tokens
+from solo import scheduler_of, solo_tokens
 
 pytestmark = pytest.mark.triton
 
@@ -44,17 +45,68 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.skipif(
+AFTER_THE_WARM_UP = """
+import json, random, sys, torch, stub_driver
+stub_driver.install()
+import nf4fuse, solo, tiny, triton
+from nf4fuse.engine.paged import replay
+from nf4fuse.engine.rows import Request
+
+model, events = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
+nf4fuse.patch(model)
+triton.knobs.runtime.jit_post_compile_hook = lambda **about: events.append(about["repr"])
+replay.graph_capturer = lambda _: lambda launch: events.append("capture") or launch
+torch.equal = lambda *_: True  # no kernel runs, so a graph cannot be checked
+
+scheduler, rng = solo.scheduler_of(model, 4096), random.Random(0)
+engine = scheduler.runner
+engine.step_size = engine.step_size._replace(rows=40, prompt_tokens=700)
+engine.reserve(None)
+for step in engine.warm_ups():
+    step()
+early, run = len(events), engine.cache.run
+engine.cache.run = lambda inputs: run(inputs).zero_()
+
+def submit(length, new, scores=False):
+    scheduler.submit(Request([[solo.row([5] * length, new, scores_prompt=scores)]]))
+
+for length in (1, 2, 3, 7, 16, 17, 33, 100, 129, 256, 257, 500, 1500, 4000):
+    for new in (3, 0):
+        list(scheduler.run([solo.row([5] * length, new, scores_prompt=not new)]))
+for most in (3, 40, 600):
+    for _ in range(30):
+        for _ in range(rng.choice([0, 0, 1, 1, 2, 9])):
+            submit(rng.randint(1, most), rng.randint(1, 40), rng.random() < 0.1)
+        scheduler.step_or_raise()
+    list(scheduler.run([]))
+print(json.dumps([events[:early], events[early:]]))
+"""
+needs_the_stub = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="needs no real driver"
 )
-@pytest.mark.slow
-def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
+
+
+def on_the_stub(program, folder):
     tests = Path(__file__).parent
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    paths = os.pathsep.join(map(str, (tests, tests.parent / "bench")))
-    command = [sys.executable, "-c", ON_THE_STUB, tiny.save_llama(tmp_path, torch.bfloat16)]
+    paths = os.pathsep.join([str(tests), str(tests.parent / "bench"), *sys.path])
     env |= {"PYTHONPATH": paths, "NF4FUSE_BACKEND": "triton"}
-    found = json.loads(subprocess.check_output(command, env=env))
+    return json.loads(subprocess.check_output([sys.executable, "-c", program, folder], env=env))
+
+
+@needs_the_stub
+@pytest.mark.slow
+def test_after_the_warm_up_nothing_is_compiled_or_captured(tmp_path):
+    folder = tiny.save_llama(tmp_path, torch.bfloat16)
+    early, late = on_the_stub(AFTER_THE_WARM_UP, folder)
+    assert early.count("capture") == 7 < len(early)  # for 1 to 64 rows
+    assert late == []
+
+
+@needs_the_stub
+@pytest.mark.slow
+def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
+    found = on_the_stub(ON_THE_STUB, tiny.save_llama(tmp_path, torch.bfloat16))
     # Two blocks of eight launches, and the engine's final norm. The second number counts those
     # that went through `kernel[grid]`. A patched model's attention has other strides for one key.
     assert found["engine"] == [[17, 17], [17, 17], [17, 0], [17, 0]]
@@ -88,13 +140,45 @@ def small(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
+    ("backend", "shapes"), [("triton", [(2, 1), (2, 2), (2, 4)]), ("reference", [])]
+)
+def test_the_transformers_runner_warms_up_on_triton(small, triton_device, backend, shapes):
+    model, seen = tiny.stock(small, device=triton_device), []
+    patch(model)
+    stop = mock.Mock(side_effect=StopIteration)  # the interpreter would take seconds
+    model.get_input_embeddings().register_forward_pre_hook(stop)
+    with tiny.on_backend(backend):
+        for step in scheduler_of(model, size=2, budget=8).runner.warm_ups():
+            with pytest.raises(StopIteration):
+                step()
+            seen.append(stop.call_args.args[1][0].shape)
+    assert seen == shapes
+
+
+@pytest.mark.slow
+def test_a_warm_up_writes_no_page(small, triton_device, monkeypatch):
+    model = tiny.stock(small, device=triton_device)
+    patch(model)
+    with tiny.on_backend("triton"):
+        engine = scheduler_of(model, 128, size=2, budget=4).runner
+        engine.reserve(None)
+    with monkeypatch.context() as patches:
+        patches.setattr("nf4fuse.kernels.target.INTERPRETED", False)
+        steps = engine.warm_ups()
+    pages = [each.fill_(7) for each in engine.pool.pages_of(0)[:2]]
+    for step in steps:
+        step()
+    assert steps and all((each == 7).all() for each in pages)
+
+
+@pytest.mark.parametrize(
     ("capture", "warning"),
     [
         (replays, None),
         (does_nothing, "other logits"),
-        (fails, "no capture"),
         (has_no_room, "no room"),
-        (fails_later, "no capture"),
+        pytest.param(fails, "no capture", marks=pytest.mark.slow),
+        pytest.param(fails_later, "no capture", marks=pytest.mark.slow),
     ],
 )
 def test_a_graph_is_used_only_if_it_gives_the_eager_logits(

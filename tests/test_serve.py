@@ -65,6 +65,25 @@ def test_sigterm_finishes_running_work_and_refuses_new_work(server):
     assert "Traceback" not in log
 
 
+def test_the_port_is_closed_and_signals_are_left_alone_during_the_warm_up(
+    byte_model, monkeypatch, capsys
+):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    numbers, seen = (signal.SIGINT, signal.SIGTERM), []
+
+    def step():
+        seen.append((is_refused(port), *map(signal.getsignal, numbers)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("nf4fuse.engine.paged.runner.Engine.warm_ups", lambda _: [step, step])
+    before = True, *map(signal.getsignal, numbers)
+    assert main(["serve", str(byte_model), "--port", str(port), "--device", "cpu"]) == 130
+    err = capsys.readouterr().err
+    assert seen == [before]
+    assert re.search("compiling kernels.*0/2", err) and "serving" not in err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -3,6 +3,7 @@
 import importlib.util
 import numbers
 import operator
+import re
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, cast
@@ -19,6 +20,21 @@ class FallbackWarning(UserWarning):
 
 class _AllocationError(MemoryError, RuntimeError):
     """torch's own is a RuntimeError, which callers may be catching."""
+
+
+class DeviceMemoryError(torch.OutOfMemoryError):
+    """It names the arguments to lower, and ends with torch's words, which programs may look for."""
+
+    @classmethod
+    def of(cls, cause: BaseException, where: str, arguments: str) -> "DeviceMemoryError":
+        error = cls(f"out of memory {where}; lower {arguments} ({cause})")
+        error.__cause__ = cause
+        return error
+
+    def with_flags(self) -> str:
+        """The message for the user of a command."""
+        names = r"max_cache_bytes|token_budget|micro_batch_size"
+        return re.sub(names, lambda name: "--" + name[0].replace("_", "-"), str(self))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

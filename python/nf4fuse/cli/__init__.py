@@ -37,11 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(f"error: {error}")
         return 1
     except (MemoryError, RuntimeError) as error:
-        from ..errors import is_out_of_memory
+        from ..errors import DeviceMemoryError, is_out_of_memory
 
         if not is_out_of_memory(error):
             raise
-        _say(f"error: out of memory; try a smaller batch or model ({error})")
+        general = f"out of memory; try a smaller batch or model ({error})"
+        _say(f"error: {error.with_flags() if isinstance(error, DeviceMemoryError) else general}")
         return 1
     finally:
         for stream in filter(None, (sys.stdout, sys.stderr)):

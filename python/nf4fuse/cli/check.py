@@ -1,6 +1,7 @@
 """`nf4fuse check`: are the kernels right on this machine, and on this model?"""
 
 import argparse
+import itertools
 import platform
 import warnings
 from collections import defaultdict
@@ -19,7 +20,7 @@ from ..engine.runners import open_runner
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..hf.patching import CPU_KERNEL, patch, unpatch
 from ..packing.prompts import checked_ids
-from . import check_ops
+from . import check_engine, check_ops
 from . import model as model_arguments
 from .devices import default_device, describe_device
 
@@ -70,12 +71,14 @@ def _check_ops(device: torch.device, dtype: torch.dtype) -> list[bool]:
         print("  skipped: the kernels do not take it on this device")
         return []
     outcomes = []
-    for case in check_ops.cases(device, dtype):
+    for case in itertools.chain(check_ops.cases(device, dtype), check_engine.cases(device, dtype)):
         try:
             outcomes.append(_judge(case.name, check_ops.difference(case, None), limit))
         except Exception as error:  # compilers and drivers have kinds of their own
             print(f"  {case.name:42}FAILED: {type(error).__name__}: {error}", flush=True)
             outcomes.append(False)
+    if not check_engine.has_graphs(device, dtype):
+        print(f"  {check_engine.GRAPHED:42}skipped: there are none on this device")
     return outcomes
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import logging
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +13,8 @@ import torch
 
 from .. import backends
 from ..engine.runner import Runner
-from ..errors import positive_int, require_extra
+from ..errors import is_out_of_memory, positive_int, require_extra
 from ..hf.loading import adapter_base, load
-from ..hf.patching import is_patched
 from ..packing.packer import checked_size
 from .devices import gpu_of_this_rank
 
@@ -35,8 +36,25 @@ def load_model(args: argparse.Namespace) -> Any:
     options = {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
     if device:
         options["device_map"] = {"": device}
-    with naming(args.model):
+    with naming(args.model), _raising_out_of_memory():
         return load(args.model, **options)
+
+
+@contextlib.contextmanager
+def _raising_out_of_memory() -> Iterator[None]:
+    """If that happens while it quantizes, transformers logs it and then raises another error."""
+
+    def check(record: logging.LogRecord) -> bool:
+        if found := re.search(r"OutOfMemoryError: (.*)", record.getMessage()):
+            raise torch.OutOfMemoryError(found[1])
+        return True
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(check)
+    try:
+        yield
+    finally:
+        logger.removeFilter(check)
 
 
 def load_config(args: argparse.Namespace) -> Any:
@@ -63,7 +81,7 @@ def describe(runner: Runner) -> str:
     """What computes the model's steps, for people to read."""
     model = runner.model
     probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)
-    kernels = backends.describe(probe) if is_patched(model.module) else "stock"
+    kernels = backends.describe(probe) if model.is_patched else "stock"
     return f"kernels: {kernels}; runner: {runner.name}"
 
 
@@ -71,11 +89,11 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     """An adapter's own if it has one, since it may add tokens or a chat template."""
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     from transformers import AutoTokenizer
-    from transformers.utils import logging
     from transformers.utils.hub import cached_file
+    from transformers.utils.logging import disable_progress_bar
 
     if not sys.stderr.isatty():  # a log would get every state of the loading bar
-        logging.disable_progress_bar()
+        disable_progress_bar()
     with naming(args.model):
         base = adapter_base(args.model)
         adapter = args.model if base else args.adapter
@@ -91,6 +109,10 @@ def naming(model: str) -> Iterator[None]:
         yield
     except Exception as error:  # each library has its own kinds for a damaged checkpoint
         reason = " ".join(str(error).split())
+        if is_out_of_memory(error):
+            reason = (
+                f"it does not fit in memory; try a smaller model or another --device ({reason})"
+            )
         if "not a valid JSON" in reason:
             reason += " It must be UTF-8, with no byte-order mark."
         raise ValueError(f"cannot load {model}: {reason}") from error

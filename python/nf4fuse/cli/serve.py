@@ -9,7 +9,10 @@ import sys
 import warnings
 from collections.abc import Callable
 
+import torch
+
 from ..engine.model import Model
+from ..engine.runner import Runner
 from ..errors import require_extra
 from . import model as model_arguments
 from . import throughput
@@ -37,12 +40,28 @@ def run(args: argparse.Namespace) -> None:
         tokenizer = model_arguments.load_tokenizer(args)
         model = Model(model_arguments.load_model(args), args.max_length)
         service = Service(model, tokenizer, Settings(args.model, *batches, key, *limits))
+        _warm_up(service.runner)
         server = Server(service, bound)
         _log_to_stderr()
         _stop_on_signals(server.stop)
         how = model_arguments.describe(service.runner)
         print(f"serving {args.model} at {server.url}; {how}", file=sys.stderr)
         server.run()
+
+
+@torch.inference_mode()
+def _warm_up(runner: Runner) -> None:
+    """The port is still closed, and signals still end the process."""
+    from tqdm import tqdm
+
+    steps, interval = runner.warm_ups(), 0.2 if sys.stderr.isatty() else 5  # spares a log
+    options = {"unit": " steps", "mininterval": interval, "miniters": 1, "disable": not steps}
+    try:
+        with tqdm(steps, "compiling kernels", **options) as shown:
+            for step in shown:
+                step()
+    except torch.OutOfMemoryError as error:
+        raise runner.explained(error, generates=True) from error
 
 
 def _api_key(args: argparse.Namespace) -> str | None:

@@ -32,6 +32,7 @@ class Model:
         parts = list(module.modules())  # once: a walk takes as long as a small model's step
         self.rope = Rope(self.inner, parts, self.config)
         kinds = set(map(type, parts))
+        self.is_patched = any(kind.__module__ == "nf4fuse.hf.modules" for kind in kinds)
         embedding = self.inner.get_input_embeddings().weight
         self.vocabulary: int = min(len(embedding), getattr(self.config, "vocab_size", 2**63))
         # accelerate's hooks move the input of an offloaded model.

@@ -1,10 +1,10 @@
 """What the scheduler asks of the two ways to run a model: the engine, and transformers."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import positive_int
+from ..errors import DeviceMemoryError, positive_int
 from ..packing.packer import checked_limits
 from .model import Model
 from .rows import Group, Row
@@ -66,6 +66,19 @@ class Runner(abc.ABC):
         if self.limits.budget or not new_tokens:
             return row.length + new_tokens
         return max(row.length + min(new_tokens, _MOST_COUNTED_NEW_TOKENS), LEAST_ROW_COST)
+
+    def explained(self, error: BaseException, generates: bool) -> DeviceMemoryError:
+        """For a step that ran out of memory."""
+        return DeviceMemoryError.of(error, "in a step", self._arguments_to_lower(generates))
+
+    def _arguments_to_lower(self, generates: bool) -> str:
+        if self.limits.size:
+            return f"micro_batch_size from {self.limits.size}"
+        return f"token_budget from {self.budget(generates)}"
+
+    @abc.abstractmethod
+    def warm_ups(self) -> list[Callable[[], object]]:
+        """Work that compiles kernels before any row needs them. It follows `reserve(None)`."""
 
     @abc.abstractmethod
     def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:

@@ -98,6 +98,9 @@ class Scheduler:
                 load = self.runner.run() if groups else load
             except Exception as error:
                 self._isolate(groups, error)
+            for row in itertools.chain.from_iterable(rows.values()):
+                if isinstance(cause := row.error, torch.OutOfMemoryError):
+                    row.error = self.runner.explained(cause, row.max_new_tokens > 0)
             self._retire()
         return Step(rows, load, self._prompt_tokens, _count_tokens(groups) - before)
 

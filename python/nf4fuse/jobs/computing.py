@@ -8,7 +8,7 @@ import torch
 from ..engine.prompts import PromptReader
 from ..engine.rows import Request, Row
 from ..engine.scheduler import Scheduler
-from ..errors import is_out_of_memory
+from ..errors import DeviceMemoryError, is_out_of_memory
 
 # As JSON holds it: "prompts", their "indices" and "names", the "seed", and "ends_window".
 Batch = dict[str, Any]
@@ -61,6 +61,8 @@ def _step(scheduler: Scheduler, name: str) -> None:
     try:
         with torch.inference_mode():
             scheduler.step_or_raise()
+    except DeviceMemoryError as error:
+        raise OSError(f"the batch of {name} ran {error.with_flags()}") from error
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

@@ -9,6 +9,7 @@ from fastapi import HTTPException
 from ..engine.rows import Row
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
+from ..errors import DeviceMemoryError
 from .job import Job
 from .metrics import Metrics
 
@@ -60,8 +61,12 @@ class Worker:
 
     def _report(self, job: Job, rows: list[Row]) -> None:
         if failed := next((row for row in rows if row.error), None):
-            _log.error("the model failed", exc_info=failed.error)
-            reason = f"{failed.name} failed: {type(failed.error).__name__}: {failed.error}"
+            if isinstance(error := failed.error, DeviceMemoryError):
+                reason = f"{failed.name} failed: the server ran {error.with_flags()}"
+                _log.error("%s", reason)
+            else:
+                reason = f"{failed.name} failed: {type(error).__name__}: {error}"
+                _log.error("the model failed", exc_info=error)
             self.cancel(job, HTTPException(500, reason))
             for row in rows:  # a traceback holds the step's tensors
                 row.is_cancelled, row.error = True, None

@@ -3,15 +3,21 @@
 New rows are read as a batch of their own, which then joins any other that has room.
 """
 
+import functools
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
+
+from ... import backends
 from ..model import Model
 from ..rows import Group, Row
 from ..runner import MOST_BATCHES, Limits, Load, Room, Runner
 from .batch import PaddedBatch
+
+_WARM_TOKENS = 512  # well past the last size that has kernels of its own
 
 
 class TransformersRunner(Runner):
@@ -41,6 +47,17 @@ class TransformersRunner(Runner):
         if self.cached_tokens is None:
             return self.model.context
         return self.cached_tokens // (self.limits.size or 1)
+
+    def warm_ups(self) -> list[Callable[[], object]]:
+        """Batches of each power of two, for the NF4 layers. Attention has too many forms."""
+        model, rows = self.model, self.limits.size or 1
+        like = torch.empty(0, dtype=model.inner.dtype, device=model.device)
+        if not model.is_patched or backends.describe(like) != "triton":
+            return []
+        most = min(min(_WARM_TOKENS, self.budget(False)) // rows, model.context)
+        widths = [1 << power for power in range(max(most, 1).bit_length())]
+        batches = [torch.zeros(rows, width, dtype=torch.int64) for width in widths]
+        return [functools.partial(model.read, ids, last_only=True) for ids in batches]
 
     def batch(self, running: Sequence[Group]) -> Room | None:
         """A refill costs a call and a copy of the cache, so it waits until half is free."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import backends
 from ...backends import cpu, reference
 from ...backends.program import PAGE_TOKENS
+from ...errors import DeviceMemoryError
 from ...hf.describe_model import Description
 from ...hf.layers import UnsupportedError
 from ...torch_compat import is_any_autocast_on
@@ -50,6 +51,7 @@ class Cache:
             )
         self.length = 0  # the longest row that the program takes
         self.pool: Pool | None = None
+        self.step: step.Step | None = None
         self.run: Callable[[step.Inputs], Tensor] | None = None
 
     def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
@@ -77,15 +79,24 @@ class Cache:
             return
         pages = max(pages, self.pool.count if self.pool else 0)
         length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
-        self.pool = self.run = None  # so that two are never held at once
-        pool, model = Pool(self.layout, pages), self._described
-        program = step.prepare(model, self.backend, pool, self._rotary(length), length)
-        self.pool, self.length, self.run = pool, length, self._step(program)
+        self.pool = self.step = self.run = None  # so that two are never held at once
+        try:
+            pool, rotary = Pool(self.layout, pages), self._rotary(length)
+        except torch.OutOfMemoryError as error:
+            advice = f"max_cache_bytes from {pages * self.layout.page_bytes}"
+            raise DeviceMemoryError.of(error, "for the cache", advice) from error
+        # The tables' width decides how keys are split, and so the bits. It must not depend on
+        # earlier rows.
+        width = pages_for(self._model.context)
+        self.step = step.build(self._described, self.backend, pool, rotary, length, width)
+        self.pool, self.length, self.run = pool, length, self.step.run
 
     def reserve_share(self, rows: int) -> None:
         """For that many rows of any length, as far as the usual share goes."""
         self._largest = self._usual
         self.reserve(self._model.context, rows * self.layout.need(self._model.context))
+        assert self.pool
+        self._usual = self.pool.count  # a larger pool would have to be warmed up again
 
     def _rotary(self, length: int) -> dict[str, Tensor]:
         """Under longrope, the table of rows past the switch follows that of the others."""
@@ -95,18 +106,6 @@ class Cache:
                 return tables
             long = self._described.rotary_tables(length)
         return {name: torch.cat([table, long[name]]) for name, table in tables.items()}
-
-    def _step(self, program: backends.program.Program) -> Callable[[step.Inputs], Tensor]:
-        like = self._described.like
-        if self.backend in (cpu, reference):
-            return step.Step(program, like, self.vocabulary).run
-        from ...kernels.program import Program
-        from .replay import ReplayedStep
-
-        assert isinstance(program, Program)
-        # Its width decides how keys are split, and so the bits. It must not depend on earlier rows.
-        width = pages_for(self._model.context)
-        return ReplayedStep(program, like, self.vocabulary, len(self.layout.windows), width).run
 
 
 def _backend(model: Model, described: Description) -> backends.Backend:

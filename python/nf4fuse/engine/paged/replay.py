@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...errors import FallbackWarning
+from ...kernels import target
 from ...kernels.program import Program
 from ...kernels.queue import Work, Workspace, replay
 from .graphs import Launch, graph_capturer
@@ -75,15 +76,15 @@ class Bucket:
 
 class ReplayedStep:
     def __init__(
-        self, program: Program, like: Tensor, vocabulary: int, tables: int, table_width: int
-    ) -> None:
+        self, program: Program, like: Tensor, vocabulary: int, tables: int, table_width: int,
+        graphs: bool,
+    ) -> None:  # fmt: skip
         self._program, self._like, self._vocabulary = program, like, vocabulary
         self._tables, self._table_width = tables, table_width
         self._workspace, self._buckets = Workspace(like.device), dict[Sizes, Bucket]()
-        self._capture = graph_capturer(like.device)
+        self._capture = graph_capturer(like.device) if graphs else None
 
     def run(self, inputs: Inputs) -> Tensor:
-        """The logits, [wanted, vocabulary]. They hold until the next run."""
         sizes = Sizes.padded(len(inputs.ids), len(inputs.lengths), count := len(inputs.wanted))
         if (bucket := self._buckets.get(sizes)) is None:
             bucket = self._record(sizes, inputs)
@@ -96,11 +97,13 @@ class ReplayedStep:
         return logits
 
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
-        """Steps of padding alone, after which no step within those sizes compiles or captures."""
+        """Steps of padding alone: the small buckets, those of decode, and the largest."""
+        if target.INTERPRETED:  # nothing is compiled
+            return []
         edges = {_rounded(count + 1) for count in range(max(_TILED_TOKENS, rows))}
         counts = [{min(edge, most) for edge in edges} | {most} for most in (tokens, rows, wanted)]
         steps = itertools.product(*counts)
-        found = {Sizes.padded(t, r, w) for t, r, w in steps if max(r, w) <= t}
+        found = {Sizes.padded(t, min(r, t), min(w, t)) for t, r, w in steps}
         # The largest first, so that the others share its scratch memory.
         ordered = sorted(found - self._buckets.keys(), reverse=True)
         return [functools.partial(self._record, sizes, None) for sizes in ordered]

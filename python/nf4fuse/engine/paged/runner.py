@@ -1,7 +1,7 @@
 """Runs rows on the engine. A step has the rows that decode, and beside them pieces of prompts."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -82,6 +82,18 @@ class Engine(Runner):
         if self.limits.budget or not self.limits.size:
             pages = min(pages, len(layout.windows) * (pages_for(self.budget(True)) + 2 * rows))
         return self.cache.reserve(max(lengths, default=1), pages)
+
+    def warm_ups(self) -> list[Callable[[], object]]:
+        rows, tokens, logits = self.step_size
+        tokens = min(tokens + rows, self.limits.budget or tokens + rows)
+        wanted = max(1, logits // self.cache.vocabulary) + rows
+        assert self.cache.step
+        return self.cache.step.warm_ups(tokens, rows, wanted)
+
+    def _arguments_to_lower(self, generates: bool) -> str:
+        """A step has the memory that the cache leaves."""
+        size = self.pool.count * self.cache.layout.page_bytes
+        return f"max_cache_bytes from {size}, or {super()._arguments_to_lower(generates)}"
 
     def batch(self, running: Sequence[Group]) -> Room | None:
         batch = _Batch(self)

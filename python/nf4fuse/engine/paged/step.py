@@ -1,17 +1,18 @@
 """A model's whole step as one program, and the arrays that are all that changes between steps."""
 
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...backends import Backend
+from ...backends import Backend, cpu, reference
 from ...backends.program import PAGE_TOKENS, Attention, Gather, Op, Program
 from ...errors import allocate
-from ...hf.describe_model import Description
+from ...hf.decoders import Alibi
+from ...hf.describe import Block
 from .pool import Pool
 
 
@@ -36,6 +37,29 @@ class Run(NamedTuple):
     tables: np.ndarray
 
 
+class Parts(Protocol):
+    """What a step is made from. A Description has them, but needs transformers."""
+
+    like: Tensor
+    vocabulary: int
+    start: list[Op]
+    end: list[Op]
+
+    @property
+    def layers(self) -> Sequence[tuple[Block, float, float | None, int | None]]:
+        """Each block, with the scale, the softcap and the window of its attention."""
+
+    def alibi(self, length: int) -> Alibi: ...
+
+
+class Step(Protocol):
+    def run(self, inputs: Inputs) -> Tensor:
+        """The logits, [wanted, vocabulary]. They hold until the next run."""
+
+    def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
+        """Work after which no step within those sizes compiles or captures. It writes no page."""
+
+
 def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
     width = max([run.tables.shape[1] for run in runs])
     tables = np.full((len(runs[0].tables), len(runs), width), -1, np.int32)
@@ -56,10 +80,26 @@ def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
     return Inputs(*vectors, tables, slots)  # type: ignore[call-arg]
 
 
-def prepare(
-    model: Description, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int
+def build(
+    model: Parts, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int,
+    table_width: int, graphs: bool = True,
+) -> Step:  # fmt: skip
+    """For rows of up to `length` tokens, whose tables have at most `table_width` pages."""
+    program = _prepare(model, backend, pool, rotary, length)
+    if backend in (cpu, reference):
+        return _DirectStep(program, model.like, model.vocabulary)
+    from ...kernels.program import Program as TritonProgram
+    from .replay import ReplayedStep
+
+    assert isinstance(program, TritonProgram)
+    tables = len(pool.layout.windows)
+    return ReplayedStep(program, model.like, model.vocabulary, tables, table_width, graphs)
+
+
+def _prepare(
+    model: Parts, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int
 ) -> Program:
-    """For rows of up to `length` tokens. It takes Inputs, and gives [1, wanted, vocabulary]."""
+    """It takes Inputs, and gives [1, wanted, vocabulary]."""
     ops: list[Op] = [
         *model.start,
         *(Gather(table, name, "angles") for name, table in rotary.items()),
@@ -75,14 +115,13 @@ def prepare(
     return backend.prepare([*ops, *model.end], Inputs._fields, ["logits"])
 
 
-class Step:
+class _DirectStep:
     """Runs the program on inputs of any size: on a CPU, in one native call."""
 
     def __init__(self, program: Program, like: Tensor, vocabulary: int) -> None:
         self._program, self._like, self._vocabulary = program, like, vocabulary
 
     def run(self, inputs: Inputs) -> Tensor:
-        """The logits, [wanted, vocabulary]. They hold until the next run."""
         count, V = len(inputs.wanted), self._vocabulary
         logits = allocate(self._like, (1, count, V), (count * V, V, 1))
         tensors = map(torch.from_numpy, inputs)
@@ -90,3 +129,6 @@ class Step:
             tensors = map(operator.methodcaller("to", logits.device), tensors)
         self._program.run(tuple(tensors), (logits,))
         return logits[0]
+
+    def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
+        return []
