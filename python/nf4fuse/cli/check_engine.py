@@ -20,8 +20,8 @@ from .check_ops import Case
 GRAPHED = "engine, as a CUDA graph"
 _WIDTH, _HEADS, _KV_HEADS, _HEAD_DIM, _VOCABULARY = 128, 4, 2, 64, 96
 # Each row's tokens in each step. The first row crosses a page's edge within a piece of its prompt,
-# and another as it decodes. Nine rows are padded to as many as the prompts' logits are, so that both
-# take the same kernels.
+# and another as it decodes. Nine rows are padded to as many as the prompts have logits, so that
+# both take the same kernels.
 _SHORT = [1, 2, 3, 1, 1, 9, 1, 1]
 _STEPS = [PAGE_TOKENS - 1, *_SHORT], [PAGE_TOKENS, *_SHORT], *[[1] * 9] * 3
 _ROWS, _LENGTH = len(_STEPS[0]), sum(counts[0] for counts in _STEPS)
