@@ -124,7 +124,8 @@ def _elapsed(call: Call, device: torch.device) -> float:
 def describe_machine(device: torch.device) -> dict[str, str]:
     facts = {"cpu": _cpu_name(), "threads": f"{torch.get_num_threads()} of {os.cpu_count()}"}
     if device.type == "cuda":
-        facts["gpu"] = torch.cuda.get_device_name(device)
+        card = torch.cuda.get_device_properties(device)
+        facts |= {"gpu": card.name, "multiprocessors": str(card.multi_processor_count)}
     facts["kernels"] = backends.describe(torch.zeros(1, device=device))
     for package in ("nf4fuse", "torch", "triton", "bitsandbytes"):
         try:

@@ -91,7 +91,8 @@ def _launch(
 def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
     """Nothing here depends on what the batch's tensors hold."""
     (_, H, M, _), (pages, G, _, _), (count, width) = q.shape, op.cache.keys.shape, batch.table.shape
-    heads, tokens = _heads(q, G, op, True, None, False, PAGE_TOKENS), -(-M // count)  # on average
+    heads = _heads(q, G, op, True, None, False, PAGE_TOKENS)
+    tokens = M - count + 1  # the most of one sequence, where all have some
     tile = tiles.for_attention(
         tokens * H // G, heads.width, op.bias is not None, q.dtype, queue.target
     )

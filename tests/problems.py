@@ -148,6 +148,44 @@ class Prepared(Linear):
 
 
 @dataclass(frozen=True)
+class Gated(Linear):
+    """An MLP. Triton applies its gate in the epilogue of the first product."""
+
+    activation: str = "silu"
+    merged: bool = False  # one weight has the gate and the values
+    rank: int = 0  # of a LoRA on the gate
+    up_blocksize: int | None = None
+
+    def check(self, backend, device="cpu"):
+        x, gate, gate_bias = self.inputs()
+        up, up_bias = random_weight(self.N, self.K, self.up_blocksize or self.blocksize, self.nested), None
+        norm = Norm(torch.randn(self.K).to(self.dtype), None, 0.1)
+        down, lora = torch.randn(8, self.N).to(self.dtype), torch.randn(self.rank, self.K + self.N) / 8
+        matrices = lora[:, : self.K].contiguous(), lora[:, self.K :].T.contiguous()
+        if self.merged:
+            gate, gate_bias = self.weight_and_bias(2 * self.N)
+        first = whole_segment(*to(device, (gate, gate_bias)))._replace(head_dim=self.N)
+        first = first._replace(loras=(LoRA(*to(device, matrices), 1.0),) if self.rank else ())
+        second = first._replace(first_row=self.N) if self.merged else whole_segment(up.to(device), up_bias)
+        last = (whole_segment(down.to(device), None),)
+        ops = [
+            program.Projection("x", (first, second), ("gate", "up"), Norm(*to(device, norm))),
+            program.Projection("up", last, ("y",), activation=self.activation, gate="gate"),
+        ]
+
+        def unfused(dtype):
+            normed = contract.normalise(x.to(dtype), norm)
+            y = contract.linear(normed, gate, gate_bias, dtype)
+            if self.rank:
+                y = y + (normed.double() @ matrices[0].double().T @ matrices[1].double().T).to(dtype)
+            gates, ups = y.chunk(2, 1) if self.merged else (y, contract.linear(normed, up, None, dtype))
+            return ACTIVATIONS[self.activation](gates) * ups @ down.to(dtype).T
+
+        (y,) = run_ops(ops, {"x": x[None]}, {"y": (1, self.tokens, 8)}, backend, device)
+        contract.assert_accurate(y[0], unfused)
+
+
+@dataclass(frozen=True)
 class Paged(Named):
     """A flat batch: keys and values go from a projection to their pages, and attention reads those.
 
@@ -408,7 +446,7 @@ def check_attention(q, k, v, options, backend, device="cpu"):
 _FP32, _BF16, _FP16 = DTYPES
 _FEW, _MANY, _RAGGED = {"few_kernel"}, {"many_kernel"}, {"ragged_kernel"}
 _SCRATCH = {"dequantize_kernel", "finish_kernel"}
-_NORM, _ATTEND = {"finish_kernel"}, {"attention_kernel"}
+_FINISH, _ATTEND = {"finish_kernel"}, {"attention_kernel"}
 _PREPARE, _PAGED, _MERGE = {"prepare_kernel"}, {"paged_kernel"}, {"merge_kernel"}
 _DECODE = _ATTEND | _MERGE
 # Each Triton kernel in each of its tile sizes, with the kernels that the problem launches.
@@ -418,24 +456,30 @@ EVERY_KERNEL = {
     QKV(5, 576, _FP16, nested=True, bias=True, layout="concat"): _FEW,
     QKV(8, 1536, _BF16, nested=True, batch=2, heads=2, kv_heads=1, head_dim=32): _FEW,
     QKV(20, 288, _BF16, bias=True, head_dim=10, rotary_dim=4): _FEW,
-    Linear(2, 1088, _BF16, blocksize=256, bias=True, N=17): _FEW,
+    Linear(2, 1088, _BF16, blocksize=256, bias=True, N=17): _FEW | _FINISH,
     Linear(4, 1024, _FP16, blocksize=32): _FEW,
     QKV(3, 320, _FP32, nested=True, bias=True): _FEW,
     QKV(35, 384, _BF16, nested=True, bias=True, batch=2, heads=2, kv_heads=1): _MANY,
     Linear(33, 160, _FP16, N=70): _MANY,
+    Linear(33, 1152, _BF16, bias=True, N=9): _MANY | _FINISH,
+    Prepared(1, 1088, _FP16, N=64, norm="rms"): _FEW,
+    Prepared(1, 2048, _BF16, N=16, norm="layer", residual=True): _FEW | _FINISH,
+    Gated(1, 256, _BF16, nested=True, bias=True, N=21): _FEW,
+    Gated(33, 128, _FP16, merged=True, activation="gelu_tanh"): _MANY | _PREPARE,
     QKV(17, 128, _FP32, rotary="interleaved", heads=2, kv_heads=1): _MANY,
     QKV(3, 35, _BF16, nested=True, bias=True, head_dim=7, rotary_dim=6): _RAGGED,
     QKV(257, 64, _FP16, nested=True, bias=True, heads=2, kv_heads=1, head_dim=8): _SCRATCH,
     Linear(257, 35, _BF16, N=7): {"dequantize_kernel"},
-    Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _NORM,
-    Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _NORM,
-    Prepared(2, 2112, _BF16, N=16, norm="rms"): _FEW | _PREPARE,
+    Epilogue(2, 256, _BF16, addends="qv", clip=1.0, norm="layer", head_dim=20): _FEW | _FINISH,
+    Epilogue(33, 64, _FP16, addends="q", norm="gemma", layout="grouped", heads=2): _MANY | _FINISH,
+    Prepared(2, 2112, _BF16, N=16, norm="rms"): _FEW | _PREPARE | _FINISH,
     Prepared(2, 256, _FP16, N=16, activation="silu", gated=True): _FEW | _PREPARE,
     Prepared(3, 96, _BF16, N=16, norm="layer", ranks=(4,), residual=True): _FEW | _PREPARE,
-    Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _NORM | _PREPARE,
+    Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _FINISH | _PREPARE,
     Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
-    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED,
-    Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED,
+    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED | _MERGE,
+    Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED | _MERGE,
+    Paged(((20, 140),), _BF16, kv_heads=1, padding=0): _FEW | _PAGED,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
     Attention(
         1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True
@@ -443,6 +487,6 @@ EVERY_KERNEL = {
     Attention(70, 140, _FP16, heads=2, kv_heads=1, head_dim=32, softcap=3.0): _ATTEND,
     Attention(20, 70, _BF16, heads=1, kv_heads=1, head_dim=80, bias="full", window=30): _ATTEND,
     Attention(17, 40, _BF16, heads=1, kv_heads=1, head_dim=256): _ATTEND,
-    Attention(1, 40, _FP32, alibi=True, softcap=50.0): _ATTEND,
+    Attention(1, 40, _FP32, alibi=True, softcap=50.0): _DECODE,
     Attention(9, 20, _FP32, batch=2, kv_heads=1, head_dim=10, mask="random"): _ATTEND,
 }

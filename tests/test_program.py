@@ -7,7 +7,7 @@ import contract
 from nf4fuse import NF4Weight, linear
 from nf4fuse.backends import cpu, program
 from nf4fuse.backends.projection import Norm
-from problems import ACTIVATIONS, DTYPES, Paged, Prepared, dense_linear, run_ops
+from problems import ACTIVATIONS, DTYPES, Gated, Paged, Prepared, dense_linear, run_ops
 
 FP32, BF16, FP16 = DTYPES
 
@@ -27,6 +27,14 @@ FP32, BF16, FP16 = DTYPES
         Prepared(13, dtype=BF16, ranks=(3, 20), norm="rms", residual=True),
         Prepared(dtype=FP16, dense=True, ranks=(2,), bias=True, activation="silu", gated=True),
         Prepared(dense=True),
+        Prepared(1, 2112, BF16, N=16, norm="layer", residual=True),
+        Prepared(1, 96, FP32, N=16, norm="gemma"),
+        Gated(1, 192, BF16, nested=True, bias=True, N=21),
+        Gated(3, 1024, FP16, activation="gelu_tanh", merged=True, bias=True, N=8),
+        Gated(35, 64, BF16, rank=2),
+        Gated(2, 35, nested=True, activation="gelu", N=9),
+        Gated(257, 64, FP16, merged=True, N=9),
+        Gated(1, 128, FP16, up_blocksize=128, N=8),
     ],
     ids=str,
 )

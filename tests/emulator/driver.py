@@ -43,7 +43,8 @@ def install(arch=80, execute=True, edit=lambda ptx: ptx, card=None):
 
     Returns a list that collects the launched kernels. `edit` can plant a fault in their PTX.
     """
-    triton.runtime.driver.set_active(_Driver(arch, card or CARDS[max(arch, 75) if isinstance(arch, int) else arch]))
+    card = card or ((2, 163) if execute else CARDS[arch])  # programs run one at a time
+    triton.runtime.driver.set_active(_Driver(arch, card))
     launched = []
 
     def run(kernel, *arguments, grid, warmup, **options):

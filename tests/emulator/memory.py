@@ -70,23 +70,25 @@ class Memory:
     def load(self, space, addresses, size, active):
         """[threads, size] bytes, zeros for the threads that are not active."""
         loaded = np.zeros((len(active), size), np.uint8)
-        if active.any():
-            data, at = self._find(space, addresses, size, active, writes=False)
-            loaded[active] = data[at]
+        for threads, data, at in self._find(space, addresses, size, active, writes=False):
+            loaded[threads] = data[at]
         return loaded
 
     def store(self, space, addresses, values, active):
-        if active.any():
-            data, at = self._find(space, addresses, values.shape[1], active, writes=True)
-            data[at] = values[active]
+        for threads, data, at in self._find(space, addresses, values.shape[1], active, writes=True):
+            data[at] = values[threads]
 
     def _find(self, space, addresses, size, active, writes):
-        addresses = addresses[active].astype(np.uint32 if space == "shared" else np.uint64)
+        """For each region that the access touches: the threads, its bytes, and their indices."""
+        threads = np.flatnonzero(active)
+        addresses = addresses[threads].astype(np.uint32 if space == "shared" else np.uint64)
         addresses = addresses.astype(np.int64)
         if (addresses % size).any():
             raise Fault(f"misaligned access to {size} bytes of {space} memory")
         for region in self.regions[space]:
-            if region.holds(addresses, size).all():
-                warps = np.flatnonzero(active) // 32
-                return region.data, region.touch(addresses, size, warps, self.program, writes)
-        raise Fault(f"access to {space} memory is out of bounds")
+            if len(threads) and (held := region.holds(addresses, size)).any():
+                at = region.touch(addresses[held], size, threads[held] // 32, self.program, writes)
+                yield threads[held], region.data, at
+                threads, addresses = threads[~held], addresses[~held]
+        if len(threads):
+            raise Fault(f"access to {space} memory is out of bounds")

@@ -1,0 +1,144 @@
+"""Turns the archives of bench/gpu.sh into kernels/tile_table.py and the tables of docs/gpu.md."""
+
+import argparse
+import json
+import tarfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+_ROOT = Path(__file__).parents[1]
+_MARKS = "<!-- bench/report.py writes from here -->\n", "<!-- to here -->\n"
+# What is within this of the fastest counts as a tie, which a launch that fills the card wins.
+_TIE = 1.03
+_BUSY_WARPS = 1024
+
+
+def read(archive: Path) -> dict[str, Any]:
+    """Each benchmark's saved results, by its name."""
+    with tarfile.open(archive) as files:
+        found = {Path(n).stem: files.extractfile(n) for n in files.getnames() if n.endswith(".json")}
+        return {name: json.load(file) for name, file in found.items() if file}
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def best_tiles(rows: Sequence[Row], multiprocessors: int) -> tuple[Any, ...]:
+    """For one product, by the sum of the times with plain scales and with nested ones."""
+    trials = grouped(rows, lambda row: tuple(row["tiles"]))
+    times = {t: sum(row["seconds"] for row in own) for t, own in trials.items() if len(own) == 2}
+
+    def cost(tiles: tuple[Any, ...]) -> float:
+        _, tokens, tile_rows, _, warps, _, splits, _ = tiles
+        programs = -(-rows[0]["tokens"] // tokens) * (rows[0]["N"] // tile_rows) * splits
+        is_full = programs >= multiprocessors and programs * warps >= _BUSY_WARPS
+        return times[tiles] * (1 if is_full else _TIE)
+
+    return min(times, key=cost)
+
+
+def tile_table(sweep: Any) -> str:
+    machine = sweep["machine"]
+    products = grouped(sweep["results"], lambda row: (row["tokens"], row["N"], row["K"]))
+    count = int(machine["multiprocessors"])
+    lines = [f"    {key}: {best_tiles(products[key], count)},\n" for key in sorted(products)]
+    return (
+        '"""The fastest tiles for Llama-3-8B\'s products. `bench/report.py` writes this file.\n\n'
+        f'Measured on an {machine["gpu"]}, with Triton {machine["triton"]}.\n"""\n\n'
+        f"MULTIPROCESSORS = {count}\n# (tokens, N, K): the fields of tiles.Tiles\n"
+        f"TILES = {{\n{''.join(lines)}}}\n".replace("'few'", '"few"')
+        .replace("'many'", '"many"')
+        .replace("'scratch'", '"scratch"')
+    )
+
+
+def lead(rows: Sequence[Row], peer: str) -> str:
+    """Over the fastest variant of a peer. A loss is bold."""
+    leads = [row["our_lead"] for row in rows if row["contender"].startswith(peer)]
+    return "" if not leads else f"{min(leads):.2f}x" if min(leads) >= 1 else f"**{min(leads):.2f}x**"
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    rows = ["| " + " | ".join(cells) + " |\n" for cells in (header, *lines)]
+    return rows[0] + "|---" * len(header) + "|\n" + "".join(rows[1:])
+
+
+def models_table(rows: Sequence[Row]) -> str:
+    dtypes = list(dict.fromkeys(row["dtype"] for row in rows))
+    header = [cell for dtype in dtypes for cell in (f"{dtype}, tokens/s", "Lead")]
+    lines = []
+    for work, race in grouped(rows, lambda row: row["title"].split(": ")[1]).items():
+        for number, (name, own) in enumerate(grouped(race, lambda row: row["contender"]).items()):
+            cells = [(f"{r['tokens_per_second']:,.0f}", lead([r], "") * bool(number)) for r in own]
+            lines.append([work * (not number), name, *(cell for pair in cells for cell in pair)])
+    return table(["Work", "Contender", *header], lines)
+
+
+def kernels_table(rows: Sequence[Row], names: Sequence[str], peers: Sequence[str]) -> str:
+    """`names` are the fields that tell the races apart."""
+    lines = []
+    for key, race in grouped(rows, lambda row: tuple(row[name] for name in names)).items():
+        modes = grouped(race, lambda row: row["mode"])
+        graph, eager = modes.get("graph", race), modes["eager"]
+        figures = f"{1e6 * graph[0]['seconds']:.1f}", f"{graph[0]['gigabytes_per_second']:,.0f}"
+        leads = [lead(own, peer) for own in (graph, eager) for peer in peers]
+        lines.append([*map(str, key), *figures, *leads])
+    header = [{"title": "product"}.get(name, name).capitalize() for name in names]
+    return table([*header, "us", "GB/s", *peers, *(f"{peer}, eager" for peer in peers)], lines)
+
+
+def training_table(rows: Sequence[Row]) -> str:
+    lines = [
+        [title.split(": ")[1], f"{ours['tokens_per_second']:,.0f}", lead([stock], "")]
+        + [f"{row['peak_bytes'] / 1e9:.1f} GB" for row in (ours, stock)]
+        for title, (ours, stock) in grouped(rows, lambda row: row["title"]).items()
+    ]
+    return table(["Work", "tokens/s", "Lead", "Peak memory", "Stock's"], lines)
+
+
+def figures(found: dict[str, Any]) -> str:
+    rows = {name: saved["results"] for name, saved in found.items()}
+    machine, peers = found["generate"]["machine"], ["bitsandbytes", "dense"]
+    versions = ", ".join(f"{name} {machine[name]}" for name in ("torch", "triton", "bitsandbytes"))
+    sections = {
+        "Whole models": models_table(rows["generate"]),
+        "Training": training_table(rows["training"]),
+        "Q, K and V with rotary": kernels_table(rows["qkv"], ["tokens"], peers),
+        "The products of a block": kernels_table(rows["products"], ["title", "tokens"], peers),
+        "Attention": kernels_table(rows["attention"], ["tokens", "cached"], ["SDPA"]),
+    }
+    heading = f"On an {machine.get('gpu', machine['cpu'])}, with {versions}.\n"
+    return heading + "".join(f"\n### {title}\n\n{text}" for title, text in sections.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="the OUTDIR of bench/gpu.sh")
+    parser.add_argument("--write", action="store_true", help="replace the project's; else print")
+    args = parser.parse_args()
+    texts = {}
+    if (archive := args.folder / "tune.tar.gz").exists():
+        texts[_ROOT / "kernels" / "tile_table.py"] = tile_table(read(archive)["tiles"])
+    if (archive := args.folder / "measure.tar.gz").exists():
+        texts[_ROOT / "docs" / "gpu.md"] = figures(read(archive))
+    if not texts:
+        parser.error(f"{args.folder} has neither tune.tar.gz nor measure.tar.gz")
+    for path, text in texts.items():
+        if not args.write:
+            print(text)
+        elif path.suffix == ".md":
+            before, after = path.read_text().split(_MARKS[0])[0], path.read_text().split(_MARKS[1])[1]
+            path.write_text(before + _MARKS[0] + text + _MARKS[1] + after)
+        else:
+            path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
