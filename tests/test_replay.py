@@ -135,7 +135,8 @@ def fails_later(launch):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     return tiny.save_llama(tmp_path_factory.mktemp("small"), **sizes)
 
 
@@ -175,7 +176,7 @@ def test_a_warm_up_writes_no_page(small, triton_device, monkeypatch):
     ("capture", "warning"),
     [
         (replays, None),
-        (does_nothing, "other logits"),
+        pytest.param(does_nothing, "other logits", marks=pytest.mark.slow),
         (has_no_room, "no room"),
         pytest.param(fails, "no capture", marks=pytest.mark.slow),
         pytest.param(fails_later, "no capture", marks=pytest.mark.slow),
@@ -185,9 +186,10 @@ def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
     small, triton_device, monkeypatch, recwarn, capture, warning
 ):
     """These stand in for CUDA's capture. test_gpu.py has the real one."""
-    stock, model = (tiny.stock(small, device=triton_device) for _ in range(2))
+    model, uses = tiny.stock(small, device=triton_device), []
     patch(model)
-    uses = []
+    with tiny.on_backend("reference"):
+        expected = solo_tokens(model, [5], 3)
 
     def counting(launch):
         graph = capture(launch)
@@ -196,7 +198,7 @@ def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
     monkeypatch.setattr("nf4fuse.engine.paged.replay.graph_capturer", lambda _: counting)
     with tiny.on_backend("triton"):
         (made,) = generate(model, None, [[5]], max_new_tokens=3, max_length=128)
-    assert made.tokens == solo_tokens(stock, [5], 3)
+    assert made.tokens == expected
     messages = [str(each.message) for each in recwarn if each.category is FallbackWarning]
     assert len(uses) == {replays: 3, does_nothing: 1}.get(capture, 0)
     assert [warning in message for message in messages] == [True] * bool(warning)
