@@ -40,9 +40,9 @@ def project(
     if has_one_addend and all(not s.clip and s.norm is None for s in segments):
         return _linear_part(backend, x, segments, rotary)
     bare = [s._replace(rotates=False, addend=None, clip=None, norm=None) for s in segments]
-    outs = []
+    outs, is_eager = [], not torch.compiler.is_compiling()  # torch 2.11 miscompiles _Rotation
     for y, segment in zip(_linear_part(backend, x, bare, None), segments, strict=True):
-        if rotary and segment.rotates and segment.norm is not None:
+        if is_eager and rotary and segment.rotates and segment.norm:
             outs.append(_Rotation.apply(finish(y, segment, None), *rotary))
         else:
             outs.append(finish(y, segment, rotary))
