@@ -25,6 +25,16 @@ class Sizes(NamedTuple):
     kv_heads: int
     head_dim: int
 
+    def shape(self, name: str) -> tuple[list[int], int]:
+        """The rows of each weight of a product, and their length."""
+        hidden, wide, H, G, D = self
+        return {
+            "qkv": ([H * D, G * D, G * D], hidden),
+            "out": ([hidden], H * D),
+            "up": ([wide, wide], hidden),
+            "down": ([hidden], wide),
+        }[name]
+
 
 LLAMA_3_8B, REHEARSAL = Sizes(4096, 14336, 32, 8, 128), Sizes(256, 256, 8, 1, 32)
 # qkv: norm, Q, K, V, rotary. up: norm, gate, up, SiLU. out and down add the residual.
@@ -34,13 +44,7 @@ NAMES = ("qkv", "out", "up", "down")
 class Product:
     def __init__(self, name: str, sizes: Sizes, dtype: torch.dtype, device: torch.device) -> None:
         self.name, self.sizes, self.dtype, self.device = name, sizes, dtype, device
-        hidden, wide, H, G, D = sizes
-        self.rows, self.K = {
-            "qkv": ([H * D, G * D, G * D], hidden),
-            "out": ([hidden], H * D),
-            "up": ([wide, wide], hidden),
-            "down": ([hidden], wide),
-        }[name]
+        self.rows, self.K = sizes.shape(name)
         self.nf4_bytes = sum(self.rows) * self.K * 9 // 16
         self._norm = Norm(0.5 + torch.rand(self.K, dtype=dtype, device=device), None, _EPS)
 
@@ -59,7 +63,9 @@ class Product:
 
     def outputs(self, tokens: int) -> tuple[Tensor, ...]:
         widths = self.rows[:1] if self.name == "up" else self.rows
-        return tuple(torch.empty(1, tokens, N, dtype=self.dtype, device=self.device) for N in widths)
+        return tuple(
+            torch.empty(1, tokens, N, dtype=self.dtype, device=self.device) for N in widths
+        )
 
     def op(self, weights: Sequence[NF4Weight]) -> Projection:
         """As the Triton back end runs it within a block."""

@@ -19,7 +19,9 @@ _BUSY_WARPS = 1024
 def read(archive: Path) -> dict[str, Any]:
     """Each benchmark's saved results, by its name."""
     with tarfile.open(archive) as files:
-        found = {Path(n).stem: files.extractfile(n) for n in files.getnames() if n.endswith(".json")}
+        found = {
+            Path(n).stem: files.extractfile(n) for n in files.getnames() if n.endswith(".json")
+        }
         return {name: json.load(file) for name, file in found.items() if file}
 
 
@@ -62,7 +64,9 @@ def tile_table(sweep: Any) -> str:
 def lead(rows: Sequence[Row], peer: str) -> str:
     """Over the fastest variant of a peer. A loss is bold."""
     leads = [row["our_lead"] for row in rows if row["contender"].startswith(peer)]
-    return "" if not leads else f"{min(leads):.2f}x" if min(leads) >= 1 else f"**{min(leads):.2f}x**"
+    return (
+        "" if not leads else f"{min(leads):.2f}x" if min(leads) >= 1 else f"**{min(leads):.2f}x**"
+    )
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -134,7 +138,10 @@ def main() -> None:
         if not args.write:
             print(text)
         elif path.suffix == ".md":
-            before, after = path.read_text().split(_MARKS[0])[0], path.read_text().split(_MARKS[1])[1]
+            before, after = (
+                path.read_text().split(_MARKS[0])[0],
+                path.read_text().split(_MARKS[1])[1],
+            )
             path.write_text(before + _MARKS[0] + text + _MARKS[1] + after)
         else:
             path.write_text(text)

@@ -1,15 +1,15 @@
 """Times the candidate tiles of each product of a Llama-3-8B block, under CUDA graphs.
 
-Each is checked first. `bench/report.py` turns the results into kernels/tile_table.py.
+Each is checked first. The fastest few are then timed again, in turns, with plain scales and with
+nested ones. `bench/report.py` turns those results into kernels/tile_table.py.
 """
 
 import functools
 import itertools
 import multiprocessing
 import os
-import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -22,10 +22,12 @@ import results
 from block_products import Inputs, Product, Sizes
 from contenders import usual_dtype
 from nf4fuse import NF4Weight
-from nf4fuse.kernels import backend
-from nf4fuse.kernels.queue import Work, Workspace, replay
+from nf4fuse.kernels import backend, target
+from nf4fuse.kernels.queue import Recorder, Work, Workspace, replay
 from nf4fuse.kernels.tiles import SCRATCH, TOKEN_COUNTS, Tiles
 from timing import cold_copies, measure
+
+_FINALISTS = 3
 
 
 class Trial(NamedTuple):
@@ -33,28 +35,30 @@ class Trial(NamedTuple):
     name: str
     tokens: int
     tiles: Tiles
-    nested: bool
+    nested: bool = False
 
 
 def candidates(M: int, N: int) -> Iterator[Tiles]:
-    """With 128 to about 2,000 programs, and registers enough for each."""
+    """With programs enough for a large GPU. K is split only where there are few without."""
     shapes = []
     if M <= 32:
+        thin = [(16, 8, 4), (16, 8, 8), (16, 16, 4), (16, 16, 8), (16, 16, 16), (16, 32, 8)]
+        tall = [(32, 4, 4), (32, 8, 4), (32, 8, 8), (32, 16, 8), (64, 4, 4)]
         shapes += [
             Tiles("few", max(M, 2), rows, chunks, warps, stages)
-            for rows, chunks, warps in ((16, 8, 4), (16, 16, 4), (16, 16, 8), (32, 4, 4), (32, 8, 4))
-            for stages in (3, 4)
+            for rows, chunks, warps in (thin + tall if M <= 8 else tall[:3] + tall[4:])
+            for stages in ((2, 3, 4) if M == 1 else (3,))
         ]
     if M >= 8:
         shapes += [
             Tiles("many", tokens, rows, chunks, warps, stages)
-            for tokens in {max(16, min(M, 64)), max(16, min(M, 128))}
+            for tokens in sorted({max(16, min(M, 64)), max(16, min(M, 128))})
             for rows, warps in ((64, 4), (128, 8))
-            for chunks, stages in ((2, 3), (2, 4), (4, 3))
+            for chunks, stages in ((2, 3), (2, 5), (4, 3))
         ]
-    for tiles, splits in itertools.product(shapes, (1, 2, 3, 4, 8)):
+    for tiles, splits in itertools.product(shapes, (1, 2, 4, 8) if M > 1 else (1,)):
         programs = N // tiles.rows * -(-M // tiles.tokens) * splits
-        if programs >= 128 and (splits == 1 or programs <= 576):
+        if programs >= 128 and (splits == 1 or programs * tiles.warps <= 3584):
             yield tiles._replace(splits=splits)
     if M >= 64:
         yield SCRATCH
@@ -72,64 +76,86 @@ def weights_of(product: Product, nested: bool, copy: int) -> list[NF4Weight]:
 
 
 @functools.cache
-def problem_of(product: Product, tokens: int, nested: bool) -> tuple[Inputs, Tensor]:
-    inputs = product.inputs(tokens)
-    return inputs, product.exact(weights_of(product, nested, 0), inputs)
+def inputs_of(product: Product, tokens: int) -> Inputs:
+    return product.inputs(tokens)
 
 
-def record(trial: Trial, device: torch.device, copies: int) -> list[list[Work]]:
-    """The launches for each copy of the weights. Raises ArithmeticError if they are wrong."""
-    product, workspace, found = product_of(*trial[:2], device), Workspace(device), []
-    inputs, exact = problem_of(product, trial.tokens, trial.nested)
-    outputs = tuple(out.fill_(torch.nan) for out in product.outputs(trial.tokens))
+@functools.cache
+def exact_of(product: Product, tokens: int, nested: bool) -> Tensor:
+    return product.exact(weights_of(product, nested, 0), inputs_of(product, tokens))
+
+
+def record(trial: Trial, product: Product, copy: int, outputs: tuple[Tensor, ...]) -> list[Work]:
+    op, inputs = (
+        product.op(weights_of(product, trial.nested, copy)),
+        inputs_of(product, trial.tokens),
+    )
+    program = backend.prepare([op], list(inputs), op.outs)
     with mock.patch("nf4fuse.kernels.launch_projection.choose", lambda *_: trial.tiles):
-        for copy in reversed(range(copies)):
-            op = product.op(weights_of(product, trial.nested, copy))
-            program = backend.prepare([op], list(inputs), op.outs)
-            found.append(program.record(workspace, tuple(inputs.values()), outputs))
-    limit = results.ERROR_LIMITS[product.dtype]
-    results.error_of(f"nf4fuse with {trial}", torch.cat(outputs, 2), exact, limit)
-    return found
+        return program.record(Workspace(product.device), tuple(inputs.values()), outputs)
 
 
-def compiles(trial: Trial, device: torch.device) -> bool:
-    """It fills Triton's cache on disk, so other processes can do this."""
-    try:
-        record(trial, device, 1)
-    except OutOfResources:
-        return False
-    return True
+def precompile(trial: Trial, device: torch.device) -> Trial:
+    """Fills Triton's cache on disk, from another process. It launches nothing."""
+
+    def launch(queue: Recorder, kernel: Any, programs: int, arguments: Any, **options: Any) -> None:
+        kernel.warmup(*arguments, grid=(programs,), **options, **queue.options)
+
+    product = product_of(trial.sizes, trial.name, device)
+    if not target.INTERPRETED:
+        with mock.patch.multiple(Recorder, launch=launch, call=mock.DEFAULT):
+            record(trial, product, 0, product.outputs(trial.tokens))
+    return trial
+
+
+def race(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[results.Row]:
+    """They have one product and size. Raises ArithmeticError if one of them is wrong."""
+    product, tokens, calls = product_of(*trials[0][:2], device), trials[0].tokens, []
+    copies = 1 if target.INTERPRETED else cold_copies(product.nf4_bytes, device)
+    outputs, limit = product.outputs(tokens), results.ERROR_LIMITS[product.dtype]
+    for trial in trials:
+        outputs[0].fill_(torch.nan)
+        works = [record(trial, product, copy, outputs) for copy in reversed(range(copies))]
+        exact = exact_of(product, tokens, trial.nested)
+        results.error_of(f"nf4fuse with {trial}", torch.cat(outputs, 2), exact, limit)
+        calls.append([functools.partial(replay, own, device) for own in works])
+    timings = measure(calls, device, seconds, graphs=not target.INTERPRETED)
+    place = {"tokens": tokens, "N": sum(product.rows), "K": product.K}
+    return [
+        place | {"nested": trial.nested, "tiles": trial.tiles, "seconds": timing.quantile(0.5)}
+        for trial, timing in zip(trials, timings, strict=True)
+    ]
 
 
 def main() -> None:
     parser = command.parser(__doc__, seconds=0.002)
-    parser.add_argument("--minutes", type=float, default=8, help="stop after this; default: 8")
+    parser.add_argument("--tokens", nargs="+", type=int, choices=TOKEN_COUNTS, default=TOKEN_COUNTS)
     args = command.parse(parser)
     device, machine = command.start(args, __doc__)
-    deadline, is_rehearsal = time.monotonic() + 60 * args.minutes, command.is_rehearsal(parser, device)
+    is_rehearsal = command.is_rehearsal(parser, device)
     sizes = block_products.REHEARSAL if is_rehearsal else block_products.LLAMA_3_8B
     trials = [
-        Trial(sizes, name, tokens, tiles, nested)
-        for tokens, name in itertools.product(TOKEN_COUNTS, block_products.NAMES)
-        for tiles in candidates(tokens, sum(product_of(sizes, name, device).rows) * (1 + 31 * is_rehearsal))
-        for nested in (False, True)
+        Trial(sizes, name, tokens, tiles)
+        for tokens, name in itertools.product(args.tokens, block_products.NAMES)
+        for tiles in candidates(tokens, sum(block_products.LLAMA_3_8B.shape(name)[0]))
     ]
-    trials = trials[:: len(trials) // 4] if is_rehearsal else trials
-    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 16)) as pool:
-        fit = pool.map(functools.partial(compiles, device=device), trials)
-    rows = []
-    for trial in itertools.compress(trials, fit):
-        if time.monotonic() > deadline:
-            break
-        product = product_of(sizes, trial.name, device)
-        works = record(trial, device, 1 if is_rehearsal else cold_copies(product.nf4_bytes, device))
-        calls = [functools.partial(replay, own, device) for own in works]
-        (timing,) = measure([calls], device, args.seconds, graphs=not is_rehearsal)
-        place = {"tokens": trial.tokens, "N": sum(product.rows), "K": product.K}
-        rows.append(
-            place | {"nested": trial.nested, "tiles": trial.tiles, "seconds": timing.quantile(0.5)}
-        )
-    print(f"\n{len(rows)} of {sum(fit)} trials were timed, and {fit.count(False)} more do not fit")
+    trials = trials[:: len(trials) // 2] if is_rehearsal else trials
+    heats: dict[tuple[str, int], list[tuple[float, Trial]]] = {}
+    rows, compiled = [], functools.partial(precompile, device=device)
+    workers = max(1, min(len(os.sched_getaffinity(0)), 16) - 1)
+    with multiprocessing.get_context("spawn").Pool(workers) as pool:
+        for trial in pool.imap_unordered(compiled, trials):
+            try:
+                (row,) = race([trial], device, args.seconds)
+            except OutOfResources:  # of shared memory
+                continue
+            heats.setdefault((trial.name, trial.tokens), []).append((row["seconds"], trial))
+            print(f"{trial.name:5}{trial.tokens:4}{1e6 * row['seconds']:9.1f} us", *trial.tiles)
+        finals = [[trial for _, trial in sorted(own)[:_FINALISTS]] for own in heats.values()]
+        finals = [own + [trial._replace(nested=True) for trial in own] for own in finals]
+        pool.map(compiled, itertools.chain(*finals), chunksize=1)
+    for final in finals:
+        rows += race(final, device, 4 * args.seconds)
     if args.json:
         results.save(args.json, machine, rows)
 

@@ -44,7 +44,7 @@ def launch(
         chunk = decode.chunk_of(K, first.weight.blocksize)
         tiles = choose(B * T, N, K, chunk, x.dtype, queue.target)
     is_one_kernel, has_loras = share_a_kernel(segments), any([s.loras for s in segments])
-    folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel and FOLD
+    folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel
     if steps.activation or (steps.norm and (has_loras or not folds_norm)):
         prepared = queue.scratch("prologue", x.shape, x.dtype)
         prologue.launch(queue, x, steps, None, prepared)
@@ -60,9 +60,6 @@ def launch(
         _through_scratch(queue, x, segments, rotary, outs)
     else:
         _fused(queue, x, segments, rotary, outs, tiles, steps.norm)
-
-
-FOLD = True
 
 
 def share_a_kernel(segments: Sequence[Segment]) -> bool:

@@ -14,7 +14,7 @@ def overlaps_launches() -> bool:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr = True) -> None:
+def await_inputs() -> None:
     """Every program calls this before it reads or writes any memory.
 
     From sm_90 on, a launch starts while the last one still runs, and waits for it here. Then it
@@ -22,13 +22,6 @@ def await_inputs(EARLY: tl.constexpr = True) -> None:
     """
     if overlaps_launches():
         tl.extra.cuda.gdc_wait()
-        if EARLY:
-            tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def release() -> None:
-    if overlaps_launches():
         tl.extra.cuda.gdc_launch_dependents()
 
 

@@ -15,9 +15,11 @@ import triton.language as tl
 
 from .decode import bytes_of, decode, load_absmax, load_scales, step_scales
 from .epilogue import finish
-from .portable import await_inputs, bound, dot, prefetch, release
+from .portable import await_inputs, bound, dot, prefetch
 from .prologue import load_normed, statistics
 from .segments import channels, locate, pick, weight_rows
+
+PREFETCHED_LINES = tl.constexpr(4)  # of each row
 
 
 @triton.jit
@@ -30,17 +32,15 @@ def share(split: tl.tensor, FORMAT: tl.constexpr, TILES: tl.constexpr) -> tl.tup
 
 @triton.jit
 def begin(
-    weights: tl.tuple, segment: tl.tensor, rows: tl.tensor, first: tl.tensor, FORMAT: tl.constexpr,
-    TILES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    weights: tl.tuple, segment: tl.tensor, rows: tl.tensor, first: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
     """Pointers to the rows. Their first bytes are on their way while the last launch ends."""
     row_ptrs = pick(weights.packed, segment) + rows.to(tl.int64) * (FORMAT.K // 2)
-    if TILES.prefetch > 0:
-        at = first * (FORMAT.chunk // 2) + tl.arange(0, TILES.prefetch // TILES.line) * TILES.line
-        prefetch(row_ptrs[:, None] + tl.minimum(at, FORMAT.K // 2 - 1)[None, :])
-        blocks = (rows * (FORMAT.K // FORMAT.chunk) + first) >> FORMAT.block_shift
-        prefetch(pick(weights.absmax, segment) + blocks)
-    await_inputs(TILES.early == 1)
+    at = first * (FORMAT.chunk // 2) + tl.arange(0, PREFETCHED_LINES) * 128
+    prefetch(row_ptrs[:, None] + tl.minimum(at, FORMAT.K // 2 - 1)[None, :])
+    blocks = (rows * (FORMAT.K // FORMAT.chunk) + first) >> FORMAT.block_shift
+    prefetch(pick(weights.absmax, segment) + blocks)
+    await_inputs()
     return row_ptrs
 
 
@@ -83,7 +83,7 @@ def few_kernel(
     offs_c = tl.arange(0, CHUNKS)
     offs_byte = tl.arange(0, CHUNKS * CHUNK // 2)
     offs_k = offs_c[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, :, None]
-    w_ptrs = begin(weights, segment, rows, first, FORMAT, TILES)[:, None] + offs_byte
+    w_ptrs = begin(weights, segment, rows, first, FORMAT)[:, None] + offs_byte
     x_ptrs = x_ptr + tokens[None, None, :].to(tl.int64) * K + offs_k
     chunks = rows[None, :] * (K // CHUNK) + offs_c[:, None]  # counted over the flat weight
 
@@ -114,8 +114,6 @@ def few_kernel(
         w = tl.reshape(decode(packed, weights, x.dtype, FORMAT), (CHUNKS, ROWS, CHUNK))
         acc = tl.fma(dot(w, x), scales[:, :, None], acc)
 
-    if TILES.early == 2:
-        release()
     y = tl.trans(tl.sum(acc, 0)) * (1 / FORMAT.gain)
     end_with(y, epilogue, products, stride, place, M, T, LAYOUT)
 
@@ -149,7 +147,7 @@ def many_kernel(
     segment, tokens, slots, split = place
     rows = weight_rows(segment, slots, LAYOUT)
     first, end = share(split, FORMAT, TILES)
-    w_ptrs = begin(weights, segment, rows, first, FORMAT, TILES).to(tl.pointer_type(tl.int32))
+    w_ptrs = begin(weights, segment, rows, first, FORMAT).to(tl.pointer_type(tl.int32))
     w_ptrs = w_ptrs[:, None] + tl.arange(0, CHUNKS * WORDS)[None, :]
     # Tokens past the end reread the last one, so that the loop needs no mask.
     x_ptrs = x_ptr + tl.minimum(tokens, M - 1)[None, :].to(tl.int64) * K
@@ -169,8 +167,6 @@ def many_kernel(
             w = decode(bytes_of(part(words, i), FORMAT), weights, x.dtype, FORMAT)
             acc = tl.fma(dot(tl.reshape(w, (ROWS, CHUNK)), x), part(scales, i), acc)
 
-    if TILES.early == 2:
-        release()
     end_with(tl.trans(acc) * (1 / FORMAT.gain), epilogue, products, stride, place, M, T, LAYOUT)
 
 

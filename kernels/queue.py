@@ -16,7 +16,7 @@ class Queue:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, target.current(device)
-        self._options = {"launch_pdl": True} if self.target.overlaps_launches else {}
+        self.options = {"launch_pdl": True} if self.target.overlaps_launches else {}
 
     def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory that is the caller's until that name is asked for again."""
@@ -29,7 +29,7 @@ class Queue:
     def launch(
         self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
     ) -> None:
-        kernel[(programs,)](*arguments, **options, **self._options)
+        kernel[(programs,)](*arguments, **options, **self.options)
 
     def contiguous(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The tensor, or a copy if a kernel cannot read it as it lies."""
@@ -85,7 +85,7 @@ class Recorder(Queue):
     def launch(
         self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
     ) -> None:
-        compiled = kernel[(programs,)](*arguments, **options, **self._options)
+        compiled = kernel[(programs,)](*arguments, **options, **self.options)
         if target.INTERPRETED:
             work = Work(functools.partial(kernel[(programs,)], **options), arguments)
         else:

@@ -32,9 +32,6 @@ class Tiles(NamedTuple):
     stages: int = 3
     splits: int = 1  # programs that share K
     registers: int | None = None  # a thread's; left alone, ptxas may spill to fit one more program
-    prefetch: int = 512
-    line: int = 128
-    early: int = 1
 
 
 class AttentionTiles(NamedTuple):

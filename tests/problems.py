@@ -158,15 +158,25 @@ class Gated(Linear):
 
     def check(self, backend, device="cpu"):
         x, gate, gate_bias = self.inputs()
-        up, up_bias = random_weight(self.N, self.K, self.up_blocksize or self.blocksize, self.nested), None
+        up, up_bias = (
+            random_weight(self.N, self.K, self.up_blocksize or self.blocksize, self.nested),
+            None,
+        )
         norm = Norm(torch.randn(self.K).to(self.dtype), None, 0.1)
-        down, lora = torch.randn(8, self.N).to(self.dtype), torch.randn(self.rank, self.K + self.N) / 8
+        down, lora = (
+            torch.randn(8, self.N).to(self.dtype),
+            torch.randn(self.rank, self.K + self.N) / 8,
+        )
         matrices = lora[:, : self.K].contiguous(), lora[:, self.K :].T.contiguous()
         if self.merged:
             gate, gate_bias = self.weight_and_bias(2 * self.N)
         first = whole_segment(*to(device, (gate, gate_bias)))._replace(head_dim=self.N)
         first = first._replace(loras=(LoRA(*to(device, matrices), 1.0),) if self.rank else ())
-        second = first._replace(first_row=self.N) if self.merged else whole_segment(up.to(device), up_bias)
+        second = (
+            first._replace(first_row=self.N)
+            if self.merged
+            else whole_segment(up.to(device), up_bias)
+        )
         last = (whole_segment(down.to(device), None),)
         ops = [
             program.Projection("x", (first, second), ("gate", "up"), Norm(*to(device, norm))),
@@ -177,8 +187,12 @@ class Gated(Linear):
             normed = contract.normalise(x.to(dtype), norm)
             y = contract.linear(normed, gate, gate_bias, dtype)
             if self.rank:
-                y = y + (normed.double() @ matrices[0].double().T @ matrices[1].double().T).to(dtype)
-            gates, ups = y.chunk(2, 1) if self.merged else (y, contract.linear(normed, up, None, dtype))
+                y = y + (normed.double() @ matrices[0].double().T @ matrices[1].double().T).to(
+                    dtype
+                )
+            gates, ups = (
+                y.chunk(2, 1) if self.merged else (y, contract.linear(normed, up, None, dtype))
+            )
             return ACTIVATIONS[self.activation](gates) * ups @ down.to(dtype).T
 
         (y,) = run_ops(ops, {"x": x[None]}, {"y": (1, self.tokens, 8)}, backend, device)
@@ -477,7 +491,9 @@ EVERY_KERNEL = {
     Prepared(3, 96, _BF16, N=16, norm="layer", ranks=(4,), residual=True): _FEW | _PREPARE,
     Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _FINISH | _PREPARE,
     Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
-    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED | _MERGE,
+    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW
+    | _PAGED
+    | _MERGE,
     Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED | _MERGE,
     Paged(((20, 140),), _BF16, kv_heads=1, padding=0): _FEW | _PAGED,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,

@@ -13,8 +13,10 @@ from .parse import parse
 from .program import Program
 
 _triton_run = JITFunction.run
-# The multiprocessors and a program's KB of shared memory: T4, A100, RTX 4090, H100 and MI300X.
-CARDS = {75: (40, 64), 80: (108, 163), 89: (128, 99), 90: (132, 227), "gfx942": (304, 64)}
+# Multiprocessors and a program's KB of shared memory: V100, T4, A100, RTX 4090, H100 and MI300X.
+CARDS = {
+    70: (80, 96), 75: (40, 64), 80: (108, 163), 89: (128, 99), 90: (132, 227), "gfx942": (304, 64)
+}  # fmt: skip
 
 
 class _Driver:
