@@ -75,8 +75,8 @@ def _launch(
 
     rows = T * H // G
     heads = _heads(q, G, options, options.causal, floor, options.averages, None)
-    masked = mask is not None or bias is not None
-    tile = tiles.for_attention(rows, heads.width, masked, q.dtype, queue.target)
+    offsets = (mask is not None) + (bias is not None)
+    tile = tiles.for_attention(rows, heads.width, offsets, False, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
     splits = tiles.key_splits(programs, T, queue.target)
     partials = _partials(queue, q, splits, heads)
@@ -93,9 +93,8 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
     (_, H, M, _), (pages, G, _, _), (count, width) = q.shape, op.cache.keys.shape, batch.table.shape
     heads = _heads(q, G, op, True, None, False, PAGE_TOKENS)
     tokens = M - count + 1  # the most of one sequence, where all have some
-    tile = tiles.for_attention(
-        tokens * H // G, heads.width, op.bias is not None, q.dtype, queue.target
-    )
+    rows, offsets = tokens * H // G, int(op.bias is not None)
+    tile = tiles.for_attention(rows, heads.width, offsets, True, q.dtype, queue.target)
     programs, S = G * (M * H // G // tile.rows + count), width * PAGE_TOKENS
     splits = tiles.key_splits(programs, tokens, queue.target)
     partials, bias = _partials(queue, q, splits, heads), None

@@ -41,7 +41,8 @@ def launch(
     N = sum([segment.heads * segment.head_dim for segment in segments])
     tiles = SCRATCH
     if isinstance(first.weight, NF4Weight):
-        chunk = decode.chunk_of(K, first.weight.blocksize)
+        is_aligned = not K % 32 and not any([_is_off_16_bytes(s.weight) for s in segments])
+        chunk = decode.chunk_of(K, first.weight.blocksize) if is_aligned else None
         tiles = choose(B * T, N, K, chunk, x.dtype, queue.target)
     is_one_kernel, has_loras = share_a_kernel(segments), any([s.loras for s in segments])
     folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel
@@ -60,6 +61,10 @@ def launch(
         _through_scratch(queue, x, segments, rotary, outs)
     else:
         _fused(queue, x, segments, rotary, outs, tiles, steps.norm)
+
+
+def _is_off_16_bytes(weight: NF4Weight | Tensor) -> bool:
+    return isinstance(weight, NF4Weight) and weight.packed.data_ptr() % 16 != 0
 
 
 def share_a_kernel(segments: Sequence[Segment]) -> bool:

@@ -41,7 +41,7 @@ def begin(
     blocks = (rows * (FORMAT.K // FORMAT.chunk) + first) >> FORMAT.block_shift
     prefetch(pick(weights.absmax, segment) + blocks)
     await_inputs()
-    return row_ptrs
+    return tl.multiple_of(row_ptrs, 16)  # the launcher has checked it, but `pick` hides it
 
 
 @triton.jit
@@ -175,7 +175,7 @@ def ragged_kernel(
     x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor,
     M: tl.tensor, T: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """K is no multiple of 32, so a row or a block may start anywhere. All in float32; not tuned."""
+    """For weights whose rows or blocks may start anywhere. All in float32; not tuned."""
     K: tl.constexpr = FORMAT.K
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens

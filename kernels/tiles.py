@@ -52,13 +52,16 @@ def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(M: int, N: int, K: int, chunk: int, dtype: torch.dtype, target: Target) -> Tiles:
-    """Tiles for M tokens and an [N, K] weight, whose rows are cut into chunks of that length."""
+def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target: Target) -> Tiles:
+    """Tiles for M tokens and an [N, K] weight, whose rows are cut into chunks of that length.
+
+    There is no `chunk` where a row may start off a multiple of 16 bytes.
+    """
     tensor_cores = target.has_tensor_cores(dtype)
     # float32 stays fused: torch's own product may be set to round it to 10 bits.
     if dtype is not torch.float32 and (FUSED_TOKENS if tensor_cores else _FEW_TOKENS) < M:
         return SCRATCH
-    if K % 32:
+    if chunk is None:
         return Tiles("ragged", 16, 32, stages=1)
     M = next((count for count in TOKEN_COUNTS if count >= M), FUSED_TOKENS)  # few variants
     if tensor_cores and target.is_hopper:
@@ -119,17 +122,23 @@ def for_finishing(splits: int, head: int | None) -> Tiles:
 
 @functools.lru_cache(maxsize=1024)
 def for_attention(
-    rows: int, width: int, masked: bool, dtype: torch.dtype, target: Target
+    rows: int, width: int, offsets: int, paged: bool, dtype: torch.dtype, target: Target
 ) -> AttentionTiles:
-    """Tiles for a kv head with that many queries, as large as the registers allow."""
+    """Tiles for a kv head with that many queries, as large as the registers allow.
+
+    `offsets` counts the mask and the bias, whose addresses take many.
+    """
     registers = 255 if target.backend == "cuda" else None
     if not target.has_tensor_cores(dtype):  # operands pass through registers
         most = 16 if width <= 128 else 4
         return AttentionTiles(4 if rows <= 4 else most, 16, 8 if width > 64 else 4, 1, registers)
     if rows <= 16:
-        return AttentionTiles(16, 64 if width <= 128 else 32, registers=registers)
-    keys = 32 if masked or width > 128 else 64
-    return AttentionTiles(64, keys, 8 if width > 128 and registers else 4, registers=registers)
+        # Two buffers, so that loads overlap the dots. Page numbers take stages of their own.
+        stages = 2 if target.backend == "hip" else 5 if paged else 3
+        return AttentionTiles(16, 64 if width <= 128 else 32, 4, stages, registers)
+    rows = 32 if width > 64 and offsets > int(target.is_hopper) else 64
+    keys = 32 if offsets or width > 128 else 64
+    return AttentionTiles(rows, keys, 8 if width > 128 and registers else 4, registers=registers)
 
 
 def key_splits(programs: int, tokens: int, target: Target) -> int:

@@ -491,11 +491,9 @@ EVERY_KERNEL = {
     Prepared(3, 96, _BF16, N=16, norm="layer", ranks=(4,), residual=True): _FEW | _PREPARE,
     Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _FINISH | _PREPARE,
     Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
-    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW
-    | _PAGED
-    | _MERGE,
+    Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED,
     Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED | _MERGE,
-    Paged(((20, 140),), _BF16, kv_heads=1, padding=0): _FEW | _PAGED,
+    Paged(((9, 140),), _BF16, kv_heads=1, window=100): _FEW | _PAGED | _MERGE,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
     Attention(
         1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True

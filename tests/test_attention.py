@@ -289,7 +289,7 @@ def test_bad_input_is_named(change, error, message, mode):
 
 @pytest.mark.triton
 def test_a_replayed_launch_follows_a_growing_cache(triton_device):
-    """On Triton the launches are kept, and from some length on they split the keys."""
+    """On Triton the launches are kept, and only the length changes."""
     torch.manual_seed(0)
     keys, values = torch.randn(2, 1, 1, 600, 16, device=triton_device)
     for length in (1, 2, 3, 17, 599, 600, 5):

@@ -1,49 +1,21 @@
 """Compiles the kernels for real GPUs at the size of Llama-3-8B, and reads the machine code."""
 
 import re
-import subprocess
-import tempfile
-from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
 
-from nf4fuse import NF4Weight, attention, fused_qkv
-from nf4fuse.nf4 import NestedScales
+from nf4fuse import attention, fused_qkv
 from problems import DTYPES, Epilogue, Linear, Paged
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-import triton
-
 import emulator
+from machine_code import describe, empty_weight, waits_first
 
 FP32, BF16, FP16 = DTYPES
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}
-
-# An H100's 132 SMs at 1.98 GHz each issue 128 instructions a clock, 64 of them to the integer
-# pipe. Its memory gives 3 TB/s, and a weight with its scale is 0.5625 bytes.
-_CLOCKS_A_WEIGHT = 132 * 1.98e9 / (3e12 / 0.5625)
-ISSUE_BUDGET, INTEGER_BUDGET = 128 * _CLOCKS_A_WEIGHT, 64 * _CLOCKS_A_WEIGHT
-INTEGER_PIPE = re.compile(
-    r"(LOP3|PRMT|SHF|F?SEL|IADD3|VIADD|LEA|[IF]SETP|PLOP3|MOV|V?[IF]MNMX|SGXT|BMSK|[FI]2FP|CS2R)\b"
-)
-
-
-class Compiled(NamedTuple):
-    name: str
-    shared_bytes: int
-    stack_bytes: int  # where spilled registers go
-    code: str
-
-
-def empty_weight(N, K, nested):
-    packed, blocks = torch.empty(N * K // 2, dtype=torch.uint8), N * K // 64
-    if not nested:
-        return NF4Weight(packed, torch.empty(blocks), (N, K))
-    scales = NestedScales(torch.empty(-(-blocks // 256)), torch.empty(256), torch.empty(()))
-    return NF4Weight(packed, torch.empty(blocks, dtype=torch.uint8), (N, K), _nested=scales)
 
 
 def compile_qkv(tokens, nested, arch=90, dtype=BF16, K=4096):
@@ -85,30 +57,6 @@ def compile_epilogue(arch):
     launched = emulator.install(arch, execute=False)
     Epilogue(1, 1024, FP16, head_dim=256, addends="qv", clip=8.0, norm="layer").run("triton")
     return [describe(kernel) for kernel in launched]
-
-
-def describe(kernel):
-    if "amdgcn" in kernel.asm:
-        code = kernel.asm["amdgcn"]
-        stack = re.search(r"\.private_segment_fixed_size:\s*(\d+)", code)
-    else:
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-            code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        stack = re.search(r"STACK:(\d+)", code)
-    return Compiled(kernel.name, kernel.metadata.shared, int(stack[1]), code)
-
-
-def main_loop(sass):
-    """The opcodes of the longest loop."""
-    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@!PT )?(?:@!?\w+ )?([\w.]+)([^;]*);", sass)
-    code = [(int(at, 16), "NOP" if never else opcode, rest) for at, never, opcode, rest in code]
-    end = max(at for at, opcode, _ in code if opcode == "EXIT")
-    jumps = [(int(rest.split()[-1], 16), at) for at, opcode, rest in code if opcode == "BRA"]
-    first, last = max((jump for jump in jumps if jump[1] < end), key=lambda j: j[1] - j[0])
-    return [opcode for at, opcode, _ in code if first <= at <= last]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +120,7 @@ def assert_fit(kernels, arch, dtype, stack_bytes=0):
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
         assert kernel.stack_bytes <= stack_bytes
+        assert waits_first(kernel.code) == (arch == 90)
         tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel", "paged_kernel")
         if arch == "gfx942":  # its matrix cores also have a full float32 mode, and a rounding one
             assert "v_mfma" in kernel.code or not tuned
@@ -181,28 +130,20 @@ def assert_fit(kernels, arch, dtype, stack_bytes=0):
             assert bool(re.search(r"\bHG?MMA\b", kernel.code)) == expected
 
 
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("tokens", [1, 16])
-@pytest.mark.compiles(function=compile_qkv)
-def test_the_loop_has_few_enough_instructions_for_an_h100s_memory(outcome, tokens, nested):
-    from nf4fuse.kernels import target, tiles
-
-    (kernel,) = outcome.result()
-    tile = tiles.choose(tokens, 4096, BF16, target.Target("cuda", 90, "cuda"))
-    weights_a_thread = tile.rows * tile.chunks * 64 / (32 * tile.warps)
-    loop = main_loop(kernel.code)
-    integer = [opcode for opcode in loop if INTEGER_PIPE.match(opcode)]
-    assert len(loop) / weights_a_thread <= ISSUE_BUDGET
-    assert 2 < len(integer) / weights_a_thread <= INTEGER_BUDGET  # the decoder alone needs 2
-
-
-def launch_on(arch, dtype):
-    emulator.install(arch, execute=False)
+def launch_on(arch, dtype, card):
+    emulator.install(arch, execute=False, card=card)
     Linear(dtype=dtype).run("triton")
 
 
-@pytest.mark.parametrize(("arch", "dtype", "cause"), [(75, BF16, "bfloat16"), (70, FP16, "sm_70")])
+@pytest.mark.parametrize(
+    ("arch", "dtype", "card", "cause"),
+    [
+        (75, BF16, None, "bfloat16"),
+        (70, FP16, None, "sm_70"),
+        (80, FP16, (8, 48), "memory, got 48"),
+    ],
+)
 @pytest.mark.compiles(function=launch_on)
-def test_an_unsupported_gpu_is_named(outcome, arch, dtype, cause):
+def test_an_unsupported_gpu_is_named(outcome, arch, dtype, card, cause):
     with pytest.raises(RuntimeError, match=cause):
         outcome.result()

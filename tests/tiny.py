@@ -1,7 +1,9 @@
 """Miniature models, with weights large enough that attention is far from uniform."""
 
 import contextlib
+import math
 import os
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,6 +15,21 @@ for _module in ("bitsandbytes", "accelerate", "transformers"):
     pytest.importorskip(_module, reason=f"needs {_module}: install nf4fuse[hf]")
 
 import transformers  # noqa: E402
+
+_DEQUANTIZE = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
+
+
+def _dequantize_as_one_row(keys, packed, absmax, blocksize, kind, shape, dtype):
+    """With AVX-512, bitsandbytes takes the wrong scales where a block spans two rows."""
+    flat = [math.prod(shape)] if shape[-1] % blocksize else shape
+    return _DEQUANTIZE.call_boxed(keys, packed, absmax, blocksize, kind, flat, dtype).view(shape)
+
+
+_BITSANDBYTES = torch.library.Library("bitsandbytes", "IMPL")
+with warnings.catch_warnings(action="ignore"):  # torch warns of any override
+    _BITSANDBYTES.impl(
+        "dequantize_4bit", _dequantize_as_one_row, "CPU", with_keyset=True, allow_override=True
+    )
 
 TOKENS = torch.tensor([[5, 17, 3, 40, 22, 9, 61, 30], [8, 2, 77, 14, 51, 33, 6, 90]])
 ATTENTIONS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]

@@ -1,6 +1,7 @@
 """Stands in for a GPU: Triton compiles each launch for a target, and the PTX runs here."""
 
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,12 @@ _triton_run = JITFunction.run
 CARDS = {
     70: (80, 96), 75: (40, 64), 80: (108, 163), 89: (128, 99), 90: (132, 227), "gfx942": (304, 64)
 }  # fmt: skip
+
+
+class Launch(NamedTuple):
+    name: str
+    programs: int
+    kernel: Any
 
 
 class _Driver:
@@ -43,7 +50,7 @@ class _Driver:
 def install(arch=80, execute=True, edit=lambda ptx: ptx, card=None):
     """Takes over every later launch of this process, which must not have TRITON_INTERPRET set.
 
-    Returns a list that collects the launched kernels. `edit` can plant a fault in their PTX.
+    Returns a list that collects the launches. `edit` can plant a fault in their PTX.
     """
     card = card or ((2, 163) if execute else CARDS[arch])  # programs run one at a time
     triton.runtime.driver.set_active(_Driver(arch, card))
@@ -53,7 +60,7 @@ def install(arch=80, execute=True, edit=lambda ptx: ptx, card=None):
         compiled = _triton_run(kernel, *arguments, grid=grid, warmup=True, **options)
 
         def launch(programs, _y, _z, _stream, _handle, _metadata, *rest):
-            launched.append(compiled)
+            launched.append(Launch(compiled.name, programs, compiled))
             if execute:
                 values = list(_flatten(tuple(compiled.src.signature.values()), rest[3:]))
                 _execute(edit(compiled.asm["ptx"]), compiled.metadata, (programs,), values)
