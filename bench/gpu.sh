@@ -69,7 +69,7 @@ measure() {
   bench training 80 "${model[@]}" "${tokens[@]}"
 }
 
-tune() { bench tiles 480 --minutes 7; }
+tune() { bench tiles 480; }
 
 gpu=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null) || gpu=
 shape=Llama-3-8B few_tests=() model=() short=() keys=() tokens=()

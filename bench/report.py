@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,16 @@ _MARKS = "<!-- bench/report.py writes from here -->\n", "<!-- to here -->\n"
 # What is within this of the fastest counts as a tie, which a launch that fills the card wins.
 _TIE = 1.03
 _BUSY_WARPS = 1024
+_TABLE = '''"""Hopper's tiles for Llama-3-8B's products. `bench/report.py` writes this file.
+
+Measured on {where}.
+"""
+
+MULTIPROCESSORS = {count}
+# (tokens, N, K): the fields of tiles.Tiles
+TILES = {{
+{table}}}
+'''
 
 
 def read(archive: Path) -> dict[str, Any]:
@@ -49,16 +61,15 @@ def best_tiles(rows: Sequence[Row], multiprocessors: int) -> tuple[Any, ...]:
 def tile_table(sweep: Any) -> str:
     machine = sweep["machine"]
     products = grouped(sweep["results"], lambda row: (row["tokens"], row["N"], row["K"]))
-    count = int(machine["multiprocessors"])
+    count = int(machine.get("multiprocessors", 1))
     lines = [f"    {key}: {best_tiles(products[key], count)},\n" for key in sorted(products)]
-    return (
-        '"""The fastest tiles for Llama-3-8B\'s products. `bench/report.py` writes this file.\n\n'
-        f'Measured on an {machine["gpu"]}, with Triton {machine["triton"]}.\n"""\n\n'
-        f"MULTIPROCESSORS = {count}\n# (tokens, N, K): the fields of tiles.Tiles\n"
-        f"TILES = {{\n{''.join(lines)}}}\n".replace("'few'", '"few"')
-        .replace("'many'", '"many"')
-        .replace("'scratch'", '"scratch"')
-    )
+    table = "".join(lines).replace("'", '"')
+    return _TABLE.format(where=where(machine), count=count, table=table)
+
+
+def where(machine: dict[str, str]) -> str:
+    versions = ", ".join(f"{name} {machine[name]}" for name in ("torch", "triton", "bitsandbytes"))
+    return f"{machine.get('gpu', 'a CPU, as a rehearsal')} ({versions})"
 
 
 def lead(rows: Sequence[Row], peer: str) -> str:
@@ -85,7 +96,7 @@ def models_table(rows: Sequence[Row]) -> str:
     return table(["Work", "Contender", *header], lines)
 
 
-def kernels_table(rows: Sequence[Row], names: Sequence[str], peers: Sequence[str]) -> str:
+def kernels_table(names: Sequence[str], peers: Sequence[str], rows: Sequence[Row]) -> str:
     """`names` are the fields that tell the races apart."""
     lines = []
     for key, race in grouped(rows, lambda row: tuple(row[name] for name in names)).items():
@@ -108,18 +119,18 @@ def training_table(rows: Sequence[Row]) -> str:
 
 
 def figures(found: dict[str, Any]) -> str:
-    rows = {name: saved["results"] for name, saved in found.items()}
-    machine, peers = found["generate"]["machine"], ["bitsandbytes", "dense"]
-    versions = ", ".join(f"{name} {machine[name]}" for name in ("torch", "triton", "bitsandbytes"))
-    sections = {
-        "Whole models": models_table(rows["generate"]),
-        "Training": training_table(rows["training"]),
-        "Q, K and V with rotary": kernels_table(rows["qkv"], ["tokens"], peers),
-        "The products of a block": kernels_table(rows["products"], ["title", "tokens"], peers),
-        "Attention": kernels_table(rows["attention"], ["tokens", "cached"], ["SDPA"]),
+    """A benchmark that failed before its first result is left out."""
+    peers = ["bitsandbytes", "dense"]
+    sections: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
+        "generate": ("Whole models", models_table),
+        "training": ("Training", training_table),
+        "qkv": ("Q, K and V with rotary", partial(kernels_table, ["tokens"], peers)),
+        "products": ("The products of a block", partial(kernels_table, ["title", "tokens"], peers)),
+        "attention": ("Attention", partial(kernels_table, ["tokens", "cached"], ["SDPA"])),
     }
-    heading = f"On an {machine.get('gpu', machine['cpu'])}, with {versions}.\n"
-    return heading + "".join(f"\n### {title}\n\n{text}" for title, text in sections.items())
+    present = [(*section, found[name]) for name, section in sections.items() if name in found]
+    tables = [f"\n### {title}\n\n{write(saved['results'])}" for title, write, saved in present]
+    return f"Measured on {where(present[0][2]['machine'])}.\n" + "".join(tables)
 
 
 def main() -> None:
@@ -127,21 +138,24 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the OUTDIR of bench/gpu.sh")
     parser.add_argument("--write", action="store_true", help="replace the project's; else print")
     args = parser.parse_args()
+    archives = [args.folder / f"{stage}.tar.gz" for stage in ("tune", "measure")]
+    found = {
+        name: saved for path in archives if path.exists() for name, saved in read(path).items()
+    }
     texts = {}
-    if (archive := args.folder / "tune.tar.gz").exists():
-        texts[_ROOT / "kernels" / "tile_table.py"] = tile_table(read(archive)["tiles"])
-    if (archive := args.folder / "measure.tar.gz").exists():
-        texts[_ROOT / "docs" / "gpu.md"] = figures(read(archive))
+    if "tiles" in found:
+        texts[_ROOT / "kernels" / "tile_table.py"] = tile_table(found["tiles"])
+    if found.keys() - {"tiles"}:
+        texts[_ROOT / "docs" / "gpu.md"] = figures(found)
     if not texts:
-        parser.error(f"{args.folder} has neither tune.tar.gz nor measure.tar.gz")
+        parser.error(f"{args.folder} has no results in a tune.tar.gz or a measure.tar.gz")
+    if args.write and not all("gpu" in saved["machine"] for saved in found.values()):
+        parser.error(f"{args.folder} holds a rehearsal, whose times mean nothing")
     for path, text in texts.items():
         if not args.write:
             print(text)
         elif path.suffix == ".md":
-            before, after = (
-                path.read_text().split(_MARKS[0])[0],
-                path.read_text().split(_MARKS[1])[1],
-            )
+            before, _, after = re.split("|".join(_MARKS), path.read_text())
             path.write_text(before + _MARKS[0] + text + _MARKS[1] + after)
         else:
             path.write_text(text)

@@ -150,7 +150,7 @@ def main() -> None:
             except OutOfResources:  # of shared memory
                 continue
             heats.setdefault((trial.name, trial.tokens), []).append((row["seconds"], trial))
-            print(f"{trial.name:5}{trial.tokens:4}{1e6 * row['seconds']:9.1f} us", *trial.tiles)
+            print(f"{trial.name:5}{trial.tokens:4} {1e6 * row['seconds']:8.1f} us", *trial.tiles)
         finals = [[trial for _, trial in sorted(own)[:_FINALISTS]] for own in heats.values()]
         finals = [own + [trial._replace(nested=True) for trial in own] for own in finals]
         pool.map(compiled, itertools.chain(*finals), chunksize=1)

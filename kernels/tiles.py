@@ -1,7 +1,7 @@
 """Which kernel takes a call, and in what tiles: pure functions of shape and target.
 
 There is no autotuning, which would stall a first call and rerun kernels that write in place.
-tile_table.py has what bench/tiles.py found fastest on Hopper. The tiles of other GPUs are reasoned.
+Hopper's tiles come from tile_table.py, which a sweep replaces. Those of other GPUs are reasoned.
 """
 
 import functools
@@ -65,7 +65,7 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
         return Tiles("ragged", 16, 32, stages=1)
     M = next((count for count in TOKEN_COUNTS if count >= M), FUSED_TOKENS)  # few variants
     if tensor_cores and target.is_hopper:
-        tiles, busy_warps = _measured(M, N, K)
+        tiles, busy_warps = _from_table(M, N, K)
     else:
         tiles, busy_warps = _reasoned(M, tensor_cores, target), _BUSY_WARPS
     if tiles.route == "scratch":
@@ -78,7 +78,7 @@ def _warps(tiles: Tiles, M: int, N: int) -> int:
     return -(-M // tiles.tokens) * -(-N // tiles.rows) * tiles.warps
 
 
-def _measured(M: int, N: int, K: int) -> tuple[Tiles, float]:
+def _from_table(M: int, N: int, K: int) -> tuple[Tiles, float]:
     """Those of the nearest shape, and the warps a multiprocessor that were enough there."""
     shapes = [key for key in tile_table.TILES if key[0] == M]
     key = min(shapes, key=lambda key: (abs(math.log(key[1] / N)), abs(math.log(key[2] / K))))

@@ -1,12 +1,13 @@
 """Compiles the kernels for real GPUs at the size of Llama-3-8B, and reads the machine code."""
 
 import re
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 
-from nf4fuse import attention, fused_qkv
+from nf4fuse import attention, backends, fused_qkv
 from problems import DTYPES, Epilogue, Linear, Paged
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -147,3 +148,21 @@ def launch_on(arch, dtype, card):
 def test_an_unsupported_gpu_is_named(outcome, arch, dtype, card, cause):
     with pytest.raises(RuntimeError, match=cause):
         outcome.result()
+
+
+def fall_back_on(card):
+    """With no back end named, as for a tensor on that GPU."""
+    emulator.install(80, execute=False, card=card)
+    on_the_gpu = mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True)
+    with warnings.catch_warnings(record=True, action="default") as seen:
+        for _ in range(3):
+            with on_the_gpu:
+                chosen = backends.choose(None, torch.empty(1))
+    return chosen is backends.reference, [str(warning.message) for warning in seen]
+
+
+@pytest.mark.parametrize("card", [(8, 48)])
+@pytest.mark.compiles(function=fall_back_on)
+def test_too_little_shared_memory_falls_back_with_one_warning(outcome, card):
+    is_reference, (message,) = outcome.result()
+    assert is_reference and "99 KB of shared memory, got 48" in message

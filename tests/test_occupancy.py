@@ -27,7 +27,7 @@ INTEGER_PIPE = re.compile(
 PRODUCTS = ["qkv", "out", "up", "down"]
 
 
-def compile_product(name, tokens, nested=False):
+def compile_product(name, tokens=1, nested=False):
     """Gives its launches, and the weights that a thread decodes in one step of its loop."""
     with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "bench"), *sys.path]):
         from block_products import LLAMA_3_8B, Product
@@ -69,6 +69,13 @@ def test_the_loop_has_few_enough_instructions_for_the_memory(outcome, name, toke
     integer = [opcode for opcode in loop if INTEGER_PIPE.match(opcode)]
     assert len(loop) / weights_a_thread <= ISSUE_BUDGET
     assert 2 < len(integer) / weights_a_thread <= INTEGER_BUDGET  # the decoder alone needs 2
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.compiles(function=compile_product)
+def test_at_one_token_a_product_is_one_launch(outcome, name):
+    """With attention and its merge, a block then has six."""
+    assert len(outcome.result()[0]) == 1
 
 
 def compile_decode(paged, keys=512):

@@ -81,6 +81,33 @@ for most in (3, 40, 600):
     list(scheduler.run([]))
 print(json.dumps([events[:early], events[early:]]))
 """
+
+A_LONG_DECODE = """
+import json, sys, torch, stub_driver
+stub_driver.install()
+import nf4fuse, solo, tiny, triton
+from nf4fuse.engine.paged import runner
+
+model, compiled = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
+nf4fuse.patch(model)
+triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiled.append(length)
+pick, found = runner.pick, {}
+runner.pick = lambda rows, logits: pick(rows, logits.zero_())
+
+length, scheduler = 1, solo.scheduler_of(model, 2048)
+for _ in scheduler.run([solo.row([5], 1100)]):
+    length += 1
+found["engine"] = [length - 1, *compiled]
+for name in ("plain", "padded"):
+    cache, mask = tiny.transformers.DynamicCache(), torch.ones(2, 1100, dtype=torch.int64)
+    mask[0, 0] = name == "plain"
+    compiled.clear()
+    for length in range(1, 1101):
+        options = {"attention_mask": mask[:, :length], "past_key_values": cache}
+        tiny.logits(model, tiny.TOKENS[:, :1], **options)
+    found[name] = [length, *compiled]
+print(json.dumps(found))
+"""
 needs_the_stub = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="needs no real driver"
 )
@@ -105,12 +132,21 @@ def test_after_the_warm_up_nothing_is_compiled_or_captured(tmp_path):
 
 @needs_the_stub
 @pytest.mark.slow
+def test_a_long_decode_compiles_only_in_its_first_steps(tmp_path):
+    folder = tiny.save_llama(tmp_path, torch.bfloat16, num_hidden_layers=1)
+    for steps, *lengths in on_the_stub(A_LONG_DECODE, folder).values():
+        assert steps == 1100 and lengths and max(lengths) <= 2
+
+
+@needs_the_stub
+@pytest.mark.slow
 def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
     found = on_the_stub(ON_THE_STUB, tiny.save_llama(tmp_path, torch.bfloat16))
-    # Two blocks of eight launches, and the engine's final norm. The second number counts those
-    # that went through `kernel[grid]`. A patched model's attention has other strides for one key.
-    assert found["engine"] == [[17, 17], [17, 17], [17, 0], [17, 0]]
-    assert found["forward"][1:] == [[16, 1], [16, 0]]
+    # Two blocks of six launches, and the engine's final norm; with two tokens, the norms are
+    # launches too. The second number counts those that went through `kernel[grid]`. A patched
+    # model's attention has other strides for one key.
+    assert found["engine"] == [[16, 16], [13, 13], [13, 0], [13, 0]]
+    assert found["forward"][1:] == [[12, 2], [12, 0]]
 
 
 def replays(launch):

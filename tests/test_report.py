@@ -1,0 +1,74 @@
+"""bench/report.py, on archives with made-up times."""
+
+import importlib
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CPU = {"cpu": "any", "torch": "1", "triton": "2", "bitsandbytes": "3"}
+GPU = CPU | {"gpu": "Card", "multiprocessors": "132"}
+FULL, THIN = ("few", 2, 16, 16, 4, 3, 1, None), ("few", 2, 32, 8, 4, 3, 1, None)
+
+
+@pytest.fixture
+def write(monkeypatch, tmp_path):
+    """Runs the command on one benchmark's rows, with a copy of the project's two files."""
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    report = importlib.import_module("report")
+    for name in ("kernels/tile_table.py", "docs/gpu.md"):
+        (tmp_path / name).parent.mkdir()
+        shutil.copy(ROOT / name, tmp_path / name)
+    monkeypatch.setattr(report, "_ROOT", tmp_path)
+    monkeypatch.setattr("sys.argv", ["report.py", str(tmp_path), "--write"])
+
+    def run(stage, name, rows, machine=GPU):
+        (tmp_path / "saved").write_text(json.dumps({"machine": machine, "results": rows}))
+        with tarfile.open(tmp_path / f"{stage}.tar.gz", "w:gz") as archive:
+            archive.add(tmp_path / "saved", f"{stage}/{name}.json")
+        report.main()
+
+    return run
+
+
+def sweep(times):
+    """The times of each tile size, with plain scales and with nested ones."""
+    place = {"tokens": 1, "N": 4096, "K": 4096}
+    return [place | {"tiles": tiles, "seconds": time} for tiles in times for time in times[tiles]]
+
+
+@pytest.mark.parametrize(
+    ("thin_times", "best"),
+    [((8, 8), THIN), ((8, 13), FULL), ((9.9, 9.9), FULL)],
+    ids=["faster", "slower-if-nested", "a-tie"],
+)
+def test_the_fastest_tiles_become_the_table(write, tmp_path, thin_times, best):
+    write("tune", "tiles", sweep({THIN: thin_times, FULL: (10, 10)}))
+    exec((tmp_path / "kernels/tile_table.py").read_text(), table := {})
+    assert (table["TILES"], table["MULTIPROCESSORS"]) == ({(1, 4096, 4096): best}, 132)
+    assert "Measured on Card" in table["__doc__"]
+
+
+def test_a_rehearsal_is_not_written(write, capsys):
+    with pytest.raises(SystemExit):
+        write("tune", "tiles", sweep({FULL: (10, 10)}), CPU)
+    assert "rehearsal" in capsys.readouterr().err
+
+
+def test_the_docs_get_the_lead_over_each_peer_at_its_best(write, tmp_path):
+    leads = {"nf4fuse": 1, "bitsandbytes": 3, "bitsandbytes merged": 2, "dense bf16": 0.5}
+    figures = {"tokens": 8, "seconds": 1e-5, "gigabytes_per_second": 1400}
+    rows = [
+        figures | {"mode": mode, "contender": name, "our_lead": factor * lead}
+        for mode, factor in (("eager", 3), ("graph", 1))
+        for name, lead in leads.items()
+    ]
+    for _ in range(2):
+        write("measure", "qkv", rows)
+    text, before = ((root / "docs/gpu.md").read_text() for root in (tmp_path, ROOT))
+    assert text.count("| 8 | 10.0 | 1,400 | 2.00x | **0.50x** | 6.00x | 1.50x |") == 1
+    assert text.split("<!--")[0] == before.split("<!--")[0]
+    assert text.split("-->")[-1] == before.split("-->")[-1]
