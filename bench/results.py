@@ -102,7 +102,7 @@ def show(title: str, rows: Sequence[Row]) -> None:
             error = "" if row["error"] is None else f"{row['error']:.1e}"
             print(
                 f"  {row['contender']:32}{row['tokens_per_second']:11,.0f}"
-                f"{row['gigabytes_per_second']:9.2f}{1e6 * row['seconds']:11.1f}{spread:>20}"
+                f"{row['gigabytes_per_second']:9.2f}{1e6 * row['seconds']:11.1f} {spread:>19}"
                 f"{row['runs']:5}{row['our_lead']:9.2f}x{error:>10}",
                 flush=True,
             )
