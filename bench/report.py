@@ -21,9 +21,11 @@ _TABLE = '''"""Hopper's tiles for Llama-3-8B's products. `bench/report.py` write
 Measured on {where}.
 """
 
+from typing import Any
+
 MULTIPROCESSORS = {count}
 # (tokens, N, K): the fields of tiles.Tiles
-TILES = {{
+TILES: dict[tuple[int, int, int], tuple[Any, ...]] = {{
 {table}}}
 '''
 

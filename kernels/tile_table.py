@@ -3,9 +3,11 @@
 These are reasoned from the compiled code, and were not measured.
 """
 
+from typing import Any
+
 MULTIPROCESSORS = 132
 # (tokens, N, K): the fields of tiles.Tiles
-TILES = {
+TILES: dict[tuple[int, int, int], tuple[Any, ...]] = {
     (1, 4096, 4096): ("few", 2, 16, 16, 4, 3, 1, 168),
     (1, 4096, 14336): ("few", 2, 16, 16, 4, 3, 1, 168),
     (1, 6144, 4096): ("few", 2, 16, 16, 4, 3, 1),

@@ -1,15 +1,18 @@
-"""Runs each kernel's compiled sm_80 code in the emulator, and shows that the emulator can fail."""
+"""Runs each kernel's compiled code in the emulator, and shows that the emulator can fail."""
 
 import importlib.util
 import re
+import runpy
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+import nf4fuse
 from nf4fuse import patch
-from problems import DTYPES, EVERY_KERNEL, QKV
+from problems import DTYPES, EVERY_KERNEL, QKV, Gated
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -22,7 +25,7 @@ FP32, BF16, FP16 = DTYPES
 ONE_TOKEN = QKV(1, 2048, BF16)
 
 
-def emulate(problem=ONE_TOKEN, pattern=None, replacement=None):
+def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80):
     """Checks a problem, with a substitution made in its PTX. Returns the kernels' names."""
 
     def edit(ptx):
@@ -31,7 +34,7 @@ def emulate(problem=ONE_TOKEN, pattern=None, replacement=None):
             raise LookupError(f"the PTX has no {pattern}")
         return edited
 
-    launched = emulator.install(edit=edit) if pattern else emulator.install()
+    launched = emulator.install(arch, edit=edit) if pattern else emulator.install(arch)
     problem.check("triton")
     return {kernel.name for kernel in launched}
 
@@ -40,6 +43,38 @@ def emulate(problem=ONE_TOKEN, pattern=None, replacement=None):
 @pytest.mark.compiles(function=emulate)
 def test_compiled_code_matches_float64(outcome, problem, kernels):
     assert outcome.result() == kernels
+
+
+@pytest.mark.parametrize("problem", EVERY_KERNEL, ids=str)
+@pytest.mark.parametrize("arch", [90])
+@pytest.mark.compiles(function=emulate)
+@pytest.mark.slow
+def test_hoppers_code_matches_float64(outcome, problem, arch):
+    assert outcome.result()
+
+
+def emulate_tiles(row):
+    """Checks the tiles of a row of Hopper's table, with a last tile that is not full."""
+    from nf4fuse.kernels.tiles import Tiles
+
+    tiles, _ = Tiles(*row), emulator.install(90)
+    tokens = 1 if tiles.tokens == 2 else tiles.tokens - 1
+    K = 64 * tiles.chunks * (tiles.splits + 1)
+    with mock.patch("nf4fuse.kernels.launch_projection.choose", return_value=tiles) as choose:
+        QKV(tokens, K, FP16, nested=True, heads=2, kv_heads=1).check("triton")
+        Gated(tokens, K, BF16).check("triton")
+    return choose.call_count
+
+
+# Importing the package would make Triton read its settings too early.
+TABLE = runpy.run_path(Path(nf4fuse.__file__).parent / "kernels" / "tile_table.py")["TILES"]
+
+
+@pytest.mark.parametrize("row", dict.fromkeys(TABLE.values()), ids=str)
+@pytest.mark.compiles(function=emulate_tiles)
+@pytest.mark.slow
+def test_the_tiles_of_hoppers_table_match_float64(outcome, row):
+    assert outcome.result() >= 2
 
 
 def emulate_model(name):
@@ -151,29 +186,51 @@ def test_a_planted_fault_is_found(outcome, pattern, replacement, symptom):
         outcome.result()
 
 
-@pytest.mark.parametrize(("pattern", "replacement"), [(r"\bmma\.", "wgmma.")], ids=["wgmma"])
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "arch"), [(r"griddepcontrol\.wait", "fence", 90)]
+)
 @pytest.mark.compiles(function=emulate)
-def test_an_unknown_instruction_is_refused(outcome, pattern, replacement):
-    with pytest.raises(NotImplementedError, match="wgmma"):
+def test_a_launch_that_does_not_wait_for_the_last_is_found(outcome, pattern, replacement, arch):
+    with pytest.raises(AssertionError, match="before the wait"):
         outcome.result()
 
 
-def multiply(dtype):
+@pytest.mark.parametrize(("pattern", "replacement"), [(r"\bmma\.", "wmma.")], ids=["wmma"])
+@pytest.mark.compiles(function=emulate)
+def test_an_unknown_instruction_is_refused(outcome, pattern, replacement):
+    with pytest.raises(NotImplementedError, match="wmma"):
+        outcome.result()
+
+
+def multiply(dtype, arch, size, transposes):
     @triton.jit
-    def kernel(a_ptr, b_ptr, out_ptr):
-        at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
-        tl.store(out_ptr + at, tl.dot(tl.load(a_ptr + at), tl.load(b_ptr + at)))
+    def kernel(a_ptr, b_ptr, out_ptr, K: tl.constexpr, TRANSPOSES: tl.constexpr):
+        rows, offs = tl.arange(0, 64)[:, None], tl.arange(0, K)
+        at = offs[None, :] * K + offs[:, None] if TRANSPOSES else offs[:, None] * K + offs[None, :]
+        product = tl.dot(tl.load(a_ptr + rows * K + offs), tl.load(b_ptr + at))
+        tl.store(out_ptr + rows * K + offs, product)
 
-    emulator.install()
-    a, b = torch.randint(-8, 8, (2, 32, 32)).to(dtype)
-    out = torch.empty(32, 32)
-    kernel[(1,)](a, b, out)
-    return out.tolist(), (a.float() @ b.float()).tolist()
+    launched = emulator.install(arch)
+    a, b = (torch.randint(-8, 8, (rows, size)).to(dtype) for rows in (64, size))
+    out = torch.empty(64, size)
+    kernel[(1,)](a, b, out, size, transposes)
+    assert ("wgmma" in launched[0].kernel.asm["ptx"]) == (arch == 90)
+    return out.tolist(), (a.float() @ (b.T if transposes else b).float()).tolist()
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(
+    ("dtype", "arch", "size", "transposes"),
+    [
+        (BF16, 80, 32, False),
+        (FP16, 80, 32, True),
+        (BF16, 90, 16, False),
+        (FP16, 90, 32, True),
+        (BF16, 90, 128, False),
+        (FP16, 90, 128, True),
+    ],
+)
 @pytest.mark.compiles(function=multiply)
-def test_the_emulator_agrees_with_triton_on_fragment_layouts(outcome, dtype):
+def test_the_emulator_agrees_with_triton_on_layouts(outcome, dtype, arch, size, transposes):
     """A kernel that owes nothing to ours, so that two mistakes cannot cancel."""
     emulated, exact = outcome.result()
     assert emulated == exact

@@ -50,10 +50,11 @@ _FORMULAS = {
 
 def _formula(function, p, modifiers, target, *sources):
     *rounding, kind = modifiers
-    if set(rounding) - {"rn", "full", "approx", "ftz"}:
+    if set(rounding) - {"rn", "full", "approx", "ftz", "relu"}:
         raise NotImplementedError
     shifts, kind = ((0, 16), kind[:-2]) if kind.endswith("16x2") else ((0,), kind)
     parts = [function(*(bits.read(p.get(s) >> shift, kind) for s in sources)) for shift in shifts]
+    parts = [np.maximum(part, 0) for part in parts] if "relu" in rounding else parts
     p.set(target, sum(bits.write(part, kind) << 16 * i for i, part in enumerate(parts)))
 
 

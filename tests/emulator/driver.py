@@ -52,7 +52,7 @@ def install(arch=80, execute=True, edit=lambda ptx: ptx, card=None):
 
     Returns a list that collects the launches. `edit` can plant a fault in their PTX.
     """
-    card = card or ((2, 163) if execute else CARDS[arch])  # programs run one at a time
+    card = card or ((2, CARDS[arch][1]) if execute else CARDS[arch])  # programs run one at a time
     triton.runtime.driver.set_active(_Driver(arch, card))
     launched = []
 
@@ -95,5 +95,5 @@ def _execute(ptx, metadata, grid, values):
     (programs,) = grid
     with np.errstate(all="ignore"):
         for index in range(programs):
-            memory = Memory(regions, metadata.shared, index + 1)
+            memory = Memory(regions, metadata.shared, index + 1, metadata.launch_pdl)
             Program(index, 32 * metadata.num_warps, parameters, memory).run(code, labels)

@@ -55,12 +55,15 @@ def tensor_regions(tensors):
 
 
 class Memory:
-    """What one program sees. Unwritten shared memory reads as NaN."""
+    """What one program sees. Unwritten shared memory reads as NaN.
 
-    def __init__(self, global_regions, shared_bytes, program):
+    While it `is_early`, the last launch may still be running.
+    """
+
+    def __init__(self, global_regions, shared_bytes, program, is_early):
         shared = Region("shared", 0, np.full(shared_bytes, 0xFF, np.uint8))
         self.regions = {"global": global_regions, "shared": [shared]}
-        self.program = program
+        self.program, self.is_early = program, is_early
         self.barrier()
 
     def barrier(self):
@@ -80,6 +83,8 @@ class Memory:
 
     def _find(self, space, addresses, size, active, writes):
         """For each region that the access touches: the threads, its bytes, and their indices."""
+        if self.is_early and space == "global":
+            raise Fault("access to global memory before the wait for the last launch")
         threads = np.flatnonzero(active)
         addresses = addresses[threads].astype(np.uint32 if space == "shared" else np.uint64)
         addresses = addresses.astype(np.int64)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from . import arithmetic, bits, movement
+from . import arithmetic, bits, hopper, movement
 
-_INSTRUCTIONS = arithmetic.INSTRUCTIONS | movement.INSTRUCTIONS
+_INSTRUCTIONS = arithmetic.INSTRUCTIONS | movement.INSTRUCTIONS | hopper.INSTRUCTIONS
 
 
 class Program:
