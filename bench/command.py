@@ -47,7 +47,7 @@ def is_rehearsal(parser: argparse.ArgumentParser, device: torch.device) -> bool:
 
 def start(args: argparse.Namespace, description: str) -> tuple[torch.device, dict[str, str]]:
     """Prints the machine, and the description's second paragraph."""
-    device = torch.device(args.device or default_device())
+    device = torch.empty(0, device=args.device or default_device()).device  # with its index
     machine = describe_machine(device)
     print("\n".join(f"{key}: {value}" for key, value in machine.items()))
     print("\n" + description.split("\n\n")[1].strip())

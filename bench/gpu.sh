@@ -6,9 +6,9 @@
 # A stage leaves OUTDIR/STAGE.txt, its summary, and OUTDIR/STAGE.tar.gz, its logs and results, which
 # bench/report.py reads. A failed step does not stop the rest. With no GPU it is a rehearsal.
 #
-# It uses the installed torch, triton, transformers, accelerate, peft and pytest (much faster with
-# pytest-xdist), and installs nothing for good. Name wheels, such as bitsandbytes', to add them for
-# this run. Unless nf4fuse's is among them, it is built with setuptools, cmake, ninja and pybind11.
+# It needs torch, triton, transformers, accelerate, bitsandbytes, peft and pytest (much faster with
+# pytest-xdist), and installs nothing for good. Name the wheels of missing ones, to add them for this
+# run. Unless nf4fuse's is among them, it is built with setuptools, cmake, ninja and pybind11.
 set -u
 
 if [ $# -lt 2 ] || [[ ! $1 =~ ^(check|measure|tune)$ ]]; then
@@ -30,7 +30,7 @@ failures=0
 
 say() { echo "$*" | tee -a "$out/$stage.txt"; }
 
-# step NAME SECONDS COMMAND... A stage's limits, with 100 s for its setup, add up to under 590 s.
+# step NAME SECONDS COMMAND... A stage's limits, with 120 s for its setup, add up to under 590 s.
 step() {
   local name=$1 limit=$2 start=$SECONDS
   shift 2
@@ -50,11 +50,11 @@ check() {
   local pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider "$root/tests") workers=()
   # Most of the time goes to compiling.
   if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 16); fi
-  step tests 270 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m triton "${few_tests[@]}"
-  step check 100 "$python" -m nf4fuse check
+  step tests 260 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m triton "${few_tests[@]}"
+  step check 90 "$python" -m nf4fuse check
   if [ -n "$gpu" ] && command -v compute-sanitizer >/dev/null; then
     # Without torch's caching allocator, each tensor's own bounds are checked.
-    step sanitizer 110 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+    step sanitizer 100 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
       "${pytest[@]}" -k test_each_kernel_on_the_device
   else
     say "sanitizer: skipped, it needs a GPU and compute-sanitizer"
@@ -62,14 +62,14 @@ check() {
 }
 
 measure() {
-  bench generate 180 "${model[@]}" "${short[@]}" --seconds 0.1
-  bench products 110
+  bench generate 170 "${model[@]}" "${short[@]}" --seconds 0.1
+  bench products 100
   bench qkv 50 --shapes "$shape" --tokens 1 8 64 --seconds 0.03
-  bench attention 60 --shapes "$shape" --parts kernel --seconds 0.02 "${keys[@]}"
+  bench attention 50 --shapes "$shape" --parts kernel --seconds 0.02 "${keys[@]}"
   bench training 80 "${model[@]}" "${tokens[@]}"
 }
 
-tune() { bench tiles 480; }
+tune() { bench tiles 460; }
 
 gpu=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null) || gpu=
 shape=Llama-3-8B few_tests=() model=() short=() keys=() tokens=()
@@ -89,6 +89,8 @@ if [ ! -d "$work/site/nf4fuse" ]; then
   cp -a "$root"/{csrc,kernels,python,CMakeLists.txt,setup.py,pyproject.toml,README.md,LICENSE} "$work/source"
   step build 80 "${install[@]}" "$work/source"
 fi
+# The tests would skip what they cannot import, and pass.
+step imports 20 "$python" -c 'import accelerate, bitsandbytes, peft, transformers, triton'
 
 case $stage in
 check) check ;;

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import runpy
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 Row = dict[str, Any]
 _ROOT = Path(__file__).parents[1]
+_TABLE_FILE = "kernels/tile_table.py"
 _MARKS = "<!-- bench/report.py writes from here -->\n", "<!-- to here -->\n"
 # What is within this of the fastest counts as a tie, which a launch that fills the card wins.
 _TIE = 1.03
@@ -67,6 +69,14 @@ def tile_table(sweep: Any) -> str:
     lines = [f"    {key}: {best_tiles(products[key], count)},\n" for key in sorted(products)]
     table = "".join(lines).replace("'", '"')
     return _TABLE.format(where=where(machine), count=count, table=table)
+
+
+def unfit(sweep: Any) -> str | None:
+    machine, known = sweep["machine"], runpy.run_path(str(_ROOT / _TABLE_FILE))["TILES"]
+    if machine["capability"] != "9.0":
+        return f"only Hopper cards read that, and it is from {machine['gpu']}"
+    missing = known.keys() - {(row["tokens"], row["N"], row["K"]) for row in sweep["results"]}
+    return f"it lacks (tokens, N, K) = {min(missing)}" if missing else None
 
 
 def where(machine: dict[str, str]) -> str:
@@ -146,13 +156,15 @@ def main() -> None:
     }
     texts = {}
     if "tiles" in found:
-        texts[_ROOT / "kernels" / "tile_table.py"] = tile_table(found["tiles"])
+        texts[_ROOT / _TABLE_FILE] = tile_table(found["tiles"])
     if found.keys() - {"tiles"}:
         texts[_ROOT / "docs" / "gpu.md"] = figures(found)
     if not texts:
         parser.error(f"{args.folder} has no results in a tune.tar.gz or a measure.tar.gz")
     if args.write and not all("gpu" in saved["machine"] for saved in found.values()):
         parser.error(f"{args.folder} holds a rehearsal, whose times mean nothing")
+    if args.write and "tiles" in found and (flaw := unfit(found["tiles"])):
+        parser.error(f"{archives[0]} cannot replace the table: {flaw}")
     for path, text in texts.items():
         if not args.write:
             print(text)

@@ -4,10 +4,12 @@ Each is checked first. The fastest few are then timed again, in turns, with plai
 nested ones. `bench/report.py` turns those results into kernels/tile_table.py.
 """
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -102,8 +104,9 @@ def precompile(trial: Trial, device: torch.device) -> Trial:
         kernel.warmup(*arguments, grid=(programs,), **options, **queue.options)
 
     product = product_of(trial.sizes, trial.name, device)
+    idle = mock.patch.multiple(Recorder, launch=launch, call=mock.DEFAULT)
     if not target.INTERPRETED:
-        with mock.patch.multiple(Recorder, launch=launch, call=mock.DEFAULT):
+        with idle, contextlib.suppress(Exception):  # the trial itself will report it
             record(trial, product, 0, product.outputs(trial.tokens))
     return trial
 
@@ -141,23 +144,34 @@ def main() -> None:
     ]
     trials = trials[:: len(trials) // 2] if is_rehearsal else trials
     heats: dict[tuple[str, int], list[tuple[float, Trial]]] = {}
-    rows, compiled = [], functools.partial(precompile, device=device)
+    rows, failures, compiled = [], [], functools.partial(precompile, device=device)
+
+    def attempt(own: Sequence[Trial], seconds: float) -> list[results.Row]:
+        try:
+            return race(own, device, seconds)
+        except OutOfResources:  # of shared memory
+            return []
+        except Exception as error:  # one bad candidate must not cost the sweep
+            failures.append(f"{own}: {error!r}")
+            return []
+
     workers = max(1, min(len(os.sched_getaffinity(0)), 16) - 1)
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
         for trial in pool.imap_unordered(compiled, trials):
-            try:
-                (row,) = race([trial], device, args.seconds)
-            except OutOfResources:  # of shared memory
-                continue
-            heats.setdefault((trial.name, trial.tokens), []).append((row["seconds"], trial))
-            print(f"{trial.name:5}{trial.tokens:4} {1e6 * row['seconds']:8.1f} us", *trial.tiles)
+            for row in attempt([trial], args.seconds):
+                heats.setdefault((trial.name, trial.tokens), []).append((row["seconds"], trial))
+                print(
+                    f"{trial.name:5}{trial.tokens:4} {1e6 * row['seconds']:8.1f} us", *trial.tiles
+                )
         finals = [[trial for _, trial in sorted(own)[:_FINALISTS]] for own in heats.values()]
         finals = [own + [trial._replace(nested=True) for trial in own] for own in finals]
         pool.map(compiled, itertools.chain(*finals), chunksize=1)
     for final in finals:
-        rows += race(final, device, 4 * args.seconds)
+        rows += attempt(final, 4 * args.seconds)
     if args.json:
         results.save(args.json, machine, rows)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

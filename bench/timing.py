@@ -126,6 +126,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         facts |= {"gpu": card.name, "multiprocessors": str(card.multi_processor_count)}
+        facts["capability"] = f"{card.major}.{card.minor}"
     facts["kernels"] = backends.describe(torch.zeros(1, device=device))
     for package in ("nf4fuse", "torch", "triton", "bitsandbytes"):
         try:

@@ -63,6 +63,7 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
         return SCRATCH
     if chunk is None:
         return Tiles("ragged", 16, 32, stages=1)
+    is_large = M > FUSED_TOKENS  # then there are programs enough, and sums would take much memory
     M = next((count for count in TOKEN_COUNTS if count >= M), FUSED_TOKENS)  # few variants
     if tensor_cores and target.is_hopper:
         tiles, busy_warps = _from_table(M, N, K)
@@ -70,7 +71,8 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
         tiles, busy_warps = _reasoned(M, tensor_cores, target), _BUSY_WARPS
     if tiles.route == "scratch":
         return SCRATCH
-    return _fitted(tiles, busy_warps * target.multiprocessors / _warps(tiles, M, N), K // chunk)
+    splits = 1 if is_large else busy_warps * target.multiprocessors / _warps(tiles, M, N)
+    return _fitted(tiles, splits, K // chunk)
 
 
 def _warps(tiles: Tiles, M: int, N: int) -> int:

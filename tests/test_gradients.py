@@ -125,6 +125,18 @@ def test_a_second_derivative_goes_around_sdpa(backend, problem):
         assert (ours - wanted).norm() <= limit * wanted.norm()
 
 
+def test_sdpa_never_gets_an_undefined_gradient():
+    """On a GPU it may run cuDNN's kernel, which does not check for one."""
+    q, k, v, _ = Attention().inputs()
+    out, seen = attention(q.requires_grad_(), k, v), []
+    node = out.grad_fn
+    while "ScaledDotProduct" not in node.name():
+        node = node.next_functions[0][0]
+    node.register_prehook(lambda grads: seen.append(grads[0] is not None))
+    torch.autograd.grad(out.sum(), q, create_graph=True)
+    assert seen == [True]
+
+
 def test_attentions_output_may_be_changed_in_place():
     q, k, v, _ = Attention().inputs()
     out = attention(q, k, v.requires_grad_()).mul_(2)

@@ -10,18 +10,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 CPU = {"cpu": "any", "torch": "1", "triton": "2", "bitsandbytes": "3"}
-GPU = CPU | {"gpu": "Card", "multiprocessors": "132"}
+GPU = CPU | {"gpu": "Card", "multiprocessors": "132", "capability": "9.0"}
 FULL, THIN = ("few", 2, 16, 16, 4, 3, 1, None), ("few", 2, 32, 8, 4, 3, 1, None)
 
 
 @pytest.fixture
 def write(monkeypatch, tmp_path):
-    """Runs the command on one benchmark's rows, with a copy of the project's two files."""
+    """Runs the command on one benchmark's rows, in a miniature project."""
     monkeypatch.syspath_prepend(ROOT / "bench")
     report = importlib.import_module("report")
-    for name in ("kernels/tile_table.py", "docs/gpu.md"):
-        (tmp_path / name).parent.mkdir()
-        shutil.copy(ROOT / name, tmp_path / name)
+    for folder in ("kernels", "docs"):
+        (tmp_path / folder).mkdir()
+    shutil.copy(ROOT / "docs/gpu.md", tmp_path / "docs")
+    (tmp_path / "kernels/tile_table.py").write_text("TILES = {(1, 4096, 4096): ()}")
     monkeypatch.setattr(report, "_ROOT", tmp_path)
     monkeypatch.setattr("sys.argv", ["report.py", str(tmp_path), "--write"])
 
@@ -52,10 +53,18 @@ def test_the_fastest_tiles_become_the_table(write, tmp_path, thin_times, best):
     assert "Measured on Card" in table["__doc__"]
 
 
-def test_a_rehearsal_is_not_written(write, capsys):
+@pytest.mark.parametrize(
+    ("times", "machine", "cause"),
+    [
+        ({FULL: (10, 10)}, CPU, "rehearsal"),
+        ({FULL: (10, 10)}, GPU | {"capability": "8.0"}, "only Hopper"),
+        ({}, GPU, "lacks"),
+    ],
+)
+def test_a_sweep_that_is_of_no_use_is_not_written(write, capsys, times, machine, cause):
     with pytest.raises(SystemExit):
-        write("tune", "tiles", sweep({FULL: (10, 10)}), CPU)
-    assert "rehearsal" in capsys.readouterr().err
+        write("tune", "tiles", sweep(times), machine)
+    assert cause in capsys.readouterr().err
 
 
 def test_the_docs_get_the_lead_over_each_peer_at_its_best(write, tmp_path):

@@ -71,11 +71,13 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     is_flash = mask is None and (q.is_cpu or (q.itemsize == 2 and D <= _MOST_FLASH_HEAD_DIM))
     if k.shape[1] != H and not is_flash:
         k, v = (x.repeat_interleave(H // x.shape[1], 1) for x in (k, v))
+    is_eager = not torch.compiler.is_compiling()
+    inputs: tuple[Tensor, Tensor, Tensor] = _FirstOrder.apply(q, k, v) if is_eager else (q, k, v)
     with without_autocast(q.device):
         out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=options.causal, scale=options.scale, enable_gqa=k.shape[1] != H
+            *inputs, mask, is_causal=options.causal, scale=options.scale, enable_gqa=k.shape[1] != H
         )
-    if not torch.compiler.is_compiling():
+    if is_eager:
         out = _SecondOrder.apply(out, options, q, k, v, mask, None, None)
     return out
 
@@ -137,6 +139,18 @@ class _Attention(torch.autograd.Function):
         return None, None, *_gradients(ctx, grad)
 
 
+class _FirstOrder(torch.autograd.Function):
+    """Passes on SDPA's inputs. With `create_graph`, it drops what SDPA sends back."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return inputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, None, None) if torch.is_grad_enabled() else grads
+
+
 class _SecondOrder(torch.autograd.Function):
     """Passes on SDPA's result. That has no second derivative, so `create_graph` goes around it.
 
@@ -150,6 +164,6 @@ class _SecondOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            return None, None, *_gradients(ctx, grad)
+        if torch.is_grad_enabled():  # SDPA's backward runs all the same, and cuDNN's takes no None
+            return grad.detach(), None, *_gradients(ctx, grad)
         return grad, *[None] * 7
