@@ -8,7 +8,6 @@ import torch
 
 from nf4fuse import FallbackWarning, patch, unpatch
 from nf4fuse.backends import cpu
-from nf4fuse.hf import qkv
 from tiny import CLOSE, MASK, TOKENS, add_lora, counting, distance, logits, padded_logits
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
@@ -149,6 +148,8 @@ def test_a_step_keeps_no_more_than_stocks(stock_and_patched, name, mask):
 
 def test_an_addend_is_not_kept_for_the_backward_pass(stock_and_patched):
     _, ours = qlora_pair(stock_and_patched, "llama")
+    from nf4fuse.hf import qkv
+
     terms, layer_and_term = [], qkv._layer_and_term
 
     def watched(*arguments):

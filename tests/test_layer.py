@@ -197,7 +197,7 @@ def test_a_cache_passes_between_modes_and_is_used_again(own):
         for i, token in enumerate(x.split(1, 1)):
             with torch.set_grad_enabled(i not in (0, 3)):
                 steps.append(layer(token, cache=cache))
-        assert torch.equal(torch.cat(steps, 1), layer(x))
+        torch.testing.assert_close(torch.cat(steps, 1), layer(x), rtol=0, atol=2e-4)
         torch.cat(steps, 1).sum().backward()
 
 

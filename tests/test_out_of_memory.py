@@ -67,7 +67,10 @@ def test_on_the_transformers_runner(call, options, advice):
         ("serve", WARM_UPS, r"in a step; lower --max-cache-bytes from \d+, or --token-budget "),
     ],
 )
-def test_a_command_says_it_in_one_line(byte_model, monkeypatch, capfd, command, place, advice):
+def test_a_command_says_it_in_one_line(
+    byte_model, monkeypatch, capfd, caplog, command, place, advice
+):
+    caplog.set_level("ERROR", "transformers")
     if command == "serve":
         pytest.importorskip("serving")
     monkeypatch.setattr(place, (lambda _: [no_room]) if place == WARM_UPS else no_room)

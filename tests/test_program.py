@@ -34,7 +34,7 @@ FP32, BF16, FP16 = DTYPES
         Gated(35, 64, BF16, rank=2),
         Gated(2, 35, nested=True, activation="gelu", N=9),
         Gated(257, 64, FP16, merged=True, N=9),
-        Gated(1, 128, FP16, up_blocksize=128, N=8),
+        Gated(1, 128, FP16, up_blocksize=128),
     ],
     ids=str,
 )

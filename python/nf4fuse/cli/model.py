@@ -47,14 +47,17 @@ def _raising_out_of_memory() -> Iterator[None]:
     def check(record: logging.LogRecord) -> bool:
         if found := re.search(r"OutOfMemoryError: (.*)", record.getMessage()):
             raise torch.OutOfMemoryError(found[1])
-        return True
+        return record.levelno >= shown
 
     logger = logging.getLogger("transformers.modeling_utils")
+    own, shown = logger.level, logger.getEffectiveLevel()
+    logger.setLevel(min(shown, logging.WARNING))  # the user may have turned the log down
     logger.addFilter(check)
     try:
         yield
     finally:
         logger.removeFilter(check)
+        logger.setLevel(own)
 
 
 def load_config(args: argparse.Namespace) -> Any:
