@@ -17,6 +17,9 @@ from machine_code import describe, empty_weight, waits_first
 
 FP32, BF16, FP16 = DTYPES
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}
+every_target = pytest.mark.parametrize(
+    "arch", [75, 80, pytest.param(89, marks=pytest.mark.slow), 90, "gfx942"]
+)
 
 
 def compile_qkv(tokens, nested, arch=90, dtype=BF16, K=4096):
@@ -74,7 +77,7 @@ def compile_epilogue(arch):
         (3, FP16, False, 100),
     ],
 )
-@pytest.mark.parametrize("arch", SHARED_KB)
+@every_target
 @pytest.mark.compiles(function=compile_qkv)
 def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nested, K):
     assert_fit(outcome.result(), arch, dtype)
@@ -91,7 +94,7 @@ def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nest
         (512, FP32, 128, "mask"),
     ],
 )
-@pytest.mark.parametrize("arch", SHARED_KB)
+@every_target
 @pytest.mark.compiles(function=compile_attention)
 def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head_dim, extras):
     # Spilling a few words beats halving the tile. And without tensor cores, a dot keeps a
@@ -103,14 +106,14 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 @pytest.mark.parametrize(
     ("tokens", "dtype", "extras"), [(1, BF16, ""), (1, FP16, "bias"), (512, BF16, "gemma")]
 )
-@pytest.mark.parametrize("arch", SHARED_KB)
+@every_target
 @pytest.mark.compiles(function=compile_paged)
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
     spill = 40 if (arch, extras) == (80, "gemma") else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
     assert_fit(outcome.result(), arch, dtype, spill)
 
 
-@pytest.mark.parametrize("arch", SHARED_KB)
+@every_target
 @pytest.mark.compiles(function=compile_epilogue)
 def test_the_whole_epilogue_fits(outcome, arch):
     assert_fit(outcome.result(), arch, FP16)

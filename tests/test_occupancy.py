@@ -16,6 +16,8 @@ pytest.importorskip("triton", reason="Triton is not installed")
 import emulator
 from machine_code import describe, empty_weight, main_loop, waits_first
 
+pytestmark = pytest.mark.slow
+
 # An H100's 132 SMs at 1.98 GHz each issue 128 instructions a clock, 64 of them to the integer
 # pipe. Its memory gives 3 TB/s, and a weight with its scale is 0.5625 bytes.
 SMS = 132
@@ -59,7 +61,7 @@ def test_a_product_has_warps_for_every_multiprocessor(outcome, name, tokens):
     assert all(kernel.stack_bytes == 0 and waits_first(kernel.code) for kernel in kernels)
 
 
-@pytest.mark.parametrize("nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("tokens", [1, 16])
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.compiles(function=compile_product)
