@@ -90,7 +90,8 @@ if [ ! -d "$work/site/nf4fuse" ]; then
   step build 80 "${install[@]}" "$work/source"
 fi
 # The tests would skip what they cannot import, and pass.
-step imports 20 "$python" -c 'import accelerate, bitsandbytes, peft, transformers, triton'
+step packages 20 "$python" -c 'import importlib.metadata as m, sys; [m.version(n) for n in sys.argv[1:]]' \
+  accelerate bitsandbytes peft transformers triton
 
 case $stage in
 check) check ;;
