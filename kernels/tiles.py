@@ -101,7 +101,8 @@ def _reasoned(M: int, tensor_cores: bool, target: Target) -> Tiles:
     rows, chunks = (16, 16) if M <= 4 else (32, 8) if M <= 16 else (32, 4)
     # Never one column: Triton 3.6 and 3.9 then pair weights with the wrong inputs, in compiled
     # code only.
-    return Tiles("few", max(M, 2), *((rows, chunks) if tensor_cores else (16, 4)))
+    tiles = Tiles("few", max(M, 2), *((rows, chunks) if tensor_cores else (16, 4)))
+    return tiles._replace(registers=255) if M == 16 else tiles
 
 
 def _fitted(tiles: Tiles, splits: float, chunks_a_row: int) -> Tiles:
