@@ -96,12 +96,6 @@ def unpatch(model: nn.Module) -> None:
             forget(module)
 
 
-def is_patched(model: nn.Module) -> bool:
-    from .modules import Fused
-
-    return any(isinstance(module, Fused) for module in model.modules())
-
-
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

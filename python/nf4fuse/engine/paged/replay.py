@@ -19,16 +19,13 @@ from ...errors import FallbackWarning
 from ...kernels import target
 from ...kernels.program import Program
 from ...kernels.queue import Work, Workspace, replay
+from ...kernels.tiles import FUSED_TOKENS
 from .graphs import Launch, graph_capturer
 from .step import Inputs
 
 _TOKEN_STEP = 128  # buckets double up to this, and then grow by it
-_TILED_TOKENS = 256  # beyond, a step's size no longer decides which kernels it takes
-_PROMPT_ROWS = (
-    1,
-    16,
-    256,
-)  # beside a prompt, padding sequences and spare logits cost next to nothing
+# Beside a prompt, padding sequences and spare logits cost next to nothing.
+_PROMPT_ROWS = 1, 16, 256
 _PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and `starts` its last value
 
 
@@ -47,7 +44,7 @@ class Sizes(NamedTuple):
         rows = max(rows, min(coarse, tokens // 2))
         if wanted <= rows:
             return cls(tokens, rows, rows)
-        return cls(tokens, rows, max(_rounded(wanted), min(tokens, _TILED_TOKENS)))
+        return cls(tokens, rows, max(_rounded(wanted), min(tokens, FUSED_TOKENS)))
 
 
 class Bucket:
@@ -100,7 +97,7 @@ class ReplayedStep:
         """Steps of padding alone: the small buckets, those of decode, and the largest."""
         if target.INTERPRETED:  # nothing is compiled
             return []
-        edges = {_rounded(count + 1) for count in range(max(_TILED_TOKENS, rows))}
+        edges = {_rounded(count + 1) for count in range(max(FUSED_TOKENS, rows))}
         counts = [{min(edge, most) for edge in edges} | {most} for most in (tokens, rows, wanted)]
         steps = itertools.product(*counts)
         found = {Sizes.padded(t, min(r, t), min(w, t)) for t, r, w in steps}
