@@ -94,8 +94,9 @@ class Llama:
         if count:
             config = copy.deepcopy(config)
             config.num_hidden_layers, config.vocab_size = count, 32
-        self._peer = LlamaCpp(config, format, tokens + _STEPS, torch.get_num_threads(), folder)
-        self._tokens, self._all_logits, self.bytes = tokens, bool(count), self._peer.bytes
+        model = LlamaCpp(config, format, tokens + _STEPS, torch.get_num_threads(), folder)
+        self._peer = model.context(tokens + _STEPS)
+        self._tokens, self._all_logits, self.bytes = tokens, bool(count), model.bytes
 
     def prefill(self) -> None:
         self._peer.crop(0)

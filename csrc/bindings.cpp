@@ -10,6 +10,7 @@
 #include "packer.h"
 #include "parallel.h"
 #include "program_reader.h"
+#include "screen_reader.h"
 #include "snapshot.h"
 
 namespace nf4fuse {
@@ -66,6 +67,15 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py:
 void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
             const py::tuple& attended, int threads, bool winograd) {
   program.run(inputs, outputs, attended, to_machine(threads, winograd));
+}
+
+std::unique_ptr<PreparedScreen> py_screen(py::handle weight, py::handle bias, float softcap,
+                                          int threads) {
+  return std::make_unique<PreparedScreen>(weight, bias, softcap, to_machine(threads, false));
+}
+
+std::vector<int64_t> py_argmax(const PreparedScreen& screen, py::handle x, int threads) {
+  return screen.argmax(x, to_machine(threads, false));
 }
 
 using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
@@ -136,6 +146,9 @@ PYBIND11_MODULE(_C, module) {
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
       .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
       .def("run", &nf4fuse::py_run);
+  pybind11::class_<nf4fuse::PreparedScreen>(module, "Screen")
+      .def(pybind11::init(&nf4fuse::py_screen))
+      .def("argmax", &nf4fuse::py_argmax);
   module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("snapshot", &nf4fuse::snapshot);
   module.def("matches", &nf4fuse::matches);

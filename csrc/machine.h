@@ -15,6 +15,8 @@ struct AttentionJob;
 struct Block;
 struct BlockScratch;
 struct Span;
+struct ScreenCopy;
+struct ScreenToken;
 
 // One instruction set's entry points.
 struct Kernels {
@@ -29,6 +31,13 @@ struct Kernels {
   Span (*scan_mask)(const Attention& attention, int64_t mask_row, float* buffer);
   void (*attend_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
   void (*merge_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
+  // screen_job.h
+  void (*copy_rows)(const Tensor& weight, const Tensor& bias, const ScreenCopy& copy, int64_t first,
+                    float* values);
+  void (*round_token)(const Tensor& x, int64_t t, int64_t width, float* values, ScreenToken& token);
+  void (*bound_rows)(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens,
+                     int64_t count, float* bounds, int64_t stride);
+  void (*find_peaks)(const float* bounds, int64_t runs, float* peaks);
 };
 
 // No field changes a bit of any result.

@@ -324,7 +324,7 @@ def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
     def calls(model, tokens):
         events = []
         sys.setprofile(lambda _, event, __: events.append(event))
-        generate(model, None, [[5]], max_new_tokens=tokens)
+        generate(model, None, [[5]], max_new_tokens=tokens, draft_tokens=0)
         sys.setprofile(None)
         return events.count("call") + events.count("c_call")
 

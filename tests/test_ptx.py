@@ -122,10 +122,10 @@ def emulate_engine(name):
     steps, choose = [], Engine.choose
 
     def with_logits(engine, running):
-        run = engine.cache.run
+        run = engine.cache.step.run
 
         def watched(inputs):
-            engine.cache.run, before = run, record.call_count
+            engine.cache.step.run, before = run, record.call_count
             logits = run(inputs)
             expected = [
                 solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in engine._pieces
@@ -133,7 +133,7 @@ def emulate_engine(name):
             steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
             return logits
 
-        engine.cache.run = watched
+        engine.cache.step.run = watched
         return choose(engine, running)
 
     with (

@@ -64,8 +64,8 @@ engine.step_size = engine.step_size._replace(rows=40, prompt_tokens=700)
 engine.reserve(None)
 for step in engine.warm_ups():
     step()
-early, run = len(events), engine.cache.run
-engine.cache.run = lambda inputs: run(inputs).zero_()
+early, run = len(events), engine.cache.step.run
+engine.cache.step.run = lambda inputs: run(inputs).zero_()
 
 def submit(length, new, scores=False):
     scheduler.submit(Request([[solo.row([5] * length, new, scores_prompt=scores)]]))

@@ -84,7 +84,7 @@ def test_whatever_happens_each_row_gets_its_solo_result_and_every_page_comes_bac
     finish(scheduler)
 
     pool = scheduler.runner.pool
-    assert sorted(pool._free) == list(range(pool.count))
+    assert sorted([*pool._free, *pool._unused]) == list(range(pool.count))
     assert scheduler.waiting_rows == scheduler.running_rows == 0
     for seeds, groups in (requests[request] for request in requests if request not in cancelled):
         for each, group in zip(seeds, groups, strict=True):

@@ -65,6 +65,11 @@ struct Avx2 {
     }
   }
 
+  static void widen_bytes(Int bytes, Int pairs[2]) {
+    pairs[0] = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8);
+    pairs[1] = _mm256_srai_epi16(bytes, 8);
+  }
+
   static void round_to_pairs(const float* values, float factor, int32_t* pairs) {
     const auto round = [&](int i) {
       return _mm256_shuffle_epi32(_mm256_cvtps_epi32(load(values + i) * factor), 0xD8);

@@ -60,6 +60,11 @@ struct Avx512 {
     pairs[3] = _mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 8), table);
   }
 
+  static void widen_bytes(Int bytes, Int pairs[2]) {
+    pairs[0] = _mm512_srai_epi16(_mm512_slli_epi16(bytes, 8), 8);
+    pairs[1] = _mm512_srai_epi16(bytes, 8);
+  }
+
   static void round_to_pairs(const float* values, float factor, int32_t* pairs) {
     // The low word of value i is word 2i of the two vectors.
     alignas(64) static constexpr uint16_t kOrder[32] = {0,  8,  2,  10, 4,  12, 6,  14, 16, 24, 18,

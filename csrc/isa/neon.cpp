@@ -56,6 +56,12 @@ struct Neon {
     }
   }
 
+  static void widen_bytes(Int bytes, Int pairs[2]) {
+    const auto halves = int16x8_t(in_halves(bytes));
+    pairs[0] = Int(vshrq_n_s16(vshlq_n_s16(halves, 8), 8));
+    pairs[1] = Int(vshrq_n_s16(halves, 8));
+  }
+
   static void round_to_pairs(const float* values, float factor, int32_t* pairs) {
     const auto round = [&](int i) { return bytes(vcvtnq_s32_f32(load(values + i) * factor)); };
     const uint8x16_t order = {0, 1, 8, 9, 4, 5, 12, 13, 16, 17, 24, 25, 20, 21, 28, 29};

@@ -41,6 +41,11 @@ struct Scalar {
     }
   }
 
+  // Four int8 to two pairs: bytes 0 and 2, and bytes 1 and 3.
+  static void widen_bytes(Int bytes, Int pairs[2]) {
+    for (int p = 0; p < 2; p++, bytes >>= 8) pairs[p] = pair(int8_t(bytes), int8_t(bytes >> 16));
+  }
+
   // 32 values, times factor and rounded to nearest even, to 16 pairs.
   static void round_to_pairs(const float* values, float factor, int32_t* pairs) {
     // Beside 1.5 * 2^23 a float's last bit is worth 1, so its low bits are the rounded integer.

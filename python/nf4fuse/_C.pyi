@@ -21,6 +21,12 @@ class Program:
         /,
     ) -> None: ...
 
+class Screen:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, cap: float, threads: int, /
+    ) -> None: ...
+    def argmax(self, x: Tensor, threads: int, /) -> list[int]: ...
+
 class Plan:
     # Each read makes a new list.
     order: list[int]

@@ -69,5 +69,19 @@ class Program:
         self._native.run(inputs, outputs, attended, threads.count(), WINOGRAD)
 
 
+class Screen:
+    """Finds the largest of cap(x @ weight.T + bias) from an int8 copy: see csrc/screen.h."""
+
+    WIDEST = 2**16
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, cap: float) -> None:
+        with without_subclasses():
+            self._native = _C.Screen(weight, bias, cap, threads.count())
+
+    def argmax(self, x: Tensor) -> list[int]:
+        """For each row of x; or for none, if the whole product is needed."""
+        return self._native.argmax(x[None], threads.count())
+
+
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
     return Program(ops, inputs, outputs)

@@ -12,7 +12,8 @@ They read these int32 values, whose first dimension counts the cache's page tabl
     slots    [tables, T]         page * PAGE_TOKENS + place, where a token's key goes; -1 is nowhere
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -105,6 +106,9 @@ class FlatBatch(NamedTuple):
 
 class Program(Protocol):
     """Prepared ops. They know no gradients, and many threads may run them at once."""
+
+    @property
+    def ops(self) -> Sequence[Any]: ...
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         """Fills the outputs.

@@ -39,10 +39,12 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")
     add("--seed", type=int, metavar="N", help="default: a new one for each job")
     add("--stop", action="append", metavar="TEXT", help="ends a completion; may be repeated")
+    _drafts(parser)
 
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _job(parser)
+    parser.set_defaults(draft_tokens=None)
     abbreviations = "--ma", "--max", "--max-"  # as in `_generate`
     parser.add_argument(*abbreviations, dest="max_length", type=int, help=argparse.SUPPRESS)
 
@@ -75,6 +77,9 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=f"that clients must send; default: ${KEY_VARIABLE}")
     for flag, (default, meaning) in _SERVER_LIMITS.items():
         add(flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}")
+    _drafts(parser)
+    add("--no-prefix-cache", action="store_true", help="share no keys and values between prompts")
+    add("--n", "--no", "--no-", dest="no_quantize", action="store_true", help=argparse.SUPPRESS)
     add("--throughput", choices=["dry_run"], help="run `nf4fuse throughput`, and no server")
     _dry_run(parser.add_argument_group("with --throughput"))
 
@@ -113,6 +118,13 @@ def _batches(parser: argparse.ArgumentParser) -> None:
     add("--micro-batch-size", type=int, metavar="M", help="the rows of a step")
     add("--token-budget", type=int, metavar="N", help="the most tokens of the running rows")
     add("--max-cache-bytes", type=int, metavar="N", help="the most memory for keys and values")
+
+
+def _drafts(parser: argparse.ArgumentParser) -> None:
+    meaning = (
+        "the most that a row guesses ahead; 0 is off; default: adaptive on a CPU, off on a GPU"
+    )
+    parser.add_argument("--draft-tokens", type=int, metavar="N", help=meaning)
 
 
 def _device(text: str) -> Any:

@@ -62,6 +62,7 @@ def _lead(
     settings = _settings(args, command, reader) if count > 1 or type(output) is Journal else {}
     tuning: dict[str, Any] = {"--micro-batch-size": reader.size, "--token-budget": reader.budget}
     tuning |= {"--max-cache-bytes": args.max_cache_bytes, "device": reader.model.device.type}
+    tuning["--draft-tokens"] = args.draft_tokens
     seed = secrets.randbits(53) if command.seed is None else command.seed  # JSON holds 53 bits
     seed = output.begin(settings, tuning, seed)
 
@@ -103,7 +104,9 @@ def _load(args: argparse.Namespace, command: Command) -> PromptReader:
     if args.chat:
         chat.check_template(tokenizer)
     model = Model(model_arguments.load_model(args), args.max_length)
-    limits = Limits(args.micro_batch_size, args.token_budget, args.max_cache_bytes)
+    limits = Limits(
+        args.micro_batch_size, args.token_budget, args.max_cache_bytes, args.draft_tokens
+    )
     return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..engine.runner import Runner
+from ..engine.runner import Runner, checked_drafts
 from ..errors import is_out_of_memory, positive_int, require_extra
 from ..hf.loading import adapter_base, load
 from ..packing.packer import checked_size
@@ -23,6 +23,7 @@ def check_sizes(args: argparse.Namespace, *others: str) -> None:
     check_flags(args, "micro_batch_size", "token_budget", "max_length", *others)
     if args.max_cache_bytes is not None:
         positive_int("--max-cache-bytes", args.max_cache_bytes)
+    checked_drafts("--draft-tokens", args.draft_tokens)
 
 
 def check_flags(args: argparse.Namespace, *sizes: str) -> None:

@@ -39,7 +39,10 @@ def run(args: argparse.Namespace) -> None:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
         model = Model(model_arguments.load_model(args), args.max_length)
-        service = Service(model, tokenizer, Settings(args.model, *batches, key, *limits))
+        shortcuts = args.draft_tokens, not args.no_prefix_cache
+        service = Service(
+            model, tokenizer, Settings(args.model, *batches, key, *limits, *shortcuts)
+        )
         _warm_up(service.runner)
         server = Server(service, bound)
         _log_to_stderr()

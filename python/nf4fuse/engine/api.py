@@ -81,6 +81,7 @@ def generate(
     seed: int | None = None,
     max_length: int | None = None,
     max_cache_bytes: int | None = None,
+    draft_tokens: int | None = None,
 ) -> list[Completion]:
     """Each prompt's continuation: its `.text`, `.tokens` and `.finish_reason`.
 
@@ -91,6 +92,8 @@ def generate(
         stop: strings that end a completion.
         seed: with a prompt's index, it fixes that prompt's random stream. None takes one from
             torch's generator.
+        draft_tokens: the most tokens that a row guesses ahead in a step, to save time. 0 is off.
+            None adapts on a CPU, and is off on a GPU.
     """
     count = positive_int("max_new_tokens", max_new_tokens)
     sampling, stops = Sampling.checked(temperature, top_k, top_p), checked_stops(stop)
@@ -99,7 +102,7 @@ def generate(
     if seed is None:
         seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
     seed = checked_seed(seed)
-    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
+    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes, draft_tokens)
 
     def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
         row = reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)

@@ -57,6 +57,38 @@ def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
     return sources
 
 
+def pick_drafted(
+    rows: Sequence[Row], drafts: Sequence[list[int]], found: Tensor | list[int]
+) -> list[int]:
+    """As `pick`, and then more tokens for as long as a row's draft had guessed the last one.
+
+    `found` has logits, or just the likeliest token: for each row, and then for each guess.
+    """
+
+    def pick_at(own: Sequence[Row], slots: list[int] | None) -> list[int]:
+        if isinstance(found, Tensor):
+            return pick(own, found[: len(own)] if slots is None else _take(found, slots))
+        for row, slot in zip(own, slots or range(len(own)), strict=True):
+            if row.is_live:
+                with row.failing_alone():
+                    row.add(found[slot])
+        return list(range(len(own)))
+
+    sources = pick_at(rows, None)
+    firsts = itertools.accumulate(map(len, drafts), initial=len(rows))
+    going = list(zip(rows, drafts, firsts, strict=False))
+    for turn in itertools.count():
+        going = [
+            (row, draft, first)
+            for row, draft, first in going
+            if turn < len(draft) and row.is_live and row.last_token == draft[turn]
+        ]
+        if not going:
+            break
+        pick_at([row for row, _, _ in going], [first + turn for _, _, first in going])
+    return sources
+
+
 def _sample(live: dict[int, Row], logits: Tensor, tokens: Tensor) -> None:
     """Replaces the greedy tokens of rows that sample, or that may not have theirs."""
     for slot, row in live.items():

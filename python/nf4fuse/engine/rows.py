@@ -35,6 +35,8 @@ class Row:
     finish_reason: str = ""  # "stop" or "length", once it has finished
     error: Exception | None = None  # that ended this row alone
     is_cancelled: bool = False  # any thread may set it
+    cached_tokens: int = 0  # of its prompt, which it shared and never read
+    furthest: int = 0  # the most of its tokens that a cache has held
 
     @property
     def is_live(self) -> bool:
@@ -60,6 +62,16 @@ class Row:
     @property
     def alternatives(self) -> int:
         return self.logprobs.alternatives if self.logprobs else 0
+
+    @property
+    def scored_alternatives(self) -> int | None:
+        """None, unless its prompt awaits scoring."""
+        return self.alternatives if self.awaits_scoring else None
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether its next token takes more than knowing the likeliest one."""
+        return bool(self.sampler.settings or self.search or self.logprobs or self.banned_after)
 
     def between(self, start: int, end: int) -> list[int]:
         """Its tokens at those positions."""

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import DeviceMemoryError, positive_int
+from ..errors import DeviceMemoryError, integer, positive_int
 from ..packing.packer import checked_limits
 from .model import Model
 from .rows import Group, Row
@@ -20,16 +20,24 @@ _MOST_COUNTED_NEW_TOKENS = 256
 
 
 class Limits(NamedTuple):
-    """A caller's micro_batch_size, token_budget and max_cache_bytes."""
+    """A caller's micro_batch_size, token_budget, max_cache_bytes and draft_tokens."""
 
     size: int | None = None
     budget: int | None = None
     cache_bytes: int | None = None
+    draft_tokens: int | None = None
+    shares_prefixes: bool = True
 
     @classmethod
-    def checked(cls, size: Any, budget: Any, cache_bytes: Any) -> "Limits":
+    def checked(cls, size: Any, budget: Any, cache_bytes: Any, drafts: Any = None) -> "Limits":
         most = None if cache_bytes is None else positive_int("max_cache_bytes", cache_bytes)
-        return cls(*checked_limits(size, budget), most)
+        return cls(*checked_limits(size, budget), most, checked_drafts("draft_tokens", drafts))
+
+
+def checked_drafts(name: str, value: Any) -> int | None:
+    if value is not None and integer(name, value) < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return None if value is None else integer(name, value)
 
 
 class Load(NamedTuple):
@@ -39,6 +47,7 @@ class Load(NamedTuple):
     fillers: int = 0  # of those, with the finished ones
     places: int = 0  # in the live rows' input
     padding: int = 0  # of those
+    cached_tokens: int = 0  # of prompts, which were shared and not read
 
 
 class Room(Protocol):
@@ -106,6 +115,9 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def run(self) -> Load:
         """One step. If it raises, its groups must be released."""
+
+    def forget_prefixes(self) -> None:  # noqa: B027
+        """While nothing runs. No later row will share anything with an earlier one."""
 
     def release(self, group: Group) -> None:  # noqa: B027
         """Frees what the group holds."""

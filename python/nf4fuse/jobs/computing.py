@@ -26,9 +26,9 @@ def compute(
 ) -> Iterator[tuple[Batch, list[dict[str, Any]]]]:
     """Gives each batch with its results, as it finishes.
 
-    Where bits depend on the batch, each runs alone, so that a resumed job gives the same ones.
-    Otherwise the next batches refill it, up to the end of a window: more input may be long in
-    coming.
+    Where bits depend on the batch, each runs alone and shares no prefix with another, so that a
+    resumed job gives the same ones. Otherwise the next batches refill it, up to the end of a
+    window: more input may be long in coming.
     """
     scheduler, request = Scheduler(reader.runner), Request()
     open_batches, by_index = list[tuple[Batch, list[Row]]](), dict[int, Row]()
@@ -40,6 +40,8 @@ def compute(
             rows = [
                 computation.row(reader, name, ids, batch["seed"], i) for name, ids, i in prompts
             ]
+            if not reader.runner.is_batch_invariant:
+                reader.runner.forget_prefixes()
             scheduler.extend(request, rows)
             open_batches.append((batch, rows))
             by_index.update(zip(batch["indices"], rows, strict=True))

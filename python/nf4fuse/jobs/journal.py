@@ -19,7 +19,8 @@ from .outputs import InOrder, Item, Output, Row, json_line
 VERSION = 1
 _START = b'{"nf4fuse_job": '
 _MAX_HEADER_BYTES = 2**24
-_OLDER_TUNING = {"--max-cache-bytes": None}  # what a header that lacks a key ran with
+# What a header that lacks a key ran with.
+_OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None}
 
 
 class _Entry(NamedTuple):

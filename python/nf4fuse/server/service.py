@@ -32,13 +32,16 @@ class Settings:
     max_prompts: int
     max_queue: int
     max_cache_bytes: int | None = None
+    draft_tokens: int | None = None
+    shares_prefixes: bool = True
 
 
 class Service:
     def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
         self.vocabulary = Vocabulary(tokenizer, model.vocabulary)
-        limits = Limits(settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes)
+        sizes = settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes
+        limits = Limits(*sizes, settings.draft_tokens, settings.shares_prefixes)
         self.runner = open_runner(model, limits)
         self.worker = Worker(self.runner, settings.max_queue)
         self.started = int(time.time())

@@ -1,7 +1,6 @@
 """The engine's memory: how large a pool it may have, and the program that runs on that pool."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,16 +14,22 @@ from ...hf.layers import UnsupportedError
 from ...torch_compat import is_any_autocast_on
 from ..model import Model
 from . import step
+from .pasts import Pasts
 from .pool import Layout, Pool, pages_for
+from .screen import ScreenedStep
 
 # Of the free memory, where the caller names no size. Only a single long row may take the second.
 _USUAL_SHARE, _LARGEST_SHARE = 0.5, 0.9
+# A CPU maps pages as they are used, and may be in a container with far less than the free memory.
+# So where the caller names no size, it keeps only this much for prefixes that no row holds.
+_MOST_UNUSED_BYTES = 2**31
 
 
 class Cache:
     """Raises UnsupportedError for a model that the engine cannot run."""
 
-    def __init__(self, model: Model, most_bytes: int | None) -> None:
+    def __init__(self, model: Model, most_bytes: int | None, shares_prefixes: bool) -> None:
+        self._shares_prefixes = shares_prefixes
         self._model, self._most_bytes, rope = model, most_bytes, model.rope
         if is_any_autocast_on():
             raise UnsupportedError(model.module, "is called under autocast")
@@ -51,8 +56,9 @@ class Cache:
             )
         self.length = 0  # the longest row that the program takes
         self.pool: Pool | None = None
+        self.pasts: Pasts | None = None
         self.step: step.Step | None = None
-        self.run: Callable[[step.Inputs], Tensor] | None = None
+        self.screened: ScreenedStep | None = None
 
     def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
         """With no size named, a row may set out for more tokens than fit. Most end long before."""
@@ -75,13 +81,17 @@ class Cache:
     def reserve(self, length: int, pages: int) -> None:
         """Makes the pool large enough for that many pages, within its limit. It must be empty."""
         pages = max(1, min(max(min(pages, self._usual), self.layout.need(length)), self._largest))
-        if self.run and self.pool and length <= self.length and pages <= self.pool.count:
+        if self.step and self.pool and length <= self.length and pages <= self.pool.count:
             return
         pages = max(pages, self.pool.count if self.pool else 0)
         length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
-        self.pool = self.step = self.run = None  # so that two are never held at once
+        self.pool = self.pasts = self.step = self.screened = (
+            None  # so that two are never held at once
+        )
+        is_open_ended = self._model.device.type == "cpu" and not self._most_bytes
+        most_unused = _MOST_UNUSED_BYTES // self.layout.page_bytes if is_open_ended else pages
         try:
-            pool, rotary = Pool(self.layout, pages), self._rotary(length)
+            pool, rotary = Pool(self.layout, pages, most_unused), self._rotary(length)
         except torch.OutOfMemoryError as error:
             advice = f"max_cache_bytes from {pages * self.layout.page_bytes}"
             raise DeviceMemoryError.of(error, "for the cache", advice) from error
@@ -89,7 +99,11 @@ class Cache:
         # earlier rows.
         width = pages_for(self._model.context)
         self.step = step.build(self._described, self.backend, pool, rotary, length, width)
-        self.pool, self.length, self.run = pool, length, self.step.run
+        self.pool, self.length = pool, length
+        self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
+        if self.backend is cpu and ScreenedStep.serves(self._described):
+            assert isinstance(self.step, step.DirectStep)
+            self.screened = ScreenedStep(self._described, self.step)
 
     def reserve_share(self, rows: int) -> None:
         """For that many rows of any length, as far as the usual share goes."""

@@ -6,8 +6,8 @@ where a page has been given back.
 """
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -62,17 +62,25 @@ def _need(most: np.ndarray, pages: int) -> int:
 
 
 class Pool:
-    def __init__(self, layout: Layout, count: int) -> None:
-        self.layout, self.count = layout, count
+    """A page is in use, or free, or unused: no row holds it, but it is kept for its tokens.
+
+    Unused pages are taken back, the oldest first, when none is free or they exceed `most_unused`.
+    """
+
+    def __init__(self, layout: Layout, count: int, most_unused: int | None = None) -> None:
+        self.layout, self.count, self._most_unused = layout, count, most_unused or count
         size = layout.page_bytes // layout.like.itemsize
         self._memory = allocate(layout.like, (count * size,), (1,)).view(count, *layout.page_shape)
-        self._users = np.zeros(count, np.int32)  # more than one among beams
+        self._users = np.zeros(count, np.int32)
         # The last to come back is the first to go out: a CPU maps no memory until it is touched.
         self._free = list(range(count))[::-1]
+        self._kept: dict[int, Callable[[], None]] = {}  # what to call when one is taken back
+        self._unused: OrderedDict[int, None] = OrderedDict()
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        """The pages that no row holds."""
+        return len(self._free) + len(self._unused)
 
     def pages_of(self, layer: int) -> Pages:
         table, place = self.layout.places[layer]
@@ -94,27 +102,58 @@ class Pool:
         tables[is_behind] = -1
 
     def release(self, tables: np.ndarray) -> None:
-        pages = tables[tables >= 0]
+        """The last pages go first, as they are of no use without the earlier ones."""
+        pages = tables.T[tables.T >= 0][::-1]
         self._users[pages] -= 1
-        self._free += pages[self._users[pages] == 0].tolist()[::-1]
+        for page in pages[self._users[pages] == 0].tolist():
+            if page in self._kept:
+                self._unused[page] = None
+            else:
+                self._free.append(page)
 
     def shared(self, tables: np.ndarray) -> np.ndarray:
         """For another row with the same past. Before it writes, it must call `unshare`."""
-        self._users[tables[tables >= 0]] += 1
+        self._users[pages := tables[tables >= 0]] += 1
+        for page in pages.tolist():
+            self._unused.pop(page, None)
         return tables.copy()
 
-    def unshare(self, tables: np.ndarray, length: int) -> None:
-        """Copies the last page, if that is not full and another row holds it too."""
-        if (filled := length % PAGE_TOKENS) and self._users[tables[0, -1]] > 1:
-            old, tables[:, -1] = tables[:, -1].copy(), self._take(len(tables))
-            self.release(old)
-            for source, copy in zip(old.tolist(), tables[:, -1].tolist(), strict=True):
+    def unshare(self, tables: np.ndarray, length: int, always: bool = False) -> None:
+        """Copies the last pages if they are not full: `always`, or if another row holds them."""
+        if not (filled := length % PAGE_TOKENS) or not (always or self._users[tables[0, -1]] > 1):
+            return
+        # One at a time, since a full pool gives back the page that it has just been given.
+        for table in tables:
+            source = int(table[-1])
+            self.release(table[-1:])
+            table[-1] = -1  # it stays so if the pool is full
+            table[-1] = copy = int(self._take(1)[0])
+            if copy != source:
                 self._memory[copy, ..., :filled, :] = self._memory[source, ..., :filled, :]
 
+    def keep(self, page: int, on_loss: Callable[[], None]) -> None:
+        """A page that is in use will not be free when it is released, but unused."""
+        self._kept[page] = on_loss
+
+    def forget(self, pages: Iterable[int]) -> None:
+        """Undoes `keep`."""
+        for page in pages:
+            self._kept.pop(page, None)
+            if page in self._unused:
+                del self._unused[page]
+                self._free.append(page)
+
+    def evict(self, most_unused: int) -> None:
+        while len(self._unused) > most_unused:
+            page, _ = self._unused.popitem(last=False)
+            self._kept.pop(page)()
+            self._free.append(page)
+
     def _take(self, count: int) -> np.ndarray:
-        if count > len(self._free):
+        if count > self.free:
             size = self.count * self.layout.page_bytes
             raise MemoryError(f"the cache of {size} bytes is full; raise max_cache_bytes")
+        self.evict(min(self._most_unused, self.free - count))
         pages = np.array(self._free[: -count - 1 : -1], np.int32)
         del self._free[-count:]
         self._users[pages] = 1

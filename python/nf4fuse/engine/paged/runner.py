@@ -2,48 +2,26 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
 from ...backends import cpu
-from ...backends.program import PAGE_TOKENS
 from ..logprobs import measure
 from ..model import Model
-from ..picking import pick
+from ..picking import pick_drafted
 from ..rows import Group, Row
 from ..runner import MOST_BATCHES, Limits, Load, Room, Runner
 from ..transfer import wait
 from .cache import Cache
+from .pasts import Pasts
+from .plan import Piece, Plan, StepSize
 from .pool import Pool, pages_for
-from .step import Run, flatten
-
-
-class StepSize(NamedTuple):
-    """The most that a step has of each."""
-
-    rows: int
-    prompt_tokens: int  # enough for full speed, and few enough that decoding rows hardly wait
-    scored_logits: int
-
+from .step import Inputs, Run, flatten
 
 CPU_STEP, GPU_STEP = StepSize(64, 256, 2**25), StepSize(256, 2048, 2**28)
-
-
-@dataclass
-class _Past:
-    """What the cache holds of a row."""
-
-    tables: np.ndarray
-    first_angle: int
-    length: int = 0
-
-
-class _Piece(NamedTuple):
-    row: Row
-    past: _Past
-    end: int  # it takes the row's tokens from past.length up to this position
+CPU_DRAFT_TOKENS = 7
+# What a further token adds to a step of one token. A GPU's is not measured.
+CPU_TOKEN_COST, GPU_TOKEN_COST = 0.2, 0.05
 
 
 class Engine(Runner):
@@ -51,19 +29,27 @@ class Engine(Runner):
 
     def __init__(self, model: Model, limits: Limits) -> None:
         super().__init__(model, limits)
-        self.cache = Cache(model, limits.cache_bytes)
+        self.cache = Cache(model, limits.cache_bytes, limits.shares_prefixes)
         self.is_batch_invariant = self.cache.backend is cpu
-        size = CPU_STEP if model.device.type == "cpu" else GPU_STEP
+        on_cpu = model.device.type == "cpu"
+        size = CPU_STEP if on_cpu else GPU_STEP
         self.step_size = size._replace(rows=limits.size or size.rows)
-        self._pasts: dict[Row, _Past] = {}
+        usual_drafts = CPU_DRAFT_TOKENS if self.is_batch_invariant else 0
+        self._drafts = usual_drafts if limits.draft_tokens is None else limits.draft_tokens
+        self._token_cost = CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
+        self._plan: Plan | None = None
         self._last_steps: dict[Group, int] = {}
         self._steps = itertools.count()
-        self._pieces: list[_Piece] = []
 
     @property
     def pool(self) -> Pool:
         assert self.cache.pool
         return self.cache.pool
+
+    @property
+    def pasts(self) -> Pasts:
+        assert self.cache.pasts
+        return self.cache.pasts
 
     def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
         self.cache.check(name, length, new_tokens, beams)
@@ -102,115 +88,88 @@ class Engine(Runner):
     def memory(self) -> Room:
         return _Memory(self)
 
-    def unread(self, row: Row) -> int:
-        past = self._pasts.get(row)
-        return row.length - (past.length if past else 0)
-
     def choose(self, running: Sequence[Group]) -> list[Group]:
         """Those that have waited longest come first, so a new group starts at once."""
-        rows_left, tokens_left, logits_left = self.step_size
-        scored_left = max(1, logits_left // self.cache.vocabulary)
         layout, number, spare = self.cache.layout, next(self._steps), 0
         if layout.slides:
             spare = self.pool.count - sum(layout.need(r.length) for g in running for r in g.rows)
-        chosen, self._pieces = list[Group](), []
+        plan = self._plan = Plan(self.pasts, self.step_size, self.cache.vocabulary, spare)
+        chosen = list[Group]()
         for group in sorted(running, key=lambda group: self._last_steps.get(group, -1)):
             if chosen and (
-                len(group.rows) > rows_left or group.isolation is not chosen[0].isolation
+                len(group.rows) > plan.rows_left or group.isolation is not chosen[0].isolation
             ):
                 continue
-            pieces = [_Piece(row, self._past_of(row), row.length) for row in group.rows]
-            if any([piece.end - piece.past.length > 1 for piece in pieces]):
-                whole, pieces = pieces, []
-                for row, past, end in whole:
-                    most = min(tokens_left, scored_left) if row.awaits_scoring else tokens_left
-                    end = min(end - (len(whole) > 1), past.length + most)  # beams pick together
-                    if layout.slides:
-                        extra = max(layout.held(past.length, end) - layout.need(row.length), 0)
-                        if extra > spare:
-                            end, extra = min(end, (past.length // PAGE_TOKENS + 1) * PAGE_TOKENS), 0
-                        spare -= extra
-                    if (count := end - past.length) > 0:
-                        pieces.append(_Piece(row, past, end))
-                        tokens_left -= count
-                        scored_left -= count * row.awaits_scoring
-            if pieces:
+            runs, waits = plan.add(group)
+            if runs:
                 chosen.append(group)
-                self._pieces += pieces
-                self._last_steps[group], rows_left = number, rows_left - len(pieces)
+            if runs or waits:  # so that it stays behind the one that it waits for
+                self._last_steps[group] = number
+        if self._drafts:
+            plan.add_drafts(self._drafts, self._token_cost, self.cache.switch)
         return chosen
 
     def run(self) -> Load:
-        pieces, runs, last_tokens, scored_tokens = self._pieces, [], [], list[int]()
-        picking, scoring, offset = list[_Piece](), list[tuple[Row, range]](), 0
-        for piece in pieces:
-            row, past, end = piece
-            past.tables = self.pool.extended(past.tables, end)
-            runs.append(
-                Run(row.between(past.length, end), past.length, past.first_angle, past.tables)
-            )
-            offset += end - past.length  # the flat batch has position p at offset - end + p
-            if end == row.length and row.max_new_tokens:
-                picking.append(piece)
-                last_tokens.append(offset - 1)
+        assert self._plan
+        plan, self._plan = self._plan, None
+        runs, picking, scoring, offset = [], list[Piece](), list[tuple[Row, range]](), 0
+        last_tokens, guessed_tokens, scored_tokens = list[int](), list[int](), list[int]()
+        for piece in plan.pieces:
+            row, past, start, ids, draft = piece
+            past.tables = self.pool.extended(past.tables, end := piece.end)
+            runs.append(Run(ids + draft, start, past.first_angle, past.tables))
             if row.awaits_scoring:  # one that was set aside has some of its values already
                 positions = range(len(row.prompt_logprobs.values), min(end, row.length - 1))
                 scoring.append((row, positions))
-                scored_tokens += (offset - end + position for position in positions)
-        whole = [
-            piece.row
-            for piece in pieces
-            if piece.row.awaits_scoring and piece.end == piece.row.length
-        ]
-        assert self.cache.run
-        logits = self.cache.run(flatten(runs, last_tokens + scored_tokens))
+                scored_tokens += (offset - start + position for position in positions)
+            offset += len(ids)
+            if end == row.length and row.max_new_tokens:
+                picking.append(piece)
+                last_tokens.append(offset - 1)
+                guessed_tokens += range(offset, offset := offset + len(draft))
+        whole = [p.row for p in plan.pieces if p.row.awaits_scoring and p.end == p.row.length]
+        rows, first = [piece.row for piece in picking], len(last_tokens) + len(guessed_tokens)
+        inputs = flatten(runs, last_tokens + guessed_tokens + scored_tokens)
+        found = self._compute(inputs, [] if scored_tokens else rows)
 
-        measured, first = [], len(picking)
+        measured = []
         for row, positions in scoring:
-            if positions:
+            if positions and isinstance(found, Tensor):
                 following = row.prompt[positions.start + 1 : positions.stop + 1]
-                own, first = logits[first : first + len(positions)], first + len(positions)
+                own, first = found[first : first + len(positions)], first + len(positions)
                 measured.append((row, measure(own, following, row.alternatives)))
-        sources = pick([piece.row for piece in picking], logits[: len(picking)]) if picking else []
-        if measured and not picking:
-            wait(logits.device)
-        for row, found in measured:
-            row.prompt_logprobs.extend(found)
+        sources = pick_drafted(rows, [piece.draft for piece in picking], found) if rows else []
+        if measured and not rows:
+            wait(self.model.device)
+        for row, values in measured:
+            row.prompt_logprobs.extend(values)
         for row in whole:
             row.end_scoring()
 
-        for _, past, end in pieces:
-            past.length = end
-            if self.cache.layout.slides:
-                self.pool.trim(past.tables, end)
-        self._reorder([piece.past for piece in picking], sources)
-        return Load(len(pieces), 0, offset, 0)
+        for row, past, start, ids, draft in plan.pieces:
+            # Each guess that was right has been followed by a token.
+            right = draft[: max(row.length - 1 - start - len(ids), 0)]
+            self.pasts.advance(row, past, ids + right)
+        self.pasts.reorder([piece.past for piece in picking], sources)
+        return Load(len(plan.pieces), 0, offset, 0, plan.cached_tokens)
+
+    def forget_prefixes(self) -> None:
+        if self.cache.pool:
+            self.pool.evict(0)
 
     def release(self, group: Group) -> None:
         self._last_steps.pop(group, None)
         for row in group.rows:
-            if past := self._pasts.pop(row, None):
-                self.pool.release(past.tables)
+            self.pasts.release(row)
 
-    def _past_of(self, row: Row) -> _Past:
-        """A row that has just passed longrope's switch is read again, as in transformers' Phi3."""
-        past, switch = self._pasts.get(row), self.cache.switch
-        first_angle = switch if row.length > switch else 0
-        if past is None or past.first_angle != first_angle:
-            if past:
-                self.pool.release(past.tables)
-            past = self._pasts[row] = _Past(self.pool.empty_tables(), first_angle)
-        return past
-
-    def _reorder(self, pasts: list[_Past], sources: list[int]) -> None:
-        """Beams take the pages of their parents."""
-        moved = [(pasts[slot], source) for slot, source in enumerate(sources) if slot != source]
-        tables = [self.pool.shared(pasts[source].tables) for _, source in moved]
-        for (past, _), new in zip(moved, tables, strict=True):
-            self.pool.release(past.tables)
-            past.tables = new
-        for past, _ in moved:
-            self.pool.unshare(past.tables, past.length)
+    def _compute(self, inputs: Inputs, rows: list[Row]) -> Tensor | list[int]:
+        """The wanted logits; or, if all are for those rows, perhaps just the best tokens."""
+        assert self.cache.step
+        if self.cache.screened and rows and not any([row.needs_logits for row in rows]):
+            steps_left = max([row.max_new_tokens - len(row.tokens) for row in rows])
+            if tokens := self.cache.screened.argmax(inputs, steps_left):
+                return tokens
+        return self.cache.step.run(inputs)
 
 
 class _Batch:
@@ -228,7 +187,7 @@ class _Batch:
         if self._rows and not (fits and self._unread < engine.step_size.prompt_tokens):
             return False
         self._rows, self._cost = rows, cost
-        self._unread += count * (engine.unread(first) - 1)
+        self._unread += count * (engine.pasts.unread(first) - 1)
         return True
 
 

@@ -87,7 +87,7 @@ def build(
     """For rows of up to `length` tokens, whose tables have at most `table_width` pages."""
     program = _prepare(model, backend, pool, rotary, length)
     if backend in (cpu, reference):
-        return _DirectStep(program, model.like, model.vocabulary)
+        return DirectStep(program, model.like, model.vocabulary)
     from ...kernels.program import Program as TritonProgram
     from .replay import ReplayedStep
 
@@ -115,19 +115,19 @@ def _prepare(
     return backend.prepare([*ops, *model.end], Inputs._fields, ["logits"])
 
 
-class _DirectStep:
+class DirectStep:
     """Runs the program on inputs of any size: on a CPU, in one native call."""
 
-    def __init__(self, program: Program, like: Tensor, vocabulary: int) -> None:
-        self._program, self._like, self._vocabulary = program, like, vocabulary
+    def __init__(self, program: Program, like: Tensor, width: int) -> None:
+        self.program, self._like, self._width = program, like, width
 
     def run(self, inputs: Inputs) -> Tensor:
-        count, V = len(inputs.wanted), self._vocabulary
+        count, V = len(inputs.wanted), self._width
         logits = allocate(self._like, (1, count, V), (count * V, V, 1))
         tensors = map(torch.from_numpy, inputs)
         if not logits.is_cpu:
             tensors = map(operator.methodcaller("to", logits.device), tensors)
-        self._program.run(tuple(tensors), (logits,))
+        self.program.run(tuple(tensors), (logits,))
         return logits[0]
 
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:

@@ -79,9 +79,12 @@ class _Reply:
         return _event(self._head | {"choices": [self._choice(delta)]})
 
     def _with_usage(self, choices: list[Choice]) -> dict[str, Any]:
-        read = sum(len(row.prompt) for row in self._job.rows) // self._body.n
-        made = sum(len(row.tokens) for row in self._job.rows)
-        usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+        rows, n = self._job.rows, self._body.n
+        read, made = sum(len(row.prompt) for row in rows) // n, sum(len(row.tokens) for row in rows)
+        # A prompt counts once, so what its samples share among themselves does not count.
+        cached = sum(min(r.cached_tokens for r in rows[i : i + n]) for i in range(0, len(rows), n))
+        usage: dict[str, Any] = {"prompt_tokens": read, "completion_tokens": made}
+        usage |= {"total_tokens": read + made, "prompt_tokens_details": {"cached_tokens": cached}}
         return self._head | {"choices": choices, "usage": usage}
 
 

@@ -1,0 +1,80 @@
+"""Guesses a row's next tokens from its own past, and how many of them repay their place in a step.
+
+A guess is what followed the latest earlier match of the row's last tokens. Guesses only decide
+which logits a step computes. Every token is still picked from its own logits.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+
+# How often a guess is right after a match of 1, 2, ... tokens, until the row shows otherwise.
+_FIRST_RATES = 0.15, 0.3, 0.45, 0.6, 0.7, 0.8
+_LONGEST_MATCH = len(_FIRST_RATES)
+_LEARNING_RATE = 0.1
+
+
+class Drafter:
+    """It checks a guess at every token, drafted or not, so learning costs no step anything."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids, self._letters = list(ids), "".join(map(_letter, ids))
+        self._rates = list(_FIRST_RATES)
+        self._source = self._matched = 0  # that many tokens before the source are the last ones
+        self._search()
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            is_right = self._matched > 0 and self._ids[self._source] == token
+            if self._matched:
+                rate = self._rates[self._matched - 1]
+                self._rates[self._matched - 1] += _LEARNING_RATE * (is_right - rate)
+            self._ids.append(token)
+            self._letters += _letter(token)
+            if is_right and self._matched == _LONGEST_MATCH:  # a copy keeps to its original
+                self._source += 1
+            else:
+                self._search()
+
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """Endless, if there is a match. Each has the chance that it and all before it are right."""
+        source, matched, chance = self._source, self._matched, 1.0
+        while matched:
+            chance *= self._rates[matched - 1]
+            yield self._ids[source], chance
+            source = source + 1 if source + 1 < len(self._ids) else self._source
+            matched = min(matched + 1, _LONGEST_MATCH)
+
+    def _search(self) -> None:
+        self._matched, end = 0, len(self._letters) - 1
+        for count in range(1, _LONGEST_MATCH + 1):
+            if (start := self._letters.rfind(self._letters[-count:], 0, end)) < 0:
+                break
+            self._matched, self._source = count, (end := start + count)
+
+
+class Budget:
+    """Of one step. It takes a guess if that raises the expected tokens a second.
+
+    `token_cost` is the time that a further token adds, in steps of one token.
+    """
+
+    def __init__(self, tokens: int, token_cost: float) -> None:
+        self._token_cost = token_cost
+        self._tokens, self._cost = float(tokens), 1 + token_cost * (tokens - 1)
+
+    def draft(self, drafter: Drafter, most: int) -> list[int]:
+        drafted = []
+        for _, (token, chance) in zip(range(most), drafter.guesses(), strict=False):
+            if chance * self._cost <= self._token_cost * self._tokens:
+                break
+            drafted.append(token)
+            self._tokens, self._cost = self._tokens + chance, self._cost + self._token_cost
+        return drafted
+
+
+def _letter(token: int) -> str:
+    """As a string, a row can be searched without a loop in Python."""
+    return chr(token % sys.maxunicode)

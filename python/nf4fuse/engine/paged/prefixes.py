@@ -1,0 +1,124 @@
+"""The pages that rows have filled, found again by their tokens: a tree with a node for each page.
+
+Nodes are compared by the tokens themselves, never by a hash. The tree lives as long as its pool,
+which serves one model as it was when the call, the job or the server began.
+"""
+
+import bisect
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...backends.program import PAGE_TOKENS
+from ..logprobs import Logprobs
+from .pool import Pool, pages_for
+
+_IDS = operator.attrgetter("ids")
+
+
+class _Node:
+    """Up to a page of tokens. Only a full one has children, and none begins with all of another."""
+
+    def __init__(self, parent: "_Node | None" = None, ids: tuple[int, ...] = ()) -> None:
+        self.parent, self.ids = parent, ids
+        self.pages: list[int] = []  # one for each table; -1 once the pool has taken it back
+        self.children: list[_Node] = []  # sorted by their ids
+        self.scores: dict[int, Logprobs] = {}  # of its first tokens, by the count of alternatives
+
+    def scored(self, alternatives: int) -> int:
+        """How many of its tokens are. A row's first token has no score, and needs none."""
+        if alternatives not in self.scores:
+            return 0
+        return len(self.scores[alternatives].values) + (not (self.parent and self.parent.parent))
+
+    def nearest(self, ids: tuple[int, ...], alternatives: int | None) -> tuple["_Node", int]:
+        """The child that begins with the most of those tokens, and how many."""
+        best, most, middle = self, 0, bisect.bisect_left(self.children, ids, key=_IDS)
+        for places in (range(middle, len(self.children)), range(middle - 1, -1, -1)):
+            for child in map(self.children.__getitem__, places):
+                if (count := _common_length(child.ids, ids)) <= most:
+                    break  # those further out have no more in common
+                count = count if alternatives is None else min(count, child.scored(alternatives))
+                if count > most:
+                    best, most = child, count
+        return best, most
+
+    def lose(self, table: int) -> None:
+        node, self.pages[table] = self, -1
+        while node.parent and not node.children and max(node.pages) < 0:
+            node.parent.children.remove(node)
+            node = node.parent
+
+
+class Prefix(NamedTuple):
+    """What a row need not read."""
+
+    length: int
+    tables: np.ndarray  # its last page may hold other tokens after these
+    scores: list[Logprobs]  # in pieces: at least those of its tokens 1 to `length`
+
+
+class Prefixes:
+    """`first_angle` tells rotary tables apart. `alternatives` is None, unless a row is scored."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._roots = pool, defaultdict[int, _Node](_Node)
+
+    def find(self, ids: list[int], first_angle: int, alternatives: int | None) -> Prefix | None:
+        """The last of the tokens is left to read, for its logits. So is the last scored one."""
+        node, path, length = self._roots[first_angle], list[_Node](), 0
+        while length == len(path) * PAGE_TOKENS:
+            node, count = node.nearest(tuple(ids[length : length + PAGE_TOKENS]), alternatives)
+            path.append(node)
+            length += count
+        most = min(length, len(ids) - 1) if alternatives is None else length - 1
+        if most <= 0:
+            return None
+        pages = np.array([node.pages for node in path[: pages_for(most)]], np.int32).T
+        for length in (most, *range((pages_for(most) - 1) * PAGE_TOKENS, 0, -PAGE_TOKENS)):
+            is_behind = np.arange(pages_for(length)) < self._pool.layout.behind(length)[:, None]
+            tables = np.where(is_behind, -1, pages[:, : pages_for(length)])
+            if (is_behind | (tables >= 0)).all():
+                scored = path[: pages_for(length + 1)] if alternatives is not None else []
+                return Prefix(length, tables, [node.scores[alternatives or 0] for node in scored])
+        return None
+
+    def add(
+        self, ids: list[int], first_angle: int, tables: np.ndarray,
+        scores: tuple[int, Logprobs] | None,
+    ) -> None:  # fmt: skip
+        """Keeps a row's pages, which hold those tokens. The row may go on to fill the last one."""
+        node = self._roots[first_angle]
+        for start, pages in zip(range(0, len(ids), PAGE_TOKENS), tables.T.tolist(), strict=False):
+            own = tuple(ids[start : start + PAGE_TOKENS])
+            node = self._child(node, own, pages)
+            if scores:
+                alternatives, logprobs = scores
+                end = min(start + len(own), len(logprobs.values) + 1)
+                if end - start > node.scored(alternatives):
+                    node.scores[alternatives] = logprobs[max(start - 1, 0) : end - 1]
+
+    def _child(self, parent: _Node, ids: tuple[int, ...], pages: list[int]) -> _Node:
+        """The one that begins with those tokens. It takes the pages, unless it has better ones."""
+        node, count = parent.nearest(ids, None)
+        if not count or count < min(len(ids), len(node.ids)):
+            node = _Node(parent)
+            parent.children.insert(bisect.bisect_left(parent.children, ids, key=_IDS), node)
+        if len(ids) > len(node.ids):
+            self._pool.forget(node.pages)
+            node.ids, node.pages = ids, [-1] * len(pages)
+        for table, page in enumerate(pages if len(ids) == len(node.ids) else ()):
+            if node.pages[table] < 0 <= page:
+                node.pages[table] = page
+                self._pool.keep(page, functools.partial(node.lose, table))
+        return node
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    if first == second:
+        return len(first)
+    return [*map(operator.eq, first, second), False].index(False)

@@ -1,0 +1,56 @@
+"""A CPU step for greedy rows, which reads an int8 copy in place of the head: see csrc/screen.h."""
+
+import torch
+
+from ...backends import cpu
+from ...backends.program import Normalize, Projection, Softcap
+from .step import DirectStep, Inputs, Parts
+
+# Making the copy takes about as long as it saves in this many steps. The first steps never wait for
+# it, since many rows end there.
+_STEPS_TO_REPAY, _FIRST_STEPS = 16, 2
+_PAUSE = 32  # steps on the whole head, after one that the screen could not decide
+
+
+class ScreenedStep:
+    """The copy is made when it is first wanted, and ends with the step, so it is never stale."""
+
+    def __init__(self, model: Parts, whole: DirectStep) -> None:
+        self._model, self._whole = model, whole
+        self._steps, self._paused_until = 0, 0
+        self._parts: tuple[DirectStep, cpu.Screen] | None = None
+
+    @staticmethod
+    def serves(model: Parts) -> bool:
+        """An NF4 head has nothing to gain, and a LoRA on it is not in the bound."""
+        product = model.end[0]
+        assert isinstance(product, Projection)
+        weight, loras = product.segments[0].weight, product.segments[0].loras
+        return (
+            isinstance(weight, torch.Tensor) and weight.shape[1] <= cpu.Screen.WIDEST and not loras
+        )
+
+    def argmax(self, inputs: Inputs, steps_left: int) -> list[int]:
+        """The likeliest successor of each wanted token. If it gives none, run the whole step."""
+        self._steps += 1
+        if not self._parts:
+            if self._steps <= _FIRST_STEPS or self._steps + steps_left < _STEPS_TO_REPAY:
+                return []
+            self._parts = self._prepare()
+        if self._steps < self._paused_until:
+            return []
+        body, screen = self._parts
+        if not (tokens := screen.argmax(body.run(inputs))):
+            self._paused_until = self._steps + _PAUSE
+        return tokens
+
+    def _prepare(self) -> tuple[DirectStep, cpu.Screen]:
+        product, *rest = self._model.end
+        assert isinstance(product, Projection) and product.norm
+        weight, bias = product.segments[0][:2]
+        assert isinstance(weight, torch.Tensor)
+        cap = next((op.cap for op in rest if isinstance(op, Softcap)), 0.0)
+        blocks = self._whole.program.ops[: -len(self._model.end)]
+        ops = [*blocks, Normalize(product.x, "normed", product.norm)]
+        body = DirectStep(cpu.prepare(ops, Inputs._fields, ["normed"]), weight, weight.shape[1])
+        return body, cpu.Screen(weight, bias, cap)
