@@ -24,6 +24,8 @@ Work = dict[str, Callable[[], tuple[float, str, Any]]]  # a measurement, its uni
 
 PARTS, TIMED = ["cpu", "python", "triton", "memory"], ["cpu", "triton"]
 _PROMPT, _NEW = [*range(1000, 1016)], 64
+# These prompts make a model loop, which would flatter drafts.
+_NO_DRAFTS = {"draft_tokens": 0} if "draft_tokens" in nf4fuse.generate.__kwdefaults__ else {}
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 256}
 _SMALL |= {"num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 8200}
 _SMALL |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": None}
@@ -114,7 +116,8 @@ def memory(_: str) -> Work:
 
 def _generate(model: Any, rows: int, new: int) -> list[list[int]]:
     prompts = [[token % model.config.vocab_size + row for token in _PROMPT] for row in range(rows)]
-    return [each.tokens for each in nf4fuse.generate(model, None, prompts, max_new_tokens=new)]
+    made = nf4fuse.generate(model, None, prompts, max_new_tokens=new, **_NO_DRAFTS)
+    return [each.tokens for each in made]
 
 
 @functools.lru_cache(1)
@@ -144,7 +147,7 @@ def _count_calls(function: Callable[[], Any]) -> int:
 
 
 def _calls_a_token(model: Any) -> float:
-    counts = [_count_calls(functools.partial(_generate, model, 1, new)) for new in (2, 10, 30)]
+    counts = [_count_calls(functools.partial(_generate, model, 1, new)) for new in (2, 20, 40)]
     return (counts[2] - counts[1]) / 20
 
 

@@ -40,7 +40,10 @@ def on_engine(model: Any, prompts: list[list[int]], new_tokens: int, graphs: boo
         if not graphs:
             capturer = "nf4fuse.engine.paged.replay.graph_capturer"
             stack.enter_context(mock.patch(capturer, lambda *_: None))
-        completions = nf4fuse.generate(model, None, prompts, max_new_tokens=new_tokens)
+        # Random weights loop, which would flatter drafts.
+        completions = nf4fuse.generate(
+            model, None, prompts, max_new_tokens=new_tokens, draft_tokens=0
+        )
     return torch.tensor([completion.tokens for completion in completions])
 
 

@@ -96,7 +96,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--blocks-of", default=shape, metavar="MODEL", help="only its config is read"
     )
-    command.add_plot(parser)
     return command.parse(parser)
 
 
@@ -111,10 +110,11 @@ def main() -> None:
         if part in args.parts:
             config = AutoConfig.from_pretrained(name)
             rows += race(name, config, part == "model", device, args.seconds)
-    if args.plot and rows:
-        results.plot_bars(args.plot, machine, rows)
     if "memory" in args.parts:
-        rows += model_memory.measure(args.model, AutoConfig.from_pretrained(args.model), device)
+        builders = model_memory.forward_builders(args.model, device)
+        rows += model_memory.measure(
+            args.model, builders, AutoConfig.from_pretrained(args.model), device
+        )
     if args.json:
         results.save(args.json, machine, rows)
 

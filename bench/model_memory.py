@@ -1,4 +1,4 @@
-"""The peak memory of each contender of model.py, in a process of its own."""
+"""The peak memory of each contender, in a process of its own."""
 
 import functools
 import importlib
@@ -18,20 +18,29 @@ from contenders import NAMES
 from resident import reset_peak, resident
 from results import Row
 
-PROMPT = 1024
+PROMPT, NEW_TOKENS = 1024, 24
+Builder = Callable[[Path], Callable[[], object]]  # loads a model, and gives its prefill and decode
 
 
-def measure(name: str, config: Any, device: torch.device) -> list[Row]:
-    if device.type == "cpu" and sys.platform != "linux":
-        print("\nMemory is measured on Linux only.")
-        return []
-    builders = {
+def forward_builders(name: str, device: torch.device) -> dict[str, Builder]:
+    return {
         f"{kind} {NAMES[dtype]}": functools.partial(_torch, name, kind, dtype, device)
         for kind in model_runs.KINDS
         for dtype in model_runs.DTYPES
     }
-    for format in model_runs.llama_formats(config, device):
-        builders[f"llama.cpp {format}"] = functools.partial(_llama, config, format)
+
+
+def measure(
+    name: str, builders: dict[str, Builder], config: Any, device: torch.device
+) -> list[Row]:
+    """Of those, and of llama.cpp."""
+    if device.type == "cpu" and sys.platform != "linux":
+        print("\nMemory is measured on Linux only.")
+        return []
+    builders = builders | {
+        f"llama.cpp {format}": functools.partial(_llama, config, format)
+        for format in model_runs.llama_formats(config, device)
+    }
     print(f"\n{name}, peak memory beyond the imported libraries, with a prompt of {PROMPT}")
     # Otherwise glibc keeps up to 400 MB that loading has freed, differently in each run.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
@@ -46,15 +55,22 @@ def measure(name: str, config: Any, device: torch.device) -> list[Row]:
 
 def _torch(name: str, kind: str, dtype: torch.dtype, device: torch.device, _: Path) -> Any:
     model = model_runs.checkpoint(name, kind, dtype, device)
-    return model_runs.Torch(model, torch.zeros(1, PROMPT, dtype=torch.int64, device=device))
+    prompt = torch.zeros(1, PROMPT, dtype=torch.int64, device=device)
+    return functools.partial(_decode, model_runs.Torch(model, prompt))
 
 
 def _llama(config: Any, format: str, folder: Path) -> Any:
-    return model_runs.Llama(config, None, format, PROMPT, folder)
+    return functools.partial(_decode, model_runs.Llama(config, None, format, PROMPT, folder))
+
+
+def _decode(run: Any) -> None:
+    step = run.decoder()
+    for _ in range(NEW_TOKENS):
+        step()
 
 
 @torch.no_grad()
-def _peak_bytes(build: Callable[[Path], Any], config: Any, device: torch.device) -> int:
+def _peak_bytes(build: Builder, config: Any, device: torch.device) -> int:
     """In prefill and decode, once the model is loaded."""
     for module in ("bitsandbytes", type(config).__module__.replace("configuration", "modeling")):
         importlib.import_module(module)
@@ -65,9 +81,7 @@ def _peak_bytes(build: Callable[[Path], Any], config: Any, device: torch.device)
             torch.cuda.reset_peak_memory_stats(device)
         else:
             reset_peak()
-        step = run.decoder()
-        for _ in range(8):
-            step()
+        run()
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resident("VmHWM") - before

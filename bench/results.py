@@ -100,9 +100,10 @@ def show(title: str, rows: Sequence[Row]) -> None:
         for row in (row for row in rows if row["mode"] == mode):
             spread = f"{1e6 * row['p20']:.1f}-{1e6 * row['p80']:.1f}"
             error = "" if row["error"] is None else f"{row['error']:.1e}"
+            speed = f"{row['gigabytes_per_second']:.2f}" if row["gigabytes_per_second"] else ""
             print(
-                f"  {row['contender']:32}{row['tokens_per_second']:11,.0f}"
-                f"{row['gigabytes_per_second']:9.2f}{1e6 * row['seconds']:11.1f} {spread:>19}"
+                f"  {row['contender']:32}{row['tokens_per_second']:11,.1f}"
+                f"{speed:>9}{1e6 * row['seconds']:11.1f} {spread:>19}"
                 f"{row['runs']:5}{row['our_lead']:9.2f}x{error:>10}",
                 flush=True,
             )
@@ -136,8 +137,9 @@ def plot_bars(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
     from matplotlib.figure import Figure
 
     titles = list(dict.fromkeys(row["title"] for row in rows))
-    figure = Figure(figsize=(9, len(titles) + 0.6), layout="constrained")
-    for axes, title in zip(figure.subplots(len(titles) // 2, 2).flat, titles, strict=True):
+    figure = Figure(figsize=(9, (len(titles) + 1) // 2 * 1.2 + 0.4), layout="constrained")
+    for place, title in enumerate(titles, 1):
+        axes = figure.add_subplot((len(titles) + 1) // 2, 2, place)
         best: dict[str, float] = {}
         for row in (row for row in rows if row["title"] == title):
             name = row["contender"].split()[0]

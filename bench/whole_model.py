@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 import command
+import model_memory
 import model_runs
 import nf4fuse
 import random_models
@@ -31,7 +32,7 @@ from nf4fuse.engine.scheduler import Scheduler
 from nf4fuse.hf.synthetic import random_causal_lm
 from random_models import count
 
-_PARTS = ["decode", "prefill", "cached", "step"]
+_PARTS = ["decode", "prefill", "cached", "step", "memory"]
 _PROMPT, _CHECKED_TOKENS = 4, 20
 _STEPS, _MOST_STEPS = 8, 512  # behind a long cache: in a call, and in all
 _STEP_TOKENS = 1, 2, 3, 4, 5, 6, 8, 12, 16
@@ -45,20 +46,16 @@ class Work(NamedTuple):
     new_tokens: int
 
 
-def build(name: str, is_random: bool) -> tuple[Any, Any]:
-    """The stock model and the patched one."""
+def build(name: str, is_random: bool, kind: str = "nf4fuse") -> Any:
     from transformers import AutoConfig
 
-    if is_random:
-        config = AutoConfig.from_pretrained(name)
-        stock = random_causal_lm(config, config.num_hidden_layers, torch.bfloat16, _CPU)
-        return stock, random_models.patched(stock)
-    stock, ours = (
-        model_runs.checkpoint(name, kind, torch.bfloat16, _CPU)
-        for kind in ("bitsandbytes", "nf4fuse")
-    )
-    ours.generation_config.eos_token_id = None
-    return stock, ours
+    if not is_random:
+        model = model_runs.checkpoint(name, kind, torch.bfloat16, _CPU)
+        model.generation_config.eos_token_id = None
+        return model
+    config = AutoConfig.from_pretrained(name)
+    stock = random_causal_lm(config, config.num_hidden_layers, torch.bfloat16, _CPU)
+    return random_models.patched(stock) if kind == "nf4fuse" else stock
 
 
 def prompts_for(model: Any, rows: int, tokens: int) -> list[list[int]]:
@@ -95,7 +92,8 @@ def stepper(model: Any, rows: int, cached: int) -> Callable[[], object]:
 
 class Race:
     def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
-        self._args, (stock, self._model) = args, build(args.model, args.random)
+        self._args, stock = args, build(args.model, args.random, "bitsandbytes")
+        self._model = random_models.patched(stock) if args.random else build(args.model, False)
         model, prompt = self._model, prompts_for(self._model, 1, _PROMPT)
         self._expected = generate(model, prompt, _CHECKED_TOKENS)[0]
         tokens = functools.partial(torch.tensor, [self._expected])
@@ -175,6 +173,24 @@ def races(race: Race, args: argparse.Namespace) -> Iterator[tuple[str, list[resu
         yield "a step by its tokens", race.by_tokens()
 
 
+def generating(name: str, is_random: bool, temperature: float, _: Path) -> Callable[[], object]:
+    model = build(name, is_random)
+    options = {"max_new_tokens": model_memory.NEW_TOKENS, "temperature": temperature}
+    prompts = prompts_for(model, 1, model_memory.PROMPT)
+    return functools.partial(nf4fuse.generate, model, None, prompts, **options)
+
+
+def memory(args: argparse.Namespace) -> list[results.Row]:
+    from transformers import AutoConfig
+
+    kinds = {"nf4fuse, greedy": 0.0, "nf4fuse, sampled: no screen": 1.0}
+    builders: dict[str, model_memory.Builder] = {
+        name: functools.partial(generating, args.model, args.random, temperature)
+        for name, temperature in kinds.items()
+    }
+    return model_memory.measure(args.model, builders, AutoConfig.from_pretrained(args.model), _CPU)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = command.parser(__doc__, seconds=10)
     add = parser.add_argument
@@ -185,6 +201,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--new-tokens", nargs="+", type=count, default=[128, 64, 32], help="for each of --rows")
     add("--prefill", type=count, default=256, help="tokens; default: 256")
     add("--cached", type=count, default=4096, help="tokens; default: 4096")
+    command.add_plot(parser)
     parser.set_defaults(device="cpu")
     args = command.parse(parser)
     if args.device != "cpu" or len(args.rows) != len(args.new_tokens):
@@ -198,11 +215,16 @@ def main() -> None:
     _, machine = command.start(args, __doc__)
     rows = []
     with contextlib.ExitStack() as stack:
-        for work, found in races(Race(args, stack), args):
+        is_timed = args.parts != ["memory"]
+        for work, found in races(Race(args, stack), args) if is_timed else ():
             results.show(title := f"{Path(args.model).name}: {work}", found)
             rows += [{"title": title, **row} for row in found]
-            if args.json:
-                results.save(args.json, machine, rows)
+    if args.plot and (compared := [row for row in rows if "token(s)" not in row["contender"]]):
+        results.plot_bars(args.plot, machine, compared)
+    if "memory" in args.parts:
+        rows += memory(args)
+    if args.json:
+        results.save(args.json, machine, rows)
 
 
 if __name__ == "__main__":

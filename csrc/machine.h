@@ -36,8 +36,7 @@ struct Kernels {
                     float* values);
   void (*round_token)(const Tensor& x, int64_t t, int64_t width, float* values, ScreenToken& token);
   void (*bound_rows)(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens,
-                     int64_t count, float* bounds, int64_t stride);
-  void (*find_peaks)(const float* bounds, int64_t runs, float* peaks);
+                     int64_t count);
 };
 
 // No field changes a bit of any result.

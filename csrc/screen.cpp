@@ -14,7 +14,6 @@ namespace {
 constexpr int64_t kMostTokens = 32;  // at a time, as each has a bound for every row
 // A row that is computed alone costs about as much as this many of the whole head.
 constexpr int64_t kRowCost = 32, kFewCandidates = 16;
-constexpr int64_t kUndecided = -1;
 
 // Mapping the copy in small pages would take longer than filling it.
 void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -64,39 +63,39 @@ Screen::Screen(const Head& head, const Machine& machine)
 std::vector<int64_t> Screen::argmax(const Tensor& x, const Machine& machine) const {
   std::vector<int64_t> best;
   for (int64_t first = 0; first < x.shape[1]; first += kMostTokens) {
-    if (!append_best(x, first, std::min(kMostTokens, x.shape[1] - first), machine, best)) return {};
+    append_best(x, first, std::min(kMostTokens, x.shape[1] - first), machine, best);
   }
   return best;
 }
 
-bool Screen::append_best(const Tensor& x, int64_t first, int64_t count, const Machine& machine,
+void Screen::append_best(const Tensor& x, int64_t first, int64_t count, const Machine& machine,
                          std::vector<int64_t>& best) const {
+  const int64_t items = rows_ / kScreenRows;
   const Buffer<int32_t> pairs(count * width_ / 2);
-  const Buffer<float> scratch(2 * width_), bounds(count * rows_);
+  const Buffer<float> scratch(2 * width_), bounds(count * rows_), peaks(count * items);
   std::vector<ScreenToken> tokens(count);
   for (int64_t t = 0; t < count; t++) {
     tokens[t].pairs = pairs.data() + t * width_ / 2;
+    tokens[t].bounds = bounds.data() + t * rows_;
+    tokens[t].peaks = peaks.data() + t * items;
     kernels_->round_token(x, first + t, width_, scratch.data(), tokens[t]);
-    if (std::isinf(tokens[t].norm)) return false;
   }
-  parallel_for(rows_ / kScreenRows, machine.threads, [&](int64_t item, int) {
-    kernels_->bound_rows(copy_, item * kScreenRows, tokens.data(), count, bounds.data(), rows_);
+  parallel_for(items, machine.threads, [&](int64_t item, int) {
+    kernels_->bound_rows(copy_, item * kScreenRows, tokens.data(), count);
   });
-  for (int64_t t = 0; t < count; t++) {
-    Tensor token = x;
-    token.data = static_cast<char*>(x.data) + (first + t) * x.stride[1] * size_of(x.dtype);
-    token.shape[1] = 1;
-    best.push_back(best_row(token, bounds.data() + t * rows_, {machine.kernels, 1, false}));
-    if (best.back() == kUndecided) return false;
+  for (const ScreenToken& token : tokens) {
+    Tensor own = x;
+    own.data = static_cast<char*>(x.data) + first++ * x.stride[1] * size_of(x.dtype);
+    own.shape[1] = 1;
+    best.push_back(best_row(own, token, {machine.kernels, 1, false}));
   }
-  return true;
 }
 
-int64_t Screen::best_row(const Tensor& x, const float* bounds, const Machine& machine) const {
+int64_t Screen::best_row(const Tensor& x, const ScreenToken& token, const Machine& machine) const {
+  if (std::isinf(token.norm)) return kUndecided;
   const int64_t rows = head_.weight.rows;
-  std::vector<float> peaks(rows_ / kScreenRows);  // of each item's bounds
-  kernels_->find_peaks(bounds, peaks.size(), peaks.data());
-  const int64_t item = std::max_element(peaks.begin(), peaks.end()) - peaks.begin();
+  const float *bounds = token.bounds, *peaks = token.peaks;
+  const int64_t item = std::max_element(peaks, peaks + rows_ / kScreenRows) - peaks;
   const float* own = bounds + item * kScreenRows;
   int64_t best = std::max_element(own, std::min(own + kScreenRows, bounds + rows)) - bounds;
   float largest = logit(x, best, machine);

@@ -20,19 +20,21 @@ struct Head {
   float softcap;  // 0 for none
 };
 
+constexpr int64_t kUndecided = -1;
+
 class Screen {
  public:
   // It copies the weight as that is now, and the head's memory must outlive it.
   Screen(const Head& head, const Machine& machine);
 
-  // For x of [1, T, K], the first of each token's largest logits. Gives none if one of those is not
+  // For x of [1, T, K], the first of each token's largest logits. That is kUndecided if it is not
   // finite, or if so many rows could win that the whole head would be faster.
   std::vector<int64_t> argmax(const Tensor& x, const Machine& machine) const;
 
  private:
-  bool append_best(const Tensor& x, int64_t first, int64_t count, const Machine& machine,
+  void append_best(const Tensor& x, int64_t first, int64_t count, const Machine& machine,
                    std::vector<int64_t>& best) const;
-  int64_t best_row(const Tensor& x, const float* bounds, const Machine& machine) const;
+  int64_t best_row(const Tensor& x, const ScreenToken& token, const Machine& machine) const;
   float logit(const Tensor& x, int64_t row, const Machine& machine) const;
 
   Head head_;

@@ -22,6 +22,8 @@ struct ScreenToken {
   float step;
   float norm;   // at least |x|; infinite where nothing can be bounded
   float slack;  // in a row's scales: what the rest of x, and all rounding, can add to a logit
+  float* bounds;  // of each row's logit
+  float* peaks;   // the largest of every kScreenRows bounds
 };
 
 }  // namespace nf4fuse

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,45 @@ def test_wrong_tokens_are_not_timed(on_random_model, monkeypatch):
     monkeypatch.setattr(nf4fuse, "generate", from_other_prompts)
     with pytest.raises(ArithmeticError, match=r"nf4fuse\.generate is wrong"):
         on_random_model("generate", GENERATE)
+
+
+@pytest.fixture
+def on_bytes(byte_model, monkeypatch, tmp_path):
+    """Runs a benchmark on a miniature model with a tokenizer, and gives its rows."""
+    import tiny
+
+    folder = shutil.copytree(byte_model, tmp_path / "model")
+    options = {"vocab_size": tiny.BYTE_VOCABULARY, "initializer_range": 0.05}
+    tiny.save_llama(folder, max_position_embeddings=2048, **options)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, more):
+        arguments = [str(folder), "--seconds", "0.01", "--json", "out.json", *more.split()]
+        monkeypatch.setattr("sys.argv", [name, *arguments])
+        importlib.import_module(name).main()
+        return json.loads(Path("out.json").read_text())["results"]
+
+    return run
+
+
+def test_a_whole_model_generates_likely_tokens(on_bytes):
+    flags = "--parts decode prefill cached --rows 2 --new-tokens 5 --prefill 9 --cached 130"
+    rows = [row for row in on_bytes("whole_model", flags) if row["contender"] == "nf4fuse"]
+    assert [row["tokens"] for row in rows] == [2, 9, 1]
+    assert all(row["error"] < 0.05 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypatch):
+    assert len({row["contender"] for row in on_bytes("shortcuts", "--new-tokens 3")}) == 6
+    monkeypatch.setattr("nf4fuse.engine.paged.pool.Pool.unshare", _losing_the_last_page)
+    with pytest.raises(ArithmeticError, match="different results"):
+        on_bytes("shortcuts", "--parts scoring")
+
+
+def _losing_the_last_page(pool, tables, *_, **__):
+    pool._memory[tables[0, -1]] = 0
 
 
 TRAINING = "--tokens 12 --no-memory"

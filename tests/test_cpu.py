@@ -29,7 +29,7 @@ def fenced(tensor, at_end):
 @pytest.mark.parametrize(("K", "blocksize"), [(2112, 64), (576, 32), (96, 128), (50, 64)])
 def test_a_row_has_the_same_bits_in_any_batch(cpu_kernels, monkeypatch, K, blocksize):
     x, weight, bias = Linear(300, K, blocksize=blocksize, nested=True, bias=True, N=70).inputs()
-    batches = [linear(x[-tokens:], weight, bias) for tokens in (1, 2, 3, 4, 5, 12, 33, 300)]
+    batches = [linear(x[-tokens:], weight, bias) for tokens in (*range(1, 14), 33, 300)]
     monkeypatch.setenv("NF4FUSE_ISA", "scalar")
     alone = torch.stack([linear(row, weight, bias) for row in x])
     for batch in batches:
@@ -105,7 +105,7 @@ def test_outputs_round_as_torch_does(cpu_kernels, dtype):
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("nested", [False, True])
 def test_nothing_is_read_out_of_bounds(cpu_kernels, nested, at_end):
-    for tokens in (1, 4, 5, 13):
+    for tokens in (1, 4, 6, 9, 13):
         for N, K in [(1, 64), (17, 96), (33, 576), (65, 1088), (3, 5)]:
             x, w, bias = Linear(tokens, K, torch.bfloat16, 64, nested, True, N).inputs()
             scales = w._nested and NestedScales(*(fenced(part, at_end) for part in w._nested))

@@ -178,6 +178,26 @@ def test_a_line_that_is_still_to_be_run_may_change(run):
     assert run.out == OUTPUT.read_text()
 
 
+@pytest.mark.parametrize(("backend", "is_shared"), [("cpu", True), ("reference", False)])
+def test_batches_share_prefixes_only_where_that_keeps_the_bits(
+    run, monkeypatch, backend, is_shared
+):
+    from nf4fuse.engine.paged import runner
+
+    starts, flatten = [], runner.flatten
+    monkeypatch.setattr(runner, "flatten", lambda *a: starts.append(a[0][0].start) or flatten(*a))
+    write([f"{'ab ' * 9}{i}" for i in range(6)])  # two windows
+    with tiny.on_backend(backend):
+        run("--micro-batch-size", "1", command="score")
+    assert starts == [0] + [26 * is_shared] * 5
+
+
+def test_drafts_change_no_row(run, uninterrupted):
+    run("--draft-tokens", "0")
+    assert OUTPUT.read_bytes() == uninterrupted
+    assert "--draft-tokens must not be negative" in run("--draft-tokens", "-2", code=1)
+
+
 def test_running_out_of_memory_gives_advice(run, monkeypatch):
     monkeypatch.setattr("nf4fuse.engine.paged.runner.flatten", lambda *_: torch.empty(2**60))
     assert "out of memory in the batch of line 2" in run(command="score", code=1)

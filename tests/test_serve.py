@@ -85,11 +85,30 @@ def test_the_port_is_closed_and_signals_are_left_alone_during_the_warm_up(
 
 
 @pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([], (None, True)), (["--draft-tokens", "0", "--no-prefix-cache"], (0, False))],
+)
+def test_the_flags_of_drafts_and_prefixes_reach_the_engine(
+    byte_model, monkeypatch, flags, expected
+):
+    seen = []
+
+    def warm_ups(engine):
+        seen.append((engine.limits.draft_tokens, engine.pasts.shares_prefixes))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("nf4fuse.engine.paged.runner.Engine.warm_ups", warm_ups)
+    assert main(["serve", str(byte_model), "--port", "0", "--device", "cpu", *flags]) == 130
+    assert seen == [expected]
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--port", "70000"], "--port must be from 0 to 65535"),
         (["--api-key", ""], "the API key is empty"),
         (["--max-queue", "0"], "--max-queue must be positive"),
+        (["--draft-tokens", "-1"], "--draft-tokens must not be negative, got -1"),
         ([], "cannot listen on 127.0.0.1, port"),
     ],
 )

@@ -1,12 +1,13 @@
 """OpenAI's routes, through the clients that people use."""
 
+import json
 import math
 
 import pytest
 
 import nf4fuse
 import tiny
-from serving import TOKENIZER, scripted, serving
+from serving import TOKENIZER, good, scripted, serving
 from solo import PROMPTS, solo_logits, solo_odds, solo_tokens
 
 openai = pytest.importorskip("openai", reason="needs openai: install nf4fuse[dev]")
@@ -54,6 +55,7 @@ def test_each_form_of_a_prompt(client, model, prompt):
         "prompt_tokens": 2,
         "completion_tokens": 16,
         "total_tokens": 18,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
 
 
@@ -140,6 +142,35 @@ def test_a_chat_streams(client, model):
     assert [each.logprob for each in joined.logprobs.content[-5:]] == [
         each.logprob for each in whole.logprobs.content[-5:]
     ]
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_replies_and_metrics_count_the_cached_tokens(byte_model, shares):
+    def cached(prompt, **options):
+        body = {"prompt": prompt, "max_tokens": 2} | options
+        usage = good(client.post("/v1/completions", json=body))["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    with serving(nf4fuse.load(byte_model), shares_prefixes=shares) as client:
+        assert [cached("a" * 20), cached("a" * 15 + "bbbbb")] == [0, 15 * shares]
+        client.wait_for(cached_tokens_total=15 * shares, cached_share=15 * shares / 40)
+        assert cached("c" * 20, n=3) == 0  # its samples share it, and it is read once
+
+
+def test_drafts_and_prefixes_change_no_reply(byte_model):
+    model, replies = tiny.looping(nf4fuse.load(byte_model)), []
+    body = {"prompt": "bcdefghijklmnopa", "max_tokens": 30, "temperature": 0.5, "seed": 1, "n": 2}
+    body |= {"logprobs": 2, "echo": True, "stop": "a" * 20}
+    for settings in ({"draft_tokens": 0, "shares_prefixes": False}, {}):
+        with serving(model, **settings) as client:
+            replies.append(good(client.post("/v1/completions", json=body))["choices"])
+            events = client.post("/v1/completions", json=body | {"stream": True}).text.split(
+                "data: "
+            )
+        parts = [json.loads(event)["choices"][0] for event in events[1:-1]]
+        for field, whole in replies[-1][0]["logprobs"].items():
+            assert [e for p in parts if p["index"] == 0 for e in p["logprobs"][field]] == whole
+    assert replies[0] == replies[1] and replies[0][0]["finish_reason"] == "stop"
 
 
 def test_the_client_shows_what_is_refused(client):

@@ -112,6 +112,13 @@ def dense(name="llama", **changes):
     return _build(name, vocab_size=BYTE_VOCABULARY, **changes).eval()
 
 
+def looping(model):
+    """Makes it repeat its last token, as drafts like: the head gets its embedding, enlarged."""
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight * 4)
+    model.model.embed_tokens.weight.data *= 100
+    return model
+
+
 def byte_tokenizer(adds_start=False):
     """A token for each byte, so that characters span tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors

@@ -41,7 +41,7 @@ template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
   return {name,           convert<Isa>, compute<Isa>,      dequantize_row,
           map_row<Isa>,   scan_mask,    attend_block<Isa>, merge_block<Isa>,
-          copy_rows<Isa>, round_token,  bound_rows<Isa>,   find_peaks};
+          copy_rows<Isa>, round_token,  bound_rows<Isa>};
 }
 
 }  // namespace

@@ -93,10 +93,10 @@ void round_token(const Tensor& x, int64_t t, int64_t width, float* values, Scree
 
 template <class Isa, int Tokens = kScreenTokens>
 void bound_strip(const ScreenCopy& copy, int64_t row, const ScreenToken* tokens, int64_t count,
-                 bool is_cold, float* bounds, int64_t stride) {
+                 bool is_cold) {
   if constexpr (Tokens > 1) {
     if (count < Tokens) {
-      return bound_strip<Isa, Tokens - 1>(copy, row, tokens, count, is_cold, bounds, stride);
+      return bound_strip<Isa, Tokens - 1>(copy, row, tokens, count, is_cold);
     }
   }
   using Int = typename Isa::Int;
@@ -126,30 +126,28 @@ void bound_strip(const ScreenCopy& copy, int64_t row, const ScreenToken* tokens,
       const int64_t at = row + v * kLanes;
       const auto radius = Isa::load(copy.errors + at) * tokens[t].norm + tokens[t].slack;
       const auto most = Isa::to_float(sums[t][v]) * tokens[t].step + radius;
-      Isa::store(bounds + t * stride + at,
+      Isa::store(tokens[t].bounds + at,
                  most * Isa::load(copy.scales + at) + Isa::load(copy.biases + at));
     }
   }
 }
 
-// kScreenRows columns of `bounds`, which is [count, stride].
+// Each token's bounds of kScreenRows rows, and their peak.
 template <class Isa>
-void bound_rows(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens, int64_t count,
-                float* bounds, int64_t stride) {
+void bound_rows(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens, int64_t count) {
   for (int64_t row = first; row < first + kScreenRows; row += kScreenVectors * Isa::kLanes) {
     for (int64_t t = 0; t < count; t += kScreenTokens) {
-      bound_strip<Isa>(copy, row, tokens + t, count - t, t == 0, bounds + t * stride, stride);
+      bound_strip<Isa>(copy, row, tokens + t, count - t, t == 0);
     }
   }
-}
-
-// The largest of each run of kScreenRows bounds. None is NaN.
-void find_peaks(const float* bounds, int64_t runs, float* peaks) {
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  for (int64_t run = 0; run < runs; run++, bounds += kScreenRows) {
-    float tops[kScreenRows / 16];
-    for (int i = 0; i < kScreenRows / 16; i++) tops[i] = fold(bounds + 16 * i, larger);
-    peaks[run] = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+  for (int64_t t = 0; t < count; t++) {
+    const float* bounds = tokens[t].bounds + first;
+    float tops[16];
+    for (int i = 0; i < 16; i++) {
+      tops[i] = larger(larger(bounds[i], bounds[i + 16]), larger(bounds[i + 32], bounds[i + 48]));
+    }
+    tokens[t].peaks[first / kScreenRows] = fold(tops, larger);
   }
 }
 

@@ -12,6 +12,7 @@
 #include "dispatch.h"
 #include "parallel.h"
 #include "program.h"
+#include "screen.h"
 
 using namespace nf4fuse;
 
@@ -110,7 +111,7 @@ class Problem {
 using Run = std::function<void(const Machine&)>;
 
 Run projection(Problem& draw) {
-  const int64_t B = 1 + draw.below(2), T = draw.among({1, 1, 2, 3, 5, 7, 13, 33});
+  const int64_t B = 1 + draw.below(2), T = draw.among({1, 1, 2, 3, 4, 5, 7, 9, 13, 33});
   const int64_t K = draw.among({1, 31, 32, 50, 64, 96, 192, 576, 1056, 1088});
   const int64_t D = draw.among({2, 7, 16, 33, 64, 80});
   Projection p{};
@@ -210,6 +211,20 @@ Run step(Problem& draw) {
   return [=](const Machine& machine) { run(program, inputs, outputs, machine); };
 }
 
+// The likeliest rows of a dense head.
+Run screen(Problem& draw) {
+  const int64_t N = draw.among({1, 63, 64, 200}), K = draw.among({1, 15, 16, 100});
+  const int64_t T = draw.among({1, 3, 4, 5, 33});
+  Head head{draw.weight(N, K), draw.maybe({N}), 30.0f * draw.below(2)};
+  head.weight.dense = draw.floats({N, K});
+  const Tensor x = draw.floats({1, T, K}), out = draw.output({T, 4});
+  return [=](const Machine& machine) {
+    const std::vector<int64_t> best = Screen(head, machine).argmax(x, machine);
+    std::memset(out.data, 0, 4 * T * size_of(out.dtype));
+    std::memcpy(out.data, best.data(), 8 * T);
+  };
+}
+
 int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
                     void* context) {
   std::vector<std::thread> threads;
@@ -223,9 +238,10 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 360; seed++) {
+  for (int seed = 0; seed < 400; seed++) {
     Problem problem(seed);
-    const Run run = (seed >= 300 ? step : seed % 3 ? projection : attention)(problem);
+    const auto kind = seed >= 360 ? screen : seed >= 300 ? step : seed % 3 ? projection : attention;
+    const Run run = kind(problem);
     run({&kScalar, 1, false});
     const Bytes expected = problem.take_outputs();
     for (const uint8_t byte : expected) digest = digest * 1099511628211 + byte;

@@ -79,7 +79,7 @@ class Screen:
             self._native = _C.Screen(weight, bias, cap, threads.count())
 
     def argmax(self, x: Tensor) -> list[int]:
-        """For each row of x; or for none, if the whole product is needed."""
+        """For each row of x. It is -1 for a row that needs the whole product."""
         return self._native.argmax(x[None], threads.count())
 
 

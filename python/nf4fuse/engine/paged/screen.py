@@ -3,13 +3,13 @@
 import torch
 
 from ...backends import cpu
-from ...backends.program import Normalize, Projection, Softcap
+from ...backends.program import Normalize, Program, Projection, Softcap
 from .step import DirectStep, Inputs, Parts
 
 # Making the copy takes about as long as it saves in this many steps. The first steps never wait for
 # it, since many rows end there.
 _STEPS_TO_REPAY, _FIRST_STEPS = 16, 2
-_PAUSE = 32  # steps on the whole head, after one that the screen could not decide
+_MISSES, _PAUSE = 3, 32  # after so many steps in a row that needed the head, so many use it alone
 
 
 class ScreenedStep:
@@ -17,8 +17,8 @@ class ScreenedStep:
 
     def __init__(self, model: Parts, whole: DirectStep) -> None:
         self._model, self._whole = model, whole
-        self._steps, self._paused_until = 0, 0
-        self._parts: tuple[DirectStep, cpu.Screen] | None = None
+        self._steps = self._misses = self._paused_until = 0
+        self._parts: tuple[DirectStep, cpu.Screen, Program] | None = None
 
     @staticmethod
     def serves(model: Parts) -> bool:
@@ -39,12 +39,24 @@ class ScreenedStep:
             self._parts = self._prepare()
         if self._steps < self._paused_until:
             return []
-        body, screen = self._parts
-        if not (tokens := screen.argmax(body.run(inputs))):
+        body, screen, head = self._parts
+        tokens = screen.argmax(hidden := body.run(inputs))
+        undecided = [slot for slot, token in enumerate(tokens) if token < 0]
+        self._misses = self._misses + 1 if undecided else 0
+        if self._misses >= _MISSES:
             self._paused_until = self._steps + _PAUSE
+        if undecided:
+            logits = hidden.new_empty(1, len(undecided), self._model.vocabulary)
+            head.run((hidden[None, undecided],), (logits,))
+            largest, best = logits[0].max(1)
+            if not largest.isfinite().all():
+                return []
+            for slot, token in zip(undecided, best.tolist(), strict=True):
+                tokens[slot] = token
         return tokens
 
-    def _prepare(self) -> tuple[DirectStep, cpu.Screen]:
+    def _prepare(self) -> tuple[DirectStep, cpu.Screen, Program]:
+        """The step up to the head's input, the screen, and the head."""
         product, *rest = self._model.end
         assert isinstance(product, Projection) and product.norm
         weight, bias = product.segments[0][:2]
@@ -53,4 +65,5 @@ class ScreenedStep:
         blocks = self._whole.program.ops[: -len(self._model.end)]
         ops = [*blocks, Normalize(product.x, "normed", product.norm)]
         body = DirectStep(cpu.prepare(ops, Inputs._fields, ["normed"]), weight, weight.shape[1])
-        return body, cpu.Screen(weight, bias, cap)
+        head = cpu.prepare([product._replace(norm=None), *rest], [product.x], ["logits"])
+        return body, cpu.Screen(weight, bias, cap), head
