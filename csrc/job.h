@@ -12,7 +12,7 @@ namespace nf4fuse {
 // ascending order. That one order is why a row's bits depend on nothing but the row.
 constexpr int kClasses = 16;
 constexpr int kPanelChunks = 4;  // the chunks that the tiled kernel decodes at a time
-constexpr int kRowTokens = 4;    // the most tokens that the row kernel takes
+constexpr int kRowTokens = 8;    // the most tokens that the row kernel takes
 constexpr int kItemRows = 64;    // no strip of the tiled kernel is wider
 
 enum class Method {

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kItemTokens = 256;     // keeps an item's partial sums in L2
 constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' correction
 // Below these sizes, waking the other threads takes longer than the work.
-constexpr int64_t kParallelInputs = 1 << 14;
+constexpr int64_t kParallelInputs = 1 << 12;
 constexpr int64_t kParallelProducts = 1 << 16;
 
 int chunk_of(const Weight& weight) {
@@ -152,7 +152,7 @@ void project(const Projection& projection, const Machine& machine) {
 }
 
 void dequantize(const Weight& weight, const Tensor& out, const Machine& machine) {
-  const int threads = weight.rows * weight.columns >= kParallelInputs ? machine.threads : 1;
+  const int threads = weight.rows * weight.columns >= kParallelProducts ? machine.threads : 1;
   parallel_for(weight.rows, threads,
                [&](int64_t row, int) { machine.kernels->dequantize_row(weight, row, out); });
 }

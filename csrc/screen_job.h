@@ -20,8 +20,8 @@ struct ScreenCopy {
 struct ScreenToken {
   int32_t* pairs;  // [width / 2], of int16: values 0 and 2 of every four, and then 1 and 3
   float step;
-  float norm;   // at least |x|; infinite where nothing can be bounded
-  float slack;  // in a row's scales: what the rest of x, and all rounding, can add to a logit
+  float norm;     // at least |x|; infinite where nothing can be bounded
+  float slack;    // in a row's scales: what the rest of x, and all rounding, can add to a logit
   float* bounds;  // of each row's logit
   float* peaks;   // the largest of every kScreenRows bounds
 };

@@ -85,13 +85,12 @@ struct Avx2 {
     asm("" : "+x"(sum));  // or GCC regroups the additions, and spills the products
   }
 
-  // No registers are left for the weights, so each addition reads its own from memory.
-  static const Int* keep(const Int& a) { return &a; }
-  static Int add_pairs(const Int* a, Int b) {
-    Int sum;
-    asm("vpaddw %2, %1, %0" : "=x"(sum) : "x"(b), "m"(*a));
-    return sum;
+  // Volatile, or GCC loads a whole tile's weights first, and spills them.
+  static Int keep(Int a) {
+    asm volatile("" : "+x"(a));
+    return a;
   }
+  static Int add_pairs(Int a, Int b) { return _mm256_add_epi16(a, b); }
   static Int negate(Int a) { return _mm256_sub_epi32(Int{}, a); }
 
   static Int add(Int a, Int b) { return _mm256_add_epi32(a, b); }
@@ -105,7 +104,9 @@ struct Avx2 {
   static Float load(const float* from) { return _mm256_loadu_ps(from); }
   static Float widen(Float32, const float* from) { return load(from); }
   static Float widen(BFloat16, const uint16_t* from) {
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from)), 16));
+    const Int spread =
+        Int{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;  // bytes of 0x80 clear
+    return Float(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(from)), spread));
   }
   static Float widen(Float16, const uint16_t* from) { return _mm256_cvtph_ps(load_halves(from)); }
   static Float pin(Float a) {

@@ -97,7 +97,9 @@ struct Avx512 {
   static Float load(const float* from) { return _mm512_loadu_ps(from); }
   static Float widen(Float32, const float* from) { return load(from); }
   static Float widen(BFloat16, const uint16_t* from) {
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(from)), 16));
+    const Int spread = Int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    const Int halves = _mm512_castsi256_si512(load_halves(from));
+    return Float(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, spread, halves));
   }
   static Float widen(Float16, const uint16_t* from) { return _mm512_cvtph_ps(load_halves(from)); }
   static Float pin(Float a) {

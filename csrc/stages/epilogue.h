@@ -8,6 +8,9 @@
 namespace nf4fuse {
 namespace {
 
+// An item's outputs are short runs, which no CPU foresees, and which another core last read.
+constexpr int kTokensAhead = 8;
+
 // Turns pair j, which is (first[j * Stride], second[j * Stride]), by its angle.
 template <int Stride>
 NF4FUSE_INLINE void rotate(float* __restrict first, float* __restrict second,
@@ -68,6 +71,10 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
 
   for (int64_t i = 0; i < item.tokens; i++) {
     const int64_t token = item.first_token + i, b = token / T, t = token % T;
+    if (!segment.slots && t + kTokensAhead < T) {
+      const int64_t ahead = offset_of(out, b, item.head, t + kTokensAhead, item.first_dim);
+      for (int64_t r = 0; r < rows; r += 16) prefetch(out.data, (ahead + r) * size_of(out.dtype));
+    }
     const float gain = job.gains[token];
     float* __restrict y = scratch.tile + i * scratch.tile_stride;
     for (int64_t r = 0; r < rows; r++) y[r] = y[r] * gain + bias[r];

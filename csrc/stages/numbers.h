@@ -20,7 +20,7 @@ NF4FUSE_INLINE T least(T a, T b) {
 }
 
 template <class T>
-NF4FUSE_INLINE T greatest(T a, T b) {
+NF4FUSE_INLINE constexpr T greatest(T a, T b) {
   return a < b ? b : a;
 }
 

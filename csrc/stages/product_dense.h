@@ -9,35 +9,33 @@
 namespace nf4fuse {
 namespace {
 
-constexpr int kDenseRows = 2;  // of the register tile. More streams would slow one token down.
-
-// `second` is the first row again where there is only one.
-template <class Isa, class Format, int Tokens>
-NF4FUSE_INLINE void multiply_dense(Format format, const typename Format::Stored* first,
-                                   const typename Format::Stored* second, const float* x, int64_t K,
-                                   bool is_cold, float* out, int64_t out_stride) {
-  constexpr int kLanes = Isa::kLanes, kVectors = kClasses / kLanes;
-  const typename Format::Stored* rows[kDenseRows] = {first, second};
-  const int64_t whole = K - K % kClasses, ahead = greatest<int64_t>(4096, 2 * K * sizeof(*first));
-  typename Isa::Float sums[Tokens][kDenseRows][kVectors] = {};
+// `rows` repeats its last where there are fewer.
+template <class Isa, class Format, int Tokens, int Rows>
+NF4FUSE_INLINE void multiply_dense(Format format, const typename Format::Stored* (&rows)[Rows],
+                                   const float* x, int64_t K, bool is_cold, float* out,
+                                   int64_t out_stride) {
+  constexpr int kLanes = Isa::kLanes, kVectors = kClasses / kLanes, kSize = sizeof(**rows);
+  const int64_t whole = K - K % kClasses, ahead = greatest<int64_t>(4096, Rows * K * kSize);
+  typename Isa::Float sums[Tokens][Rows][kVectors] = {};
   for (int64_t k = 0; k < whole; k += kClasses) {
-    if (is_cold) prefetch(first + 2 * k, ahead);  // the rows that follow, as one stream
-    if (is_cold && sizeof(*first) == 4) prefetch(first + 2 * k + kClasses, ahead);
+    NF4FUSE_UNROLL for (int at = 0; at < Rows * kClasses * kSize; at += 64) {
+      if (is_cold) prefetch(rows[0] + Rows * k, ahead + at);  // those that follow, as one stream
+    }
     NF4FUSE_UNROLL for (int v = 0; v < kVectors; v++) {
-      typename Isa::Float w[kDenseRows];
-      NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+      typename Isa::Float w[Rows];
+      NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) {
         w[r] = Isa::pin(Isa::widen(format, rows[r] + k + v * kLanes));
       }
       NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
         const auto input = Isa::pin(Isa::load(x + t * K + k + v * kLanes));
-        NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+        NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) {
           sums[t][r][v] = Isa::fma(w[r], input, sums[t][r][v]);
         }
       }
     }
   }
   NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
-    NF4FUSE_UNROLL for (int r = 0; r < kDenseRows; r++) {
+    NF4FUSE_UNROLL for (int r = 0; r < Rows; r++) {
       alignas(64) float classes[kClasses];
       NF4FUSE_UNROLL for (int v = 0; v < kVectors; v++) {
         Isa::store(classes + v * kLanes, sums[t][r][v]);
@@ -47,7 +45,7 @@ NF4FUSE_INLINE void multiply_dense(Format format, const typename Format::Stored*
   }
   for (int64_t k = whole; k < K; k++) {
     for (int t = 0; t < Tokens; t++) {
-      for (int r = 0; r < kDenseRows; r++) {
+      for (int r = 0; r < Rows; r++) {
         out[t * out_stride + r] += format.widen(rows[r][k]) * x[t * K + k];
       }
     }
@@ -67,10 +65,14 @@ void multiply_tokens(const Job& job, const Item& item, int64_t token, const Scra
   const auto* rows = static_cast<const typename Format::Stored*>(weight.data);
   rows += item.first_row * stride;
   const float* x = job.floats + (item.first_token + token) * job.K;
-  for (int64_t r = 0; r < item.rows; r += kDenseRows) {
-    multiply_dense<Isa, Format, Tokens>(
-        Format{}, rows + r * stride, rows + least(r + 1, item.rows - 1) * stride, x, job.K,
-        token == 0, scratch.tile + token * scratch.tile_stride + r, scratch.tile_stride);
+  // More rows would slow few tokens down, and only one vector of classes leaves registers for them.
+  constexpr int kRows = Tokens > 2 && Isa::kLanes == kClasses ? 4 : 2;
+  for (int64_t r = 0; r < item.rows; r += kRows) {
+    const typename Format::Stored* tile[kRows];
+    for (int i = 0; i < kRows; i++) tile[i] = rows + least(r + i, item.rows - 1) * stride;
+    multiply_dense<Isa, Format, Tokens>(Format{}, tile, x, job.K, token == 0,
+                                        scratch.tile + token * scratch.tile_stride + r,
+                                        scratch.tile_stride);
   }
 }
 

@@ -67,23 +67,6 @@ NF4FUSE_INLINE void decode_vector(const uint8_t* bytes, int64_t stride, int lane
   if constexpr (Winograd) out.cross[v] = Isa::negate(Isa::add(cross[0], cross[1]));
 }
 
-// Writes the scales of up to kLanes rows as [chunk][row], kItemRows apart.
-template <class Isa, int Chunk>
-void transpose_scales(const Weight& weight, int64_t row, int rows, int64_t chunks, float* buffer,
-                      float* out) {
-  const float* scales = chunk_scales<Isa, Chunk>(weight, row * chunks, rows * chunks, buffer);
-  int64_t c = 0;
-  for (; c + 4 <= chunks; c += 4) {
-    typename Isa::Float columns[4];
-    load_columns<Isa>(scales + c, chunks, rows, columns);
-    NF4FUSE_UNROLL for (int j = 0; j < 4; j++) Isa::store(out + (c + j) * kItemRows, columns[j]);
-  }
-  for (; c < chunks; c++) {
-    for (int r = 0; r < Isa::kLanes; r++)
-      out[c * kItemRows + r] = scales[least(r, rows - 1) * chunks + c];
-  }
-}
-
 // The exact sums of one chunk, for Tokens tokens by Vectors vectors of rows.
 template <class Isa, int Chunk, bool Winograd, int Vectors, int Tokens>
 NF4FUSE_INLINE void sum_chunk(const DecodedChunk<Isa, Chunk, Vectors>& w, const int32_t* x,
@@ -100,16 +83,15 @@ NF4FUSE_INLINE void sum_chunk(const DecodedChunk<Isa, Chunk, Vectors>& w, const 
   }
   NF4FUSE_UNROLL_TILE for (int p = 0; p < Chunk / 2; p += 2) {
     if constexpr (Winograd) {
-      decltype(Isa::keep(w.cross[0])) w0[Vectors], w1[Vectors];
-      NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
-        w0[v] = Isa::keep(w.pairs[p][v]);
-        w1[v] = Isa::keep(w.pairs[p + 1][v]);
-      }
+      Int x0[Tokens], x1[Tokens];
       NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
-        const Int x0 = Isa::broadcast(x[t * kTokenStride + p]);
-        const Int x1 = Isa::broadcast(x[t * kTokenStride + p + 1]);
-        NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
-          Isa::dot(sums[t][v], Isa::add_pairs(w0[v], x1), Isa::add_pairs(w1[v], x0));
+        x0[t] = Isa::broadcast(x[t * kTokenStride + p]);
+        x1[t] = Isa::broadcast(x[t * kTokenStride + p + 1]);
+      }
+      NF4FUSE_UNROLL for (int v = 0; v < Vectors; v++) {
+        const Int w0 = Isa::keep(w.pairs[p][v]), w1 = Isa::keep(w.pairs[p + 1][v]);
+        NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
+          Isa::dot(sums[t][v], Isa::add_pairs(w0, x1[t]), Isa::add_pairs(w1, x0[t]));
         }
       }
     } else {
@@ -178,8 +160,10 @@ void multiply_strip(const Job& job, const Item& item, int64_t first, int rows,
   const Weight& weight = item.segment->weight;
   const int64_t row = item.first_row + first, stride = job.K / 2, chunks = job.chunks;
   for (int r = 0; r < rows; r += kLanes) {
-    transpose_scales<Isa, Chunk>(weight, row + r, least(kLanes, rows - r), chunks, scratch.scales,
-                                 scratch.columns + r);
+    const int count = least(kLanes, rows - r);
+    const float* scales =
+        chunk_scales<Isa, Chunk>(weight, (row + r) * chunks, count * chunks, scratch.scales);
+    transpose_scales<Isa>(scales, count, 0, chunks, scratch.columns + r);
   }
   for (int64_t t = 0; t < item.tokens; t++) {
     for (int r = 0; r < Vectors * kLanes; r++)

@@ -32,19 +32,31 @@ float normalise(float* row, int64_t K) {
   return bit_cast<float>(exponent << 23);
 }
 
-// Writes Chunk / 2 pairs, and returns the worth of one unit of their product with kLevels.
-template <class Isa, int Chunk>
-NF4FUSE_INLINE float quantize_chunk(const float* __restrict values, int32_t* __restrict pairs) {
-  const float largest = greatest(bit_cast<float>(largest_magnitude(values, Chunk)), 0x1p-80f);
-  float factor = kLargestInput / largest;
-  int32_t total = Chunk;  // covers the truncation
-  for (int i = 0; i < Chunk; i++)
-    total += static_cast<int32_t>(__builtin_fabsf(values[i]) * factor);
-  // Rounding adds at most Chunk / 2 more.
-  factor *= least(1.0f, static_cast<float>(kLargestTotal - Chunk) / total);
-  for (int i = 0; i < Chunk; i += 32) Isa::round_to_pairs(values + i, factor, pairs + i / 2);
-  return 1 / (factor * kLevelsPerUnit);
+// For up to kClasses chunks: what each is multiplied by before it is rounded. Each step is done for
+// all of them, since within one chunk it would wait for the step before.
+template <int Chunk>
+NF4FUSE_INLINE void find_factors(const float* __restrict values, int count,
+                                 float* __restrict factors) {
+  int32_t totals[kClasses];
+  for (int c = 0; c < kClasses; c++) factors[c] = totals[c] = 1;
+  for (int c = 0; c < count; c++) {
+    factors[c] = bit_cast<float>(largest_magnitude(values + c * Chunk, Chunk));
+  }
+  for (int c = 0; c < kClasses; c++) factors[c] = kLargestInput / greatest(factors[c], 0x1p-80f);
+  for (int c = 0; c < count; c++) {
+    int32_t total = Chunk;  // covers the truncation
+    for (int i = 0; i < Chunk; i++) {
+      total += static_cast<int32_t>(__builtin_fabsf(values[c * Chunk + i]) * factors[c]);
+    }
+    totals[c] = total;
+  }
+  for (int c = 0; c < kClasses; c++) {  // rounding adds at most Chunk / 2 more
+    factors[c] *= least(1.0f, static_cast<float>(kLargestTotal - Chunk) / totals[c]);
+  }
 }
+
+// The worth of one unit of a chunk's product with kLevels.
+NF4FUSE_INLINE float step_of(float factor) { return 1 / (factor * kLevelsPerUnit); }
 
 // Where four consecutive vectors, once transposed, have their i-th piece of 32 weights.
 template <class Isa>
@@ -53,22 +65,30 @@ constexpr int lane_of_piece(int i) {
   return i / kPiecesAVector + 4 * (i % kPiecesAVector);
 }
 
-// The row kernel has a piece in each lane: pairs are [token][piece / lanes][pair][lane].
+// The row kernel has a piece in each lane: pairs are [piece / lanes][pair][token][lane].
 template <class Isa>
-NF4FUSE_INLINE int64_t row_slot(int64_t piece) {
-  return piece / Isa::kLanes * Isa::kLanes * 16 + lane_of_piece<Isa>(piece % Isa::kLanes);
+NF4FUSE_INLINE int64_t row_slot(uint64_t piece, int64_t tokens) {
+  return piece / Isa::kLanes * Isa::kLanes * 16 * tokens + lane_of_piece<Isa>(piece % Isa::kLanes);
 }
 
 template <class Isa, int Chunk>
-void convert_for_rows(const Job& job, int64_t token, const float* row) {
+void convert_for_rows(const Job& job, int64_t token, const float* row, const float* factors) {
   constexpr int kLanes = Isa::kLanes, kPieces = Chunk / 32;
-  for (int64_t c = 0; c < job.chunks; c++) {
-    const int64_t slot = token * job.padded_chunks + c;
-    int32_t pairs[Chunk / 2];
-    job.steps[slot] = quantize_chunk<Isa, Chunk>(row + c * Chunk, pairs);
-    for (int i = 0; i < kPieces; i++) {
-      int32_t* lane = job.pairs + row_slot<Isa>(slot * kPieces + i);
-      for (int p = 0; p < 16; p++) lane[p * kLanes] = pairs[16 * i + p];
+  const int64_t slot = token * job.padded_chunks, pieces = job.chunks * kPieces;
+  for (int64_t c = 0; c < job.chunks; c++) job.steps[slot + c] = step_of(factors[c]);
+  alignas(64) int32_t pairs[kLanes][16] = {};
+  for (int64_t first = 0; first < pieces; first += kLanes) {
+    for (int64_t piece = first; piece < least(first + kLanes, pieces); piece++) {
+      int32_t* own = pairs[lane_of_piece<Isa>(piece - first)];
+      Isa::round_to_pairs(row + 32 * piece, factors[piece / kPieces], own);
+    }
+    int32_t* to = job.pairs + row_slot<Isa>(first, job.tokens) + token * kLanes;
+    for (int p = 0; p < 16; p += 4) {
+      typename Isa::Float columns[4];
+      load_columns<Isa>(reinterpret_cast<float*>(pairs[0] + p), 16, kLanes, columns);
+      NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
+        __builtin_memcpy(to + (p + j) * job.tokens * kLanes, &columns[j], sizeof(columns[j]));
+      }
     }
   }
 }
@@ -87,7 +107,8 @@ NF4FUSE_INLINE int64_t tiled_slot(const Job& job, int64_t visit, int64_t token) 
 template <int Chunk>
 NF4FUSE_INLINE int32_t cross_term(const int32_t* pairs) {
   uint32_t sum = 0;
-  for (int p = 0; p < Chunk / 2; p += 2) {
+  // Unrolled, GCC would not vectorise it.
+  _Pragma("GCC unroll 1") for (int p = 0; p < Chunk / 2; p += 2) {
     const int32_t a = pairs[p], b = pairs[p + 1];
     sum -= static_cast<int16_t>(a) * static_cast<int16_t>(b) + (a >> 16) * (b >> 16);
   }
@@ -95,13 +116,25 @@ NF4FUSE_INLINE int32_t cross_term(const int32_t* pairs) {
 }
 
 template <class Isa, int Chunk>
-void convert_for_tiles(const Job& job, int64_t token, const float* row) {
+void convert_for_tiles(const Job& job, int64_t token, const float* row, const float* factors) {
   for (int64_t visit = 0, c = 0; visit < job.chunks; visit++, c = next_chunk(c, job.chunks)) {
     const int64_t slot = tiled_slot(job, visit, token);
     int32_t* pairs = job.pairs + slot * (Chunk / 2);
-    job.steps[slot] = quantize_chunk<Isa, Chunk>(row + c * Chunk, pairs);
+    job.steps[slot] = step_of(factors[c]);
+    for (int i = 0; i < Chunk; i += 32) {
+      Isa::round_to_pairs(row + c * Chunk + i, factors[c], pairs + i / 2);
+    }
     if (job.method == Method::kWinograd) job.crosses[slot] = cross_term<Chunk>(pairs);
   }
+}
+
+template <class Isa, int Chunk>
+void convert_chunks(const Job& job, int64_t token, const float* row, float* factors) {
+  for (int64_t c = 0; c < job.chunks; c += kClasses) {
+    find_factors<Chunk>(row + c * Chunk, least<int64_t>(kClasses, job.chunks - c), factors + c);
+  }
+  if (job.method == Method::kRow) return convert_for_rows<Isa, Chunk>(job, token, row, factors);
+  convert_for_tiles<Isa, Chunk>(job, token, row, factors);
 }
 
 template <class Isa>
@@ -111,12 +144,8 @@ void convert(const Job& job, int64_t token, float* row) {
   read_input<Isa>(*job.projection, token, row, buffer);
   project_down(job, token, row, buffer);
   job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
-
-  if (job.method == Method::kRow) {
-    (job.chunk == 64 ? convert_for_rows<Isa, 64> : convert_for_rows<Isa, 32>)(job, token, row);
-  } else if (!job.in_floats) {
-    (job.chunk == 64 ? convert_for_tiles<Isa, 64> : convert_for_tiles<Isa, 32>)(job, token, row);
-  }
+  if (job.in_floats) return;
+  (job.chunk == 64 ? convert_chunks<Isa, 64> : convert_chunks<Isa, 32>)(job, token, row, buffer);
 }
 
 }  // namespace

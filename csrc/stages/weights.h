@@ -84,6 +84,25 @@ NF4FUSE_INLINE void load_columns(const float* from, int64_t stride, int rows,
   NF4FUSE_UNROLL for (int j = 0; j < 4; j++) columns[j] = bit_cast<typename Isa::Float>(r[j]);
 }
 
+// Writes the scales of up to kLanes rows as [chunk][row], kItemRows apart, from chunk `first` on.
+template <class Isa>
+void transpose_scales(const float* scales, int rows, int64_t first, int64_t chunks, float* out) {
+  if (chunks < 4 || rows < Isa::kLanes) {
+    for (int64_t c = first; c < chunks; c++) {
+      for (int r = 0; r < Isa::kLanes; r++) {
+        out[c * kItemRows + r] = scales[least(r, rows - 1) * chunks + c];
+      }
+    }
+    return;
+  }
+  for (; first < chunks; first += 4) {
+    const int64_t c = least(first, chunks - 4);
+    typename Isa::Float columns[4];
+    load_columns<Isa>(scales + c, chunks, Isa::kLanes, columns);
+    NF4FUSE_UNROLL for (int j = 0; j < 4; j++) Isa::store(out + (c + j) * kItemRows, columns[j]);
+  }
+}
+
 // Asks for the stored scale of the weight at flat position `index`.
 NF4FUSE_INLINE void prefetch_scale(const Weight& w, int64_t index) {
   const int64_t block = index >> w.block_shift;
