@@ -32,6 +32,7 @@ void product(const Job& job, const Item& item, const Scratch& scratch) {
 
 template <class Isa>
 void compute(const Job& job, const Item& item, const Scratch& scratch) {
+  if (!job.in_floats) prefetch_after_jump(item.segment->weight, item.first_row, item.rows);
   prefetch_ups(item);
   (job.chunk == 64 ? product<Isa, 64> : product<Isa, 32>)(job, item, scratch);
   finish(job, item, scratch);

@@ -109,6 +109,19 @@ NF4FUSE_INLINE void prefetch_scale(const Weight& w, int64_t index) {
   w.scale_codes ? prefetch(w.scale_codes, block) : prefetch(w.absmax, block * 4);
 }
 
+// A kernel fetches ahead of the rows that it multiplies. So only where a thread starts, or jumps,
+// has nothing been asked for yet. There it asks for all at once, and waits for memory only once.
+void prefetch_after_jump(const Weight& w, int64_t row, int64_t rows) {
+  static thread_local const uint8_t* expected;
+  const int64_t first = row * w.columns, count = rows * w.columns;
+  if (w.packed + first / 2 != expected) {
+    const int64_t most = least<int64_t>(count, 24576);  // more would only wait in a queue
+    for (int64_t at = 0; at < 2 * most; at += 1024) prefetch_scale(w, first + at);
+    for (int64_t at = 0; at < most; at += 128) prefetch(w.packed, (first + at) / 2);
+  }
+  expected = w.packed + (first + count) / 2;
+}
+
 // The exact values of `count` weights, from flat position `first`.
 void decode_run(const Weight& w, int64_t first, int64_t count, float* __restrict values) {
   const int64_t last = first + count;
