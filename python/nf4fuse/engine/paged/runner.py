@@ -19,7 +19,7 @@ from .pool import Pool, pages_for
 from .step import Inputs, Run, flatten
 
 CPU_STEP, GPU_STEP = StepSize(64, 256, 2**25), StepSize(256, 2048, 2**28)
-CPU_DRAFT_TOKENS = 7
+CPU_DRAFT_TOKENS = 15
 # What a further token adds to a step of one token. A GPU's is not measured.
 CPU_TOKEN_COST, GPU_TOKEN_COST = 0.2, 0.05
 
