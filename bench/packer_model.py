@@ -17,7 +17,7 @@ PROMPTS, NEW_TOKENS = 16, 16
 
 
 def ours(model: Any, tokenizer: Any, prompts: Prompts, size: int) -> Prompts:
-    options = {"micro_batch_size": size, "max_new_tokens": NEW_TOKENS}
+    options = {"micro_batch_size": size, "max_new_tokens": NEW_TOKENS, "draft_tokens": 0}
     return [each.tokens for each in nf4fuse.generate(model, tokenizer, prompts, **options)]
 
 

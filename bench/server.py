@@ -36,6 +36,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @contextlib.contextmanager
 def serving(name: str, device: torch.device, size: int | None) -> Iterator[str]:
     flags = ["--port", "0", "--dtype", "float32", "--device", str(device)]
+    flags += ["--no-prefix-cache", "--draft-tokens", "0"]  # these prompts recur, and are random
     flags += ["--micro-batch-size", str(size)] if size else []
     env = {key: value for key, value in os.environ.items() if key != "NF4FUSE_API_KEY"}
     with tempfile.NamedTemporaryFile() as log:
@@ -96,7 +97,7 @@ def contenders(
     model = nf4fuse.load(name, dtype=torch.float32, device_map={"": device})
 
     def direct(prompts: Prompts) -> Prompts:
-        options = {"micro_batch_size": size, "max_new_tokens": NEW_TOKENS}
+        options = {"micro_batch_size": size, "max_new_tokens": NEW_TOKENS, "draft_tokens": 0}
         return [each.tokens for each in nf4fuse.generate(model, tokenizer, prompts, **options)]
 
     prompts = [[i % len(tokenizer) for i in row] for row in random_prompts(PROMPTS, median=24)]

@@ -337,7 +337,7 @@ def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
         patch(model := stock(tiny.save_model(tmp_path / str(blocks), name, **changes)))
         calls(model, 2)
         gc.collect()
-        a_token.append(round((calls(model, 60) - calls(model, 10)) / 50))
+        a_token.append(round((calls(model, 70) - calls(model, 20)) / 50))
     assert a_token[0] == a_token[1]
 
 

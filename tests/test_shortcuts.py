@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from nf4fuse import generate, load, patch, score
+from nf4fuse import FallbackWarning, generate, load, patch, score
 from nf4fuse.backends import cpu
 from nf4fuse.engine.beams import Search
 from nf4fuse.engine.drafts import Budget, Drafter
@@ -101,6 +101,16 @@ def outcome(group):
     return first.tokens, first.finish_reason, first.prompt_logprobs, first.logprobs
 
 
+def check_kept_pages(engine):
+    """Each belongs to exactly one node of the tree, and no row holds any."""
+    nodes = list(engine.pasts._prefixes._roots.values()) if engine.pasts.shares_prefixes else []
+    for node in nodes:
+        assert [child.ids for child in node.children] == sorted(c.ids for c in node.children)
+        nodes += node.children
+    assert sorted(p for node in nodes for p in node.pages if p >= 0) == sorted(engine.pool._unused)
+    assert engine.pool.free == engine.pool.count
+
+
 def serve(model, seed, pages=None, **limits):
     """Requests arrive at random steps. The first are greedy, as only such steps are screened."""
     rng, layout = random.Random(seed), scheduler_of(model).runner.cache.layout
@@ -116,7 +126,7 @@ def serve(model, seed, pages=None, **limits):
                 scheduler.step()
         while not scheduler.is_idle:
             scheduler.step()
-    assert scheduler.runner.pool.free == scheduler.runner.pool.count
+    check_kept_pages(scheduler.runner)
     return groups
 
 
@@ -176,6 +186,28 @@ def test_unused_pages_go_oldest_first(stock_and_patched):
     assert cached == [0, 0, 128, 0, 128, 0]
 
 
+def test_a_page_that_lost_its_sliding_layers_hides_no_shorter_prefix(stock_and_patched):
+    _, model = stock_and_patched("gemma2")
+    scheduler = server(model, pages=16)
+    finished(scheduler, STEM)
+    for token in range(5):  # they take the oldest page, which was behind its window
+        finished(scheduler, [token, 1, 2])
+    rows = [finished(scheduler, STEM[:length], 3) for length in (100, 100, 120, 400, 130, 110)]
+    assert [each.cached_tokens for each in rows[:3]] == [0, 99, 100]
+    for each in rows:
+        assert each.tokens == generate(model, None, [each.prompt], max_new_tokens=3)[0].tokens
+    check_kept_pages(scheduler.runner)
+
+
+def test_a_row_waits_only_once_for_a_prefix_that_never_comes(stock_and_patched, monkeypatch):
+    monkeypatch.setattr("nf4fuse.engine.paged.prefixes.Prefixes.find", lambda *_: None)
+    scheduler, rows = server(stock_and_patched("llama")[1]), [row(STEM[:50], 1) for _ in range(3)]
+    for newcomers in (rows[:2], rows[2:]):
+        scheduler.submit(Request([each] for each in newcomers))
+        scheduler.step()
+    assert rows[1].tokens
+
+
 def test_pages_that_were_never_scored_do_not_serve_scoring(stock_and_patched):
     scheduler = server(stock_and_patched("llama")[1])
     finished(scheduler, STEM[:200])
@@ -207,14 +239,14 @@ def looping(byte_model):
     return tiny.looping(load(byte_model))
 
 
-@pytest.mark.parametrize("most", [None, 1, 3])
+@pytest.mark.parametrize("most", [1, 3])
 def test_drafts_spare_steps_up_to_their_limit(looping, most):
     with reading() as plain:
         expected = generate(looping, None, [[5, 6]], max_new_tokens=50, draft_tokens=0)
     with reading() as counts:
         assert generate(looping, None, [[5, 6]], max_new_tokens=50, draft_tokens=most) == expected
     assert plain == [2] + [1] * 49
-    assert len(counts) < 35 and max(counts[1:]) == 1 + (most or paged.CPU_DRAFT_TOKENS)
+    assert len(counts) < 35 and max(counts[1:]) == 1 + most
 
 
 def test_a_stop_string_ends_a_row_within_its_draft(looping):
@@ -263,6 +295,17 @@ def test_a_head_that_defeats_the_screen_is_soon_used_alone(stock_and_patched, na
     with screening() as answers:
         (made,) = generate(model, None, [[5]], max_new_tokens=30, draft_tokens=0)
     assert (made.tokens, answers) == ([0] * 30, [-1] * 3)
+
+
+def test_without_memory_for_the_screen_the_whole_head_serves(stock_and_patched):
+    _, model = stock_and_patched("llama")
+    expected = generate(model, None, [[5]], max_new_tokens=30)
+    with (
+        mock.patch.object(cpu, "Screen", side_effect=MemoryError, WIDEST=2**16),
+        pytest.warns(FallbackWarning, match="whole head") as caught,
+    ):
+        assert generate(model, None, [[5]], max_new_tokens=30) == expected
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -25,7 +25,10 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
     if name.startswith(tiny.OLD_CODE):
         pytest.skip("this family's attention is fused on newer transformers only")
     with tiny.counting() as calls:
-        assert main(["throughput", config_only(tmp_path, name), *SMALL, "9", "--json"]) == 0
+        folder = config_only(
+            tmp_path, name, hidden_size=192
+        )  # whole blocks, for any count of heads
+        assert main(["throughput", folder, *SMALL, "9", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["dtype"], found["quantization"]) == ("float32", "nf4")
     for phase, sizes in (("inference", (1, 6)), ("forward", (9, 2))):
@@ -34,6 +37,12 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
         overall = result["nf4fuse_tokens_per_second"] / result["stock_tokens_per_second"]
         assert result["lowest_ratio"] <= overall <= result["highest_ratio"]
     assert calls.count("attention") == 2 * 6 + 2 + 2  # recording, warming up and timing
+
+
+def test_a_width_that_stock_cannot_run_on_this_cpu_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    assert main(["throughput", config_only(tmp_path, "bloom"), *SMALL, "9"]) == 1
+    assert "multiple of 64, got 96" in capsys.readouterr().err
 
 
 def test_a_model_that_also_sees_gives_its_dtype_to_its_text_block(tmp_path, capsys):

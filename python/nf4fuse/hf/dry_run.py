@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .families import FAMILIES
-from .patching import patch
+from .patching import CPU_KERNEL, patch
 from .synthetic import random_decoder
 
 INFERENCE_STEPS, FORWARD_STEPS, FORWARD_TOKENS = 100, 10, 1024
@@ -48,6 +48,12 @@ class DryRun:
         if heads % (kv_heads or 1):
             raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
         stock, self._model = (random_decoder(config, 1, dtype, device) for _ in range(2))
+        for layer in stock.modules() if device.type == "cpu" else ():
+            if getattr(layer, CPU_KERNEL, False) and layer.in_features % 64:
+                raise ValueError(
+                    "on this CPU, stock bitsandbytes runs only layers whose width is a multiple "
+                    f"of 64, got {layer.in_features}"
+                )
         report = patch(self._model)
         if not report.fused:
             raise ValueError(f"this {config.model_type} block is not supported: {report}")

@@ -20,6 +20,7 @@ class Past:
     # Its own record, so that a step which fails halfway files no page under other tokens.
     ids: list[int] = field(default_factory=list)
     drafter: Drafter | None = None
+    waited_at: int = -1  # its length when it last waited for another row's pages
 
 
 class Pasts:

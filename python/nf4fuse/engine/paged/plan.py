@@ -57,7 +57,7 @@ class Plan:
             if decodes:
                 pieces.append(Piece(row, past, start, [row.last_token], []))
             elif self._is_being_read(row, past):
-                waits = True
+                waits, past.waited_at = True, start
             elif ids := self._cut(row, start, length - (len(pasts) > 1)):  # beams pick together
                 pieces.append(Piece(row, past, start, ids, []))
                 self._long_pieces.append(pieces[-1])
@@ -101,6 +101,8 @@ class Plan:
         """Whether another piece has the row's next tokens, so that it can share them after this."""
         end = len(past.ids) + _WORTH_WAITING
         if end >= row.length or not self._pasts.shares_prefixes:
+            return False
+        if past.waited_at == len(past.ids):  # in vain, and it might for ever
             return False
         (token,), wanted = row.between(end - 1, end), row.scored_alternatives
         return any(

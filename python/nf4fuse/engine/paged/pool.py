@@ -74,7 +74,7 @@ class Pool:
         self._users = np.zeros(count, np.int32)
         # The last to come back is the first to go out: a CPU maps no memory until it is touched.
         self._free = list(range(count))[::-1]
-        self._kept: dict[int, Callable[[], None]] = {}  # what to call when one is taken back
+        self._kept: dict[int, Callable[[], None]] = {}  # what to call when its keeper loses one
         self._unused: OrderedDict[int, None] = OrderedDict()
 
     @property
@@ -133,6 +133,8 @@ class Pool:
 
     def keep(self, page: int, on_loss: Callable[[], None]) -> None:
         """A page that is in use will not be free when it is released, but unused."""
+        if page in self._kept:
+            self._kept[page]()
         self._kept[page] = on_loss
 
     def forget(self, pages: Iterable[int]) -> None:

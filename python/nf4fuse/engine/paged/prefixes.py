@@ -18,10 +18,11 @@ from ..logprobs import Logprobs
 from .pool import Pool, pages_for
 
 _IDS = operator.attrgetter("ids")
+_MOST_NEIGHBOURS = 64  # that a search tries on each side, as a server may hold many thousands
 
 
 class _Node:
-    """Up to a page of tokens. Only a full one has children, and none begins with all of another."""
+    """Up to a page of tokens. Only a full one has children."""
 
     def __init__(self, parent: "_Node | None" = None, ids: tuple[int, ...] = ()) -> None:
         self.parent, self.ids = parent, ids
@@ -39,9 +40,11 @@ class _Node:
         """The child that begins with the most of those tokens, and how many."""
         best, most, middle = self, 0, bisect.bisect_left(self.children, ids, key=_IDS)
         for places in (range(middle, len(self.children)), range(middle - 1, -1, -1)):
-            for child in map(self.children.__getitem__, places):
+            for child in map(self.children.__getitem__, places[:_MOST_NEIGHBOURS]):
                 if (count := _common_length(child.ids, ids)) <= most:
                     break  # those further out have no more in common
+                if count < len(child.ids) and min(child.pages) < 0:
+                    continue  # with a page lost, it only leads to its children
                 count = count if alternatives is None else min(count, child.scored(alternatives))
                 if count > most:
                     best, most = child, count
@@ -107,10 +110,12 @@ class Prefixes:
         node, count = parent.nearest(ids, None)
         if not count or count < min(len(ids), len(node.ids)):
             node = _Node(parent)
-            parent.children.insert(bisect.bisect_left(parent.children, ids, key=_IDS), node)
         if len(ids) > len(node.ids):
+            if node.ids:
+                parent.children.remove(node)
             self._pool.forget(node.pages)
             node.ids, node.pages = ids, [-1] * len(pages)
+            bisect.insort(parent.children, node, key=_IDS)
         for table, page in enumerate(pages if len(ids) == len(node.ids) else ()):
             if node.pages[table] < 0 <= page:
                 node.pages[table] = page

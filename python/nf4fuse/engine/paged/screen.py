@@ -1,9 +1,13 @@
 """A CPU step for greedy rows, which reads an int8 copy in place of the head: see csrc/screen.h."""
 
+import math
+import warnings
+
 import torch
 
 from ...backends import cpu
 from ...backends.program import Normalize, Program, Projection, Softcap
+from ...errors import FallbackWarning
 from .step import DirectStep, Inputs, Parts
 
 # Making the copy takes about as long as it saves in this many steps. The first steps never wait for
@@ -17,7 +21,7 @@ class ScreenedStep:
 
     def __init__(self, model: Parts, whole: DirectStep) -> None:
         self._model, self._whole = model, whole
-        self._steps = self._misses = self._paused_until = 0
+        self._steps, self._misses, self._paused_until = 0, 0, 0.0
         self._parts: tuple[DirectStep, cpu.Screen, Program] | None = None
 
     @staticmethod
@@ -33,12 +37,18 @@ class ScreenedStep:
     def argmax(self, inputs: Inputs, steps_left: int) -> list[int]:
         """The likeliest successor of each wanted token. If it gives none, run the whole step."""
         self._steps += 1
+        if self._steps < self._paused_until:
+            return []
         if not self._parts:
             if self._steps <= _FIRST_STEPS or self._steps + steps_left < _STEPS_TO_REPAY:
                 return []
-            self._parts = self._prepare()
-        if self._steps < self._paused_until:
-            return []
+            try:
+                self._parts = self._prepare()
+            except MemoryError:
+                message = "nf4fuse reads the whole head, as there is no memory for its int8 copy"
+                warnings.warn(message, FallbackWarning, stacklevel=1)
+                self._paused_until = math.inf
+                return []
         body, screen, head = self._parts
         tokens = screen.argmax(hidden := body.run(inputs))
         undecided = [slot for slot, token in enumerate(tokens) if token < 0]
