@@ -104,8 +104,8 @@ struct Avx2 {
   static Float load(const float* from) { return _mm256_loadu_ps(from); }
   static Float widen(Float32, const float* from) { return load(from); }
   static Float widen(BFloat16, const uint16_t* from) {
-    const Int spread =
-        Int{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;  // bytes of 0x80 clear
+    // Value i goes to the upper half of lane i. An index of 0x80 gives zero.
+    const Int spread = Int{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
     return Float(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(from)), spread));
   }
   static Float widen(Float16, const uint16_t* from) { return _mm256_cvtph_ps(load_halves(from)); }

@@ -64,8 +64,7 @@ NF4FUSE_INLINE void add_along(const Job& job, const uint8_t* row, const float* s
   constexpr int kLanes = Isa::kLanes, kBytes = 4 * kLanes;
   typename Isa::Int codes[4], halves[2][Tokens];
   NF4FUSE_UNROLL for (int half = 0; half < Chunk / 32; half++) {
-    const int64_t offset =
-        first * (Chunk / 2) + half * 16 * kLanes;  // in bytes, and a token's pairs
+    const int64_t offset = first * (Chunk / 2) + half * 16 * kLanes;  // in bytes, and in pairs
     NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
       codes[j] = Isa::load_bytes(row + offset + j * kBytes);
     }
