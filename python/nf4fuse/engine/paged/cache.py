@@ -85,9 +85,7 @@ class Cache:
             return
         pages = max(pages, self.pool.count if self.pool else 0)
         length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
-        self.pool = self.pasts = self.step = self.screened = (
-            None  # so that two are never held at once
-        )
+        self.pool = self.pasts = self.step = self.screened = None  # two are never held at once
         is_open_ended = self._model.device.type == "cpu" and not self._most_bytes
         most_unused = _MOST_UNUSED_BYTES // self.layout.page_bytes if is_open_ended else pages
         try:
