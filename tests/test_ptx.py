@@ -122,19 +122,18 @@ def emulate_engine(name):
     steps, choose = [], Engine.choose
 
     def with_logits(engine, running):
-        run = engine.cache.step.run
+        chosen = choose(engine, running)
+        run, pieces = engine.cache.step.run, engine._plan.pieces
 
         def watched(inputs):
             engine.cache.step.run, before = run, record.call_count
             logits = run(inputs)
-            expected = [
-                solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in engine._pieces
-            ]
+            expected = [solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in pieces]
             steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
             return logits
 
         engine.cache.step.run = watched
-        return choose(engine, running)
+        return chosen
 
     with (
         tiny.on_backend("triton"),

@@ -20,15 +20,15 @@ ON_THE_STUB = """
 import json, sys, torch, stub_driver
 launches = stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine.paged import runner
+from nf4fuse.engine import picking
 
 model = tiny.stock(sys.argv[1], dtype=torch.bfloat16)
 nf4fuse.patch(model)
 launcher, found = triton.runtime.jit.JITFunction, {"engine": [], "forward": []}
 run, slow = launcher.run, []
 launcher.run = lambda *arguments, **options: slow.append(1) or run(*arguments, **options)
-pick = runner.pick
-runner.pick = lambda rows, logits: pick(rows, logits.zero_())
+pick = picking.pick
+picking.pick = lambda rows, logits: pick(rows, logits.zero_())
 
 def note(name):
     found[name].append([launches.value, len(slow)])
@@ -86,13 +86,13 @@ A_LONG_DECODE = """
 import json, sys, torch, stub_driver
 stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine.paged import runner
+from nf4fuse.engine import picking
 
 model, compiled = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
 triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiled.append(length)
-pick, found = runner.pick, {}
-runner.pick = lambda rows, logits: pick(rows, logits.zero_())
+pick, found = picking.pick, {}
+picking.pick = lambda rows, logits: pick(rows, logits.zero_())
 
 length, scheduler = 1, solo.scheduler_of(model, 2048)
 for _ in scheduler.run([solo.row([5], 1100)]):
