@@ -10,7 +10,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 add_library(ops OBJECT
   csrc/attention.cpp csrc/dispatch.cpp csrc/packer.cpp csrc/program.cpp csrc/projection.cpp
-  csrc/screen.cpp csrc/isa/avx2.cpp csrc/isa/avx512.cpp csrc/isa/neon.cpp csrc/isa/scalar.cpp)
+  csrc/screen.cpp csrc/isa/avx2.cpp csrc/isa/avx512.cpp csrc/isa/avx512bw.cpp csrc/isa/neon.cpp
+  csrc/isa/scalar.cpp)
 set_target_properties(ops PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(ops PUBLIC csrc)
 
@@ -24,8 +25,9 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" IS_X86)
 if(IS_X86)
   set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mprefer-vector-width=512")
+  set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  set_source_files_properties(csrc/isa/avx512bw.cpp PROPERTIES COMPILE_OPTIONS "${AVX512}")
+  set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS "${AVX512};-mavx512vnni")
 endif()
 
 if(NF4FUSE_SAME_BITS)

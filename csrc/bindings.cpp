@@ -163,5 +163,5 @@ PYBIND11_MODULE(_C, module) {
       .def("fill", &nf4fuse::py_fill);
   module.def("instruction_set", [] { return nf4fuse::chosen_kernels().name; });
   module.def("instruction_sets", &nf4fuse::instruction_sets);
-  module.def("has_spare_adders", &nf4fuse::has_spare_adders);
+  module.def("prefers_winograd", &nf4fuse::prefers_winograd);
 }

@@ -7,13 +7,13 @@
 
 namespace nf4fuse {
 
-// One definition in each file of isa/.
-extern const Kernels kScalar, kAvx2, kAvx512, kNeon;
+// One definition in each .cpp file of isa/.
+extern const Kernels kScalar, kAvx2, kAvx512Bw, kAvx512, kNeon;
 
 // Best first.
 const std::vector<const Kernels*>& supported_kernels();
 
-// Whether this CPU can add vectors on pipes that cannot multiply them.
-bool has_spare_adders();
+// Whether this CPU's best kernels are faster with additions in place of half their multiplies.
+bool prefers_winograd();
 
 }  // namespace nf4fuse

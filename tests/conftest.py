@@ -52,8 +52,10 @@ class Backend(NamedTuple):
     device: str
 
 
-# The CPU picks one form of the tiled kernel by its maker, so the tests force each in turn.
-CPU_KERNELS = ["scalar", "avx2", "avx2+winograd", "avx512", "avx512+winograd"]
+# A CPU picks one form of the tiled kernel, so the tests force each in turn. The two kinds of
+# AVX-512 differ in one instruction, and native/same_bits.cpp runs all that a CPU has.
+AVX512 = "avx512bw" if cpu.INSTRUCTION_SETS[0] == "avx512bw" else "avx512"
+CPU_KERNELS = ["scalar", "avx2", "avx2+winograd", AVX512, f"{AVX512}+winograd"]
 if platform.machine().lower() in ("aarch64", "arm64"):
     CPU_KERNELS = ["scalar", "neon"]
 

@@ -16,7 +16,7 @@ from .projection import Rotary, Segment
 
 _C.introduce(Tensor)
 INSTRUCTION_SETS = _C.instruction_sets()  # those that this CPU runs, best first
-WINOGRAD = _C.has_spare_adders()
+WINOGRAD = _C.prefers_winograd()
 instruction_set = _C.instruction_set  # the best, or the one that NF4FUSE_ISA names
 
 
