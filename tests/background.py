@@ -1,4 +1,4 @@
-"""Runs functions in a second process, where Triton compiles and does not interpret.
+"""Runs functions in other processes, where Triton compiles and does not interpret.
 
 A test marked `compiles(function=f)` gets the fixture `outcome`: a future of f, called
 with those of the test's parameters that it names. The calls start with the session and their tests
@@ -33,7 +33,8 @@ def _prepare_process():
 
 @pytest.fixture(scope="session", autouse=True)
 def _pool_and_futures(request):
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_process)
+    workers = 2 if os.environ.get("NF4FUSE_SLOW") else 1  # or those compiles outlast all else
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _prepare_process)
     # A worker of pytest-xdist does not know which tests it will get.
     items = [] if hasattr(request.config, "workerinput") else request.session.items
     if not os.environ.get("NF4FUSE_SLOW"):  # one that runs all the same is submitted then
