@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "attention.h"
+#include "experts.h"
 #include "projection.h"
 #include "reader.h"
 
@@ -69,6 +70,18 @@ Weight to_weight(Reader& reader, py::handle weight) {
   return w;
 }
 
+Weight to_any_weight(Reader& reader, py::handle weight) {
+  return (Reader::is_tensor(weight) ? to_dense_weight : to_weight)(reader, weight);
+}
+
+// Its weight, and how many experts that has.
+std::pair<Weight, int64_t> to_stack(Reader& reader, py::handle stack) {
+  const Weight weight = to_any_weight(reader, Fields(stack)["weight"]);
+  const int64_t experts = Fields(stack).get<int32_t>("experts");
+  require(experts > 0 && weight.rows % experts == 0, "experts", "must divide the weight's rows");
+  return {weight, experts};
+}
+
 Norm to_norm(Reader& reader, py::handle norm, int64_t D) {
   if (norm.is_none()) return {};
   const Fields fields(norm);
@@ -82,8 +95,7 @@ Segment& add_segment(Reader& reader, py::handle segment, Projection& p) {
   require(p.num_segments < kMaxSegments, "segments", "must be 1 to 3");
   const Fields fields(segment);
   Segment& s = p.segments[p.num_segments++];
-  const py::object weight = fields["weight"];
-  s.weight = (Reader::is_tensor(weight) ? to_dense_weight : to_weight)(reader, weight);
+  s.weight = to_any_weight(reader, fields["weight"]);
   require(s.weight.columns == p.segments[0].weight.columns, "the layers",
           "have shapes that do not fit together");
   s.bias = reader.optional(fields["bias"], "bias", {s.weight.rows});
@@ -94,7 +106,6 @@ Segment& add_segment(Reader& reader, py::handle segment, Projection& p) {
   s.run_stride = fields.get<int64_t>("run_stride");
   s.rotates = fields.get<bool>("rotates");
   s.clip = fields.get<float>("clip");
-  s.norm = to_norm(reader, fields["norm"], D);
 
   require(heads > 0 && D > 0 && s.run > 0 && heads % s.run == 0 && s.first_row >= 0 &&
               s.run_stride >= 0,
@@ -103,6 +114,9 @@ Segment& add_segment(Reader& reader, py::handle segment, Projection& p) {
   const __int128 end =
       s.first_row + __int128{heads / s.run - 1} * s.run_stride + __int128{s.run} * D;
   require(end <= s.weight.rows, "segment", "ends past its weight");
+  const py::object norm = fields["norm"];
+  const bool is_of_a_head = norm.is_none() || int64_t(py::len(Fields(norm)["weight"])) == D;
+  s.norm = to_norm(reader, norm, is_of_a_head ? D : heads * D);
   return s;
 }
 
@@ -129,6 +143,24 @@ Projection to_projection(Reader& reader, py::handle x, const py::sequence& segme
     require(std::equal(shape, shape + 4, s.out.shape), "out", "does not match x and its segment");
   }
   return p;
+}
+
+Grouped to_grouped(Reader& reader, py::handle x, py::handle stack, py::handle choices,
+                   py::handle out) {
+  Grouped g{};
+  std::tie(g.stack, g.experts) = to_stack(reader, stack);
+  g.x = reader.floats(x, "x", 3);
+  g.out = reader.output(out, 3);
+  const Value indices = reader.value(choices, true);
+  require(indices.ndim == 1 && indices.tensor.dtype == DType::kInt32, "choices", "are not int32");
+  g.choices = static_cast<const int32_t*>(indices.tensor.data);
+  const int64_t tokens = g.x.shape[1], pairs = indices.tensor.shape[0];
+  require(g.x.shape[0] == 1 && g.x.shape[2] == g.stack.columns, "x", "does not match the weight");
+  require(pairs < 1 << 30 && (tokens ? pairs % tokens : pairs) == 0, "choices", "do not match x");
+  const int64_t shape[] = {1, pairs, g.stack.rows / g.experts};
+  require(std::equal(shape, shape + 3, g.out.shape), "out", "does not match the choices");
+  check_size(1, pairs, g.stack.columns);
+  return g;
 }
 
 // The fields that attention has with pages and without.

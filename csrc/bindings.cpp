@@ -42,6 +42,15 @@ void py_project(py::handle x, const py::sequence& segments, py::handle rotary,
   project(p, machine);
 }
 
+void py_project_experts(py::handle x, py::handle stack, py::handle choices, py::handle out,
+                        int threads, bool winograd) {
+  Reader reader;
+  const Grouped grouped = to_grouped(reader, x, stack, choices, out);
+  const Machine machine = to_machine(threads, winograd);
+  py::gil_scoped_release release;
+  project_experts(grouped, machine);
+}
+
 void py_dequantize(py::handle stored, py::handle out, int threads) {
   Reader reader;
   const Weight weight = to_weight(reader, stored);
@@ -141,6 +150,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("introduce", &nf4fuse::Reader::introduce);
   module.def("use_pool", [](uintptr_t at) { nf4fuse::pool = reinterpret_cast<nf4fuse::Pool>(at); });
   module.def("project", &nf4fuse::py_project);
+  module.def("project_experts", &nf4fuse::py_project_experts);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")

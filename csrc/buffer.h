@@ -5,6 +5,8 @@
 #include <memory>
 #include <new>
 
+#include "tensor.h"
+
 namespace nf4fuse {
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -25,5 +27,26 @@ class Buffer {
  private:
   std::unique_ptr<T[]> storage_;
 };
+
+// An uninitialised [B, T, width] tensor, and its memory.
+class Temporary {
+  Buffer<char> memory_;
+
+ public:
+  Temporary(DType dtype, int64_t B, int64_t T, int64_t width)
+      : memory_(B * T * width * size_of(dtype)),
+        tensor{memory_.data(), dtype, {B, T, width}, {B ? T * width : 0, width, 1}} {}
+
+  const Tensor tensor;
+};
+
+// [B, T, heads x D] as [B, heads, T, D].
+inline Tensor by_head(const Tensor& t, int64_t heads) {
+  const int64_t D = t.shape[2] / heads;
+  return {t.data,
+          t.dtype,
+          {t.shape[0], heads, t.shape[1], D},
+          {t.stride[0], D * t.stride[2], t.stride[1], t.stride[2]}};
+}
 
 }  // namespace nf4fuse

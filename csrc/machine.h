@@ -6,6 +6,9 @@
 namespace nf4fuse {
 
 struct Weight;
+struct Segment;
+struct Projection;
+struct Mixture;
 struct Job;
 struct Item;
 struct Scratch;
@@ -25,6 +28,13 @@ struct Kernels {
   void (*convert)(const Job& job, int64_t token, float* row);
   void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
   void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
+  void (*finish_heads)(const Projection& projection, const Segment& segment, const Tensor& product,
+                       int64_t token, float* scratch);
+  // experts.h
+  void (*route)(const Mixture& mixture, int64_t token, float* scratch, int32_t* choices,
+                float* weights);
+  void (*combine)(const Mixture& mixture, int64_t token, const Tensor& results,
+                  const float* weights, float* sum, float* buffer);
   // rowwise.h
   void (*map_row)(const Rowwise& op, int64_t token, float* values, float* buffer);
   // attention_job.h

@@ -14,15 +14,6 @@ bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
   return std::equal(shape.begin(), shape.end(), t.shape);
 }
 
-// [B, T, heads x D] as [B, heads, T, D].
-Tensor by_head(const Tensor& t, int64_t heads) {
-  const int64_t D = t.shape[2] / heads;
-  return {t.data,
-          t.dtype,
-          {t.shape[0], heads, t.shape[1], D},
-          {t.stride[0], D * t.stride[2], t.stride[1], t.stride[2]}};
-}
-
 Tensor some_tokens(Tensor heads, int64_t first, int64_t count) {
   heads.data = static_cast<char*>(heads.data) + first * heads.stride[2] * size_of(heads.dtype);
   heads.shape[2] = count;
@@ -135,8 +126,8 @@ class Run {
     require(K > 0 && (!r.norm.weight.data || r.norm.weight.shape[0] == K), "the layers",
             "have shapes that do not fit together");
     r.residual = optional(op.residual, B, T, K);
-    const Tensor out = heads_for(op.out, r.x, T, 1, K);
-    r.out = {out.data, out.dtype, {B, T, K}, {out.stride[0], out.stride[2], out.stride[3]}};
+    r.factors = optional(op.factors, B, T, 1);
+    r.out = rows_for(op.out, r.x, T, K);
 
     const int threads = B * T > 1 && B * T * K >= kParallelValues ? machine_.threads : 1;
     const int64_t size = B * T > 0 ? round_up(K, 16) : 0;
@@ -145,6 +136,21 @@ class Run {
       float* own = scratch.data() + 2 * size * thread;
       machine_.kernels->map_row(r, token, own, own + size);
     });
+    replaced_.clear();
+  }
+
+  void operator()(const MixtureOp& op) {
+    Mixture m = op.mixture;
+    m.x = floats(op.x);
+    const int64_t B = m.x.shape[0], T = m.x.shape[1], K = m.gate_up.columns;
+    require(m.x.shape[2] == K, "the layers", "have shapes that do not fit together");
+    require(B < 2 || m.x.stride[0] == T * m.x.stride[1], "the experts' input", "is not contiguous");
+    require(1.0 * B * T * m.top_k < 0x1p31, "the experts' input", "has too many tokens");
+    check_size(B * T, m.top_k, std::max(K, 2 * m.down.columns));
+    m.logits = optional(op.logits, B, T, m.experts);
+    m.residual = optional(op.residual, B, T, K);
+    m.out = rows_for(op.out, m.x, T, K);
+    mix(m, machine_);
     replaced_.clear();
   }
 
@@ -193,8 +199,8 @@ class Run {
     if (!value.ndim) {
       check_size(B, T, width);
       replaced_.push_back(std::move(memory_[name]));
-      memory_[name] = std::make_unique<Buffer<char>>(B * T * width * size_of(x.dtype));
-      value = {{memory_[name]->data(), x.dtype, {B, T, width}, {B ? T * width : 0, width, 1}}, 3};
+      memory_[name] = std::make_unique<Temporary>(x.dtype, B, T, width);
+      value = {memory_[name]->tensor, 3};
     }
     Tensor t = value.tensor;
     if (value.ndim == 4 && t.shape[2] > T) t = some_tokens(t, t.shape[2] - T, T);  // a cache
@@ -203,9 +209,15 @@ class Run {
     return value.ndim == 3 ? by_head(t, heads) : t;
   }
 
+  // Likewise, as [B, T, K].
+  Tensor rows_for(int name, const Tensor& x, int64_t T, int64_t K) {
+    const Tensor t = heads_for(name, x, T, 1, K);
+    return {t.data, t.dtype, {x.shape[0], T, K}, {t.stride[0], t.stride[2], t.stride[3]}};
+  }
+
   std::vector<Value> values_;
   const std::vector<Value>& outputs_;
-  std::vector<std::unique_ptr<Buffer<char>>> memory_, replaced_;
+  std::vector<std::unique_ptr<Temporary>> memory_, replaced_;
   const Machine& machine_;
   const Attention* given_;
 };

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
 #include "rowwise.h"
 
 namespace nf4fuse {
@@ -44,10 +45,16 @@ struct GivenAttentionOp {
 struct RowwiseOp {
   Rowwise rowwise;  // with a table for x, such as an embedding, if x has no name
   int x, rows, residual, out;
+  int factors = kAbsent;
+};
+
+struct MixtureOp {
+  Mixture mixture;
+  int x, logits, residual, out;
 };
 
 struct Program {
-  std::vector<std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp>> ops;
+  std::vector<std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp, MixtureOp>> ops;
   int names;
 };
 

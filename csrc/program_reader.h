@@ -60,6 +60,8 @@ class PreparedProgram {
       head_dim_ = op.get<int32_t>("head_dim");
       require(heads_ > 0 && head_dim_ > 0, "heads", "must be positive");
       program_.ops.emplace_back(GivenAttentionOp{number_of(op["q"]), number_of(op["out"])});
+    } else if (kind == "Mixture") {
+      program_.ops.emplace_back(to_mixture(op));
     } else {
       program_.ops.emplace_back(to_rowwise(op, kind));
     }
@@ -151,6 +153,27 @@ class PreparedProgram {
     return op;
   }
 
+  MixtureOp to_mixture(const Fields& fields) {
+    MixtureOp op{{},
+                 number_of(fields["x"]),
+                 number_of(fields["logits"]),
+                 number_of(fields["residual"]),
+                 number_of(fields["out"])};
+    Mixture& m = op.mixture;
+    int64_t experts_of_down;
+    std::tie(m.gate_up, m.experts) = to_stack(reader_, fields["gate_up"]);
+    std::tie(m.down, experts_of_down) = to_stack(reader_, fields["down"]);
+    require(m.experts == experts_of_down && m.gate_up.rows / m.experts == 2 * m.down.columns &&
+                m.down.rows / m.experts == m.gate_up.columns,
+            "the experts", "have shapes that do not fit together");
+    m.top_k = fields.get<int64_t>("top_k");
+    require(0 < m.top_k && m.top_k <= m.experts, "top_k", "must be from 1 to the count of experts");
+    m.renormalizes = fields.get<bool>("renormalizes");
+    m.activation = to_activation(fields.get<std::string>("activation"));
+    require(m.activation != Activation::kNone, "the experts", "need an activation");
+    return op;
+  }
+
   RowwiseOp to_rowwise(const Fields& fields, const std::string& kind) {
     RowwiseOp op{{}, kAbsent, kAbsent, kAbsent, number_of(fields["out"])};
     Rowwise& r = op.rowwise;
@@ -164,6 +187,10 @@ class PreparedProgram {
     if (kind == "Gather") {
       op.rows = number_of(fields["rows"]);
       r.scale = fields.get<float>("scale");
+    } else if (kind == "Scale") {
+      r.scale = fields.get<float>("scale");
+      op.factors = optional_number_of(fields["factors"]);
+      op.residual = optional_number_of(fields["residual"]);
     } else if (kind == "Normalize") {
       r.norm = to_norm(reader_, fields["norm"], py::len(Fields(fields["norm"])["weight"]));
       op.residual = optional_number_of(fields["residual"]);

@@ -131,11 +131,47 @@ void launch(const Projection& projection, const Machine& machine) {
   });
 }
 
+bool normalises_all_heads(const Segment& segment) {
+  return segment.norm.weight.data && segment.norm.weight.shape[0] != segment.out.shape[3];
+}
+
+// Such a norm needs rows that several threads compute, so it follows in a pass of its own.
+void project_and_normalise(const Projection& projection, const Machine& machine) {
+  const int64_t B = projection.x.shape[0], T = projection.x.shape[1];
+  Projection bare = projection;
+  std::unique_ptr<Temporary> products[kMaxSegments];
+  int64_t widest = 0;
+  for (int s = 0; s < bare.num_segments; s++) {
+    Segment& segment = bare.segments[s];
+    if (!normalises_all_heads(segment)) continue;
+    const int64_t width = segment.norm.weight.shape[0];
+    products[s] = std::make_unique<Temporary>(segment.out.dtype, B, T, width);
+    segment.out = by_head(products[s]->tensor, segment.out.shape[1]);
+    segment.norm = {};
+    segment.rotates = false;
+    segment.slots = nullptr;
+    widest = std::max(widest, width);
+  }
+  project(bare, machine);
+  const int threads = B * T * widest >= kParallelInputs ? machine.threads : 1;
+  const Buffer<float> scratch(3 * widest * threads);
+  parallel_for(B * T, threads, [&](int64_t token, int thread) {
+    for (int s = 0; s < projection.num_segments; s++) {
+      if (!products[s]) continue;
+      machine.kernels->finish_heads(projection, projection.segments[s], products[s]->tensor, token,
+                                    scratch.data() + 3 * widest * thread);
+    }
+  });
+}
+
 }  // namespace
 
 void project(const Projection& projection, const Machine& machine) {
   const Segment* begin = projection.segments;
   const Segment* end = begin + projection.num_segments;
+  if (std::any_of(begin, end, normalises_all_heads)) {
+    return project_and_normalise(projection, machine);
+  }
   const auto like_first = [&](const Segment& segment) {
     return chunk_of(segment.weight) == chunk_of(begin->weight) &&
            !segment.weight.dense.data == !begin->weight.dense.data;

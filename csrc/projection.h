@@ -23,7 +23,7 @@ struct Weight {
 
 // Over a head, or a whole token: y / sqrt(mean(y^2) + eps) * (offset + weight) + bias.
 struct Norm {
-  Tensor weight, bias;  // [D]
+  Tensor weight, bias;  // [D]; a segment's may be [heads * D], and is then over all its heads
   float eps, offset;
   bool centers;  // the mean is subtracted first
 };
@@ -56,8 +56,9 @@ constexpr int kMaxSegments = 3;
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh };
 
 struct Projection {
-  Tensor x;   // [B, T, K]
-  Norm norm;  // of x
+  Tensor x;             // [B, T, K]
+  const int32_t* rows;  // [T], or null: where in x each token lies
+  Norm norm;            // of x
   Activation activation;
   Tensor gate;  // [B, T, K]. With it x becomes x * activation(gate), and without activation(x).
   Segment segments[kMaxSegments];

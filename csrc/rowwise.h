@@ -1,4 +1,5 @@
-// out[t] = cap(norm(x[rows[t]]) * scale) + residual[t]: the steps that no product can take in.
+// out[t] = cap(norm(x[rows[t]]) * scale * factors[t]) + residual[t]: the steps that no product can
+// take in.
 //
 // Pointers and sizes, already checked by the caller.
 #pragma once
@@ -12,6 +13,7 @@ struct Rowwise {
   const int32_t* rows;  // [T], or null for each token's own
   Norm norm;
   float scale;
+  Tensor factors;        // [B, T, 1]
   float softcap;         // 0 for none
   Tensor residual, out;  // [B, T, K]
 };

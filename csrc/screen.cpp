@@ -132,8 +132,8 @@ float Screen::logit(const Tensor& x, int64_t row, const Machine& machine) const 
   project(product, machine);
 
   const Tensor wide = scalar_at(&value, DType::kFloat32);
-  const Rowwise cap{one, nullptr, {}, 1, head_.softcap, {}, one},
-      widen{one, nullptr, {}, 1, 0, {}, wide};
+  const Rowwise cap{one, nullptr, {}, 1, {}, head_.softcap, {}, one},
+      widen{one, nullptr, {}, 1, {}, 0, {}, wide};
   for (const Rowwise& op : {cap, widen}) machine.kernels->map_row(op, 0, scratch[0], scratch[1]);
   return value;
 }

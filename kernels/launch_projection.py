@@ -14,7 +14,7 @@ from .queue import Queue
 from .segments import Layout
 from .tiles import SCRATCH, Tiles, choose, for_finishing, options
 
-_KERNELS = {"few": product.few_kernel, "many": product.many_kernel, "ragged": product.ragged_kernel}
+KERNELS = {"few": product.few_kernel, "many": product.many_kernel, "ragged": product.ragged_kernel}
 _DEQUANTIZE_VALUES = 2048
 _NO_PROLOGUE = Prologue()
 
@@ -37,12 +37,13 @@ def launch(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
     outs: Sequence[Tensor], steps: Prologue = _NO_PROLOGUE,
 ) -> None:  # fmt: skip
+    if any([segment.normalises_all_heads for segment in segments]):
+        return _project_and_normalise(queue, x, segments, rotary, outs, steps)
     (B, T, K), first = x.shape, segments[0]
     N = sum([segment.heads * segment.head_dim for segment in segments])
     tiles = SCRATCH
     if isinstance(first.weight, NF4Weight):
-        is_aligned = not K % 32 and not any([_is_off_16_bytes(s.weight) for s in segments])
-        chunk = decode.chunk_of(K, first.weight.blocksize) if is_aligned else None
+        chunk = chunk_of([segment.weight for segment in segments])
         tiles = choose(B * T, N, K, chunk, x.dtype, queue.target)
     is_one_kernel, has_loras = share_a_kernel(segments), any([s.loras for s in segments])
     folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel
@@ -50,8 +51,7 @@ def launch(
         prepared = queue.scratch("prologue", x.shape, x.dtype)
         prologue.launch(queue, x, steps, None, prepared)
         x, steps = prepared, _NO_PROLOGUE
-    # Asynchronous copies need aligned rows, and x is small beside the weights.
-    x = queue.copy("x", x) if x.data_ptr() % 16 else queue.contiguous("x", x)
+    x = aligned(queue, x)
     if has_loras:
         segments = _with_loras_as_addends(queue, x, segments)
     if not is_one_kernel:
@@ -63,8 +63,40 @@ def launch(
         _fused(queue, x, segments, rotary, outs, tiles, steps.norm)
 
 
-def _is_off_16_bytes(weight: NF4Weight | Tensor) -> bool:
-    return isinstance(weight, NF4Weight) and weight.packed.data_ptr() % 16 != 0
+def aligned(queue: Queue, x: Tensor) -> Tensor:
+    """Asynchronous copies need aligned rows, and x is small beside the weights."""
+    return queue.copy("x", x) if x.data_ptr() % 16 else queue.contiguous("x", x)
+
+
+def chunk_of(weights: Sequence[NF4Weight | Tensor]) -> int | None:
+    """That of the first. None for floats, and where a row may start off a multiple of 16 bytes."""
+    first, K = weights[0], weights[0].shape[1]
+    is_off = any([isinstance(w, NF4Weight) and w.packed.data_ptr() % 16 for w in weights])
+    if isinstance(first, Tensor) or is_off or K % 32:
+        return None
+    return decode.chunk_of(K, first.blocksize)
+
+
+def _project_and_normalise(
+    queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
+    outs: Sequence[Tensor], steps: Prologue,
+) -> None:  # fmt: skip
+    """A norm over all heads needs the rows of many programs, so it is a launch of its own."""
+    B, T, _ = x.shape
+    bare, targets, pending = list(segments), list(outs), []
+    for i, segment in enumerate(segments):
+        if segment.normalises_all_heads:
+            y = queue.scratch(f"all heads {i}", (B, T, segment.heads, segment.head_dim), x.dtype)
+            bare[i] = segment._replace(rotates=False, norm=None, slots=None)
+            targets[i] = y.transpose(1, 2)
+            pending.append((segment, y.flatten(2), outs[i]))
+    launch(queue, x, bare, rotary if any([s.rotates for s in bare]) else None, targets, steps)
+    for segment, y, out in pending:
+        normed = queue.scratch("normed heads", y.shape, x.dtype)
+        prologue.launch(queue, y, Prologue(segment.norm), None, normed)
+        rows = segment.heads, segment.head_dim, 0, segment.heads, 0
+        rest = Segment(segment.weight, None, *rows, segment.rotates, slots=segment.slots)
+        _finish(queue, x, (normed.flatten(0, 1),), [rest], rotary, [out])
 
 
 def share_a_kernel(segments: Sequence[Segment]) -> bool:
@@ -116,14 +148,13 @@ def _fused(
     outs: Sequence[Tensor], tiles: Tiles, norm: Norm | None,
 ) -> None:  # fmt: skip
     B, T, _ = x.shape
-    narrow = queue.target.has_tensor_cores(x.dtype) and tiles.route != "ragged"
-    dtype = x.dtype if narrow else torch.float32
+    dtype = tiles.dtype_of_weights(x.dtype, queue.target)
     weights, format = decode.describe([segment.nf4 for segment in segments], dtype, queue.target)
     extra = prologue.describe_norm(queue, norm) if tiles.route == "few" else ()
 
     def multiply(layout: Layout, *results: Any) -> None:
-        arguments = x, weights, *results, B * T, T, format, layout, tiles, *extra
-        _launch(queue, _KERNELS[tiles.route], B * T, layout, tiles, arguments)
+        arguments = x, weights, *results, B * T, T, format, layout, tiles, None, None, *extra
+        _launch(queue, KERNELS[tiles.route], B * T, layout, tiles, arguments)
 
     # A norm of heads is a second launch too, as tiles of a whole head would be too few.
     if tiles.splits == 1 and not any([segment.norm for segment in segments]):

@@ -7,6 +7,8 @@ cores, and the chunk's float32 result then meets its scale.
 With no `epilogue`, the product goes to `products`, for `finish_kernel`. Then several programs may
 share K, and each stores its own sum.
 
+With `groups`, W is a stack of experts, and M counts pairs of a token and an expert: see routing.py.
+
 tests/test_compile.py holds the compiled loop to its budget of instructions.
 """
 
@@ -17,7 +19,8 @@ from .decode import bytes_of, decode, load_absmax, load_scales, step_scales
 from .epilogue import finish
 from .portable import await_inputs, bound, dot, prefetch
 from .prologue import load_normed, statistics
-from .segments import channels, locate, pick, weight_rows
+from .routing import assign, sources
+from .segments import channels, pick, weight_rows
 
 PREFETCHED_LINES = tl.constexpr(4)  # of each row
 
@@ -64,6 +67,7 @@ def end_with(
 def few_kernel(
     x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor,
     M: tl.tensor, T: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
+    groups: tl.tuple, GROUPING: tl.constexpr,
     norm_weight_ptr: tl.tensor, norm_bias_ptr: tl.tensor, NORM: tl.constexpr,
 ) -> None:  # fmt: skip
     """A few tokens. The dot is batched over chunks, which splits K among the program's warps.
@@ -76,15 +80,17 @@ def few_kernel(
     EVEN: tl.constexpr = K % (CHUNK * CHUNKS) == 0  # then the masks fold away
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
-    place = locate(M, LAYOUT, TILES)
+    place, first_row, is_spare = assign(M, groups, LAYOUT, TILES, GROUPING)
+    if GROUPING is not None and is_spare:
+        return
     segment, tokens, slots, split = place
-    rows = weight_rows(segment, slots, LAYOUT)
+    rows = first_row + weight_rows(segment, slots, LAYOUT)
     first, end = share(split, FORMAT, TILES)
     offs_c = tl.arange(0, CHUNKS)
     offs_byte = tl.arange(0, CHUNKS * CHUNK // 2)
     offs_k = offs_c[:, None, None] * CHUNK + tl.arange(0, CHUNK)[None, :, None]
     w_ptrs = begin(weights, segment, rows, first, FORMAT)[:, None] + offs_byte
-    x_ptrs = x_ptr + tokens[None, None, :].to(tl.int64) * K + offs_k
+    x_ptrs = x_ptr + sources(tokens, GROUPING)[None, None, :] * K + offs_k
     chunks = rows[None, :] * (K // CHUNK) + offs_c[:, None]  # counted over the flat weight
 
     exists = first + offs_c[:, None] < K // CHUNK
@@ -132,6 +138,7 @@ def part(x: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 def many_kernel(
     x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor,
     M: tl.tensor, T: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
+    groups: tl.tuple, GROUPING: tl.constexpr,
 ) -> None:  # fmt: skip
     """Any number of tokens. Warps split the rows, so each weight is decoded by one thread.
 
@@ -143,14 +150,16 @@ def many_kernel(
     WORDS: tl.constexpr = CHUNK // 8
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
-    place = locate(M, LAYOUT, TILES)
+    place, first_row, is_spare = assign(M, groups, LAYOUT, TILES, GROUPING)
+    if GROUPING is not None and is_spare:
+        return
     segment, tokens, slots, split = place
-    rows = weight_rows(segment, slots, LAYOUT)
+    rows = first_row + weight_rows(segment, slots, LAYOUT)
     first, end = share(split, FORMAT, TILES)
     w_ptrs = begin(weights, segment, rows, first, FORMAT).to(tl.pointer_type(tl.int32))
     w_ptrs = w_ptrs[:, None] + tl.arange(0, CHUNKS * WORDS)[None, :]
     # Tokens past the end reread the last one, so that the loop needs no mask.
-    x_ptrs = x_ptr + tl.minimum(tokens, M - 1)[None, :].to(tl.int64) * K
+    x_ptrs = x_ptr + sources(tl.minimum(tokens, M - 1), GROUPING)[None, :] * K
     x_ptrs += tl.arange(0, CHUNK)[:, None]
     chunks = rows[None, :] * (K // CHUNK) + tl.arange(0, CHUNKS)[:, None]
 
@@ -174,16 +183,19 @@ def many_kernel(
 def ragged_kernel(
     x_ptr: tl.tensor, weights: tl.tuple, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor,
     M: tl.tensor, T: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
+    groups: tl.tuple, GROUPING: tl.constexpr,
 ) -> None:  # fmt: skip
     """For weights whose rows or blocks may start anywhere. All in float32; not tuned."""
     K: tl.constexpr = FORMAT.K
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
     STEP: tl.constexpr = 16
-    place = locate(M, LAYOUT, TILES)
+    place, first_row, is_spare = assign(M, groups, LAYOUT, TILES, GROUPING)
+    if GROUPING is not None and is_spare:
+        return
     segment, tokens, slots, _ = place
-    row_starts = weight_rows(segment, slots, LAYOUT).to(tl.int64) * K
-    x_ptrs = x_ptr + tl.minimum(tokens, M - 1)[:, None].to(tl.int64) * K
+    row_starts = (first_row + weight_rows(segment, slots, LAYOUT)).to(tl.int64) * K
+    x_ptrs = x_ptr + sources(tl.minimum(tokens, M - 1), GROUPING)[:, None] * K
 
     await_inputs()
     acc = tl.zeros((TOKENS, ROWS), tl.float32)
@@ -197,3 +209,28 @@ def ragged_kernel(
         acc += dot(x.to(tl.float32), tl.load(weights.levels + codes) * scales)
 
     end_with(acc, epilogue, products, stride, place, M, T, LAYOUT)
+
+
+@triton.jit(do_not_specialize=["M"])
+def dense_kernel(
+    x_ptr: tl.tensor, w_ptr: tl.tensor, epilogue: tl.tuple, M: tl.tensor, K: tl.constexpr,
+    LAYOUT: tl.constexpr, TILES: tl.constexpr, groups: tl.tuple, GROUPING: tl.constexpr,
+) -> None:  # fmt: skip
+    """For experts that are floats: the vendor's product would need their counts on the host."""
+    ROWS: tl.constexpr = TILES.rows
+    TOKENS: tl.constexpr = TILES.tokens
+    STEP: tl.constexpr = 32
+    place, first_row, is_spare = assign(M, groups, LAYOUT, TILES, GROUPING)
+    if is_spare:
+        return
+    segment, tokens, slots, _ = place
+    w_ptrs = w_ptr + (first_row + weight_rows(segment, slots, LAYOUT))[None, :].to(tl.int64) * K
+    x_ptrs = x_ptr + sources(tl.minimum(tokens, M - 1), GROUPING)[:, None] * K
+
+    acc = tl.zeros((TOKENS, ROWS), tl.float32)
+    for start in tl.range(0, K, STEP, num_stages=TILES.stages):
+        offs_k = start + tl.arange(0, STEP)
+        x = tl.load(x_ptrs + offs_k[None, :], mask=(offs_k < K)[None, :], other=0)
+        acc += dot(x, tl.load(w_ptrs + offs_k[:, None], mask=(offs_k < K)[:, None], other=0))
+
+    finish(acc, epilogue, segment, tokens, slots, M, M, LAYOUT)

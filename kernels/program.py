@@ -7,11 +7,11 @@ from itertools import pairwise, repeat
 from torch import Tensor
 
 from .. import _C
-from ..backends.program import Attention, FlatBatch, Op, Projection
+from ..backends.program import Attention, FlatBatch, Mixture, Op, Projection
 from ..backends.projection import Norm, Prologue, Rotary, Segment
 from ..backends.walk import Walk, last_tokens
 from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
-from . import launch_attention, launch_projection, prologue, target
+from . import launch_attention, launch_experts, launch_projection, prologue, target
 from .queue import Queue, Recorder, Work, Workspace, replay
 from .rebinding import AmbiguousError, Rebindable
 from .tiles import FUSED_TOKENS
@@ -88,6 +88,9 @@ class _Kernels:
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         launch_attention.launch_paged(self._queue, q, op, batch, out)
+
+    def mix(self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
+        launch_experts.mix(self._queue, x, logits, op, residual, out)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
         prologue.launch(self._queue, x, Prologue(norm), residual, out)

@@ -33,6 +33,10 @@ class Tiles(NamedTuple):
     splits: int = 1  # programs that share K
     registers: int | None = None  # a thread's; left alone, ptxas may spill to fit one more program
 
+    def dtype_of_weights(self, dtype: torch.dtype, target: Target) -> torch.dtype:
+        """What they are decoded to, for input of that dtype."""
+        return dtype if target.has_tensor_cores(dtype) and self.route != "ragged" else torch.float32
+
 
 class AttentionTiles(NamedTuple):
     rows: int  # queries that a program owns
@@ -42,7 +46,7 @@ class AttentionTiles(NamedTuple):
     registers: int | None = None
 
 
-SCRATCH = Tiles("scratch", 16, 128)
+SCRATCH, RAGGED = Tiles("scratch", 16, 128), Tiles("ragged", 16, 32, stages=1)
 
 
 def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
@@ -62,7 +66,7 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
     if dtype is not torch.float32 and (FUSED_TOKENS if tensor_cores else _FEW_TOKENS) < M:
         return SCRATCH
     if chunk is None:
-        return Tiles("ragged", 16, 32, stages=1)
+        return RAGGED
     is_large = M > FUSED_TOKENS  # then there are programs enough, and sums would take much memory
     M = next((count for count in TOKEN_COUNTS if count >= M), FUSED_TOKENS)  # few variants
     if tensor_cores and target.is_hopper:
@@ -115,6 +119,16 @@ def _fitted(tiles: Tiles, splits: float, chunks_a_row: int) -> Tiles:
     most = min(_MOST_K_SPLITS, chunks_a_row // max(chunks, 8))
     warps = min(tiles.warps, chunks) if tiles.route == "few" else tiles.warps
     return tiles._replace(chunks=chunks, warps=warps, splits=max(1, min(round(splits), most)))
+
+
+def for_experts(
+    pairs: int, experts: int, K: int, chunk: int | None, dtype: torch.dtype, target: Target
+) -> Tiles:
+    """Tiles with room for twice an expert's mean share. The experts give programs enough."""
+    if chunk is None:
+        return RAGGED
+    M = next((count for count in TOKEN_COUNTS if count * experts >= 2 * pairs), FUSED_TOKENS)
+    return _fitted(_reasoned(M, target.has_tensor_cores(dtype), target), 1, K // chunk)
 
 
 def for_finishing(splits: int, head: int | None) -> Tiles:

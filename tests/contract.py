@@ -41,6 +41,9 @@ def rotate(y, cos, sin, interleaved):
 def normalise(y, norm):
     if norm is None:
         return y
+    if len(norm.weight) != y.shape[-1]:  # over all heads
+        joined = normalise(y.transpose(1, 2).flatten(2), norm)
+        return joined.unflatten(2, (y.shape[1], -1)).transpose(1, 2)
     weight = norm.offset + norm.weight.to(y.dtype)
     if norm.centers:
         return torch.layer_norm(y, weight.shape, weight, norm.bias.to(y.dtype), norm.eps)

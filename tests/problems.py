@@ -8,9 +8,11 @@ import torch
 import contract
 from nf4fuse import NF4Weight, alibi_slopes, attention, backends, fused_qkv, linear
 from nf4fuse.backends import program
+from nf4fuse.backends.experts import Stack
 from nf4fuse.backends.projection import LoRA, Norm, qkv_segments, whole_segment
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.ops.autograd import project
+from nf4fuse.ops.experts import project_experts
 from nf4fuse.ops.projection import describe_rotary, describe_segments, extend_epilogue
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -200,6 +202,76 @@ class Gated(Linear):
 
 
 @dataclass(frozen=True)
+class Grouped(Linear):
+    """The grouped product. Expert 1 gets no token, and unless top_k is 1, expert 0 gets all."""
+
+    experts: int = 5
+    top_k: int = 2
+
+    def inputs(self):
+        torch.manual_seed(0)
+        weight = random_weight(self.experts * self.N, self.K, self.blocksize, self.nested)
+        choices = self.logits().topk(self.top_k).indices.flip(1)
+        return torch.randn(self.tokens, self.K).to(self.dtype), weight, choices
+
+    def logits(self):
+        logits = torch.rand(self.tokens, self.experts).argsort(1) / 4  # no two are equal
+        logits[:, 0], logits[:, 1:2] = (self.experts / 4 if self.top_k > 1 else 0.625), -1
+        return logits.to(self.dtype)
+
+    def run(self, backend, device="cpu", inputs=None):
+        x, weight, choices = to(device, inputs or self.inputs())
+        return project_experts(x, Stack(weight, self.experts), choices, backend)
+
+    def unfused(self, x, weight, choices, dtype):
+        weights = contract.decode(weight).to(dtype).unflatten(0, (self.experts, -1))[choices]
+        return (weights @ x.cpu().to(dtype).view(len(x), -1, weight.shape[1], 1))[..., 0]
+
+    def check(self, backend, device="cpu"):
+        contract.assert_accurate(
+            self.run(backend, device), functools.partial(self.unfused, *self.inputs())
+        )
+
+
+@dataclass(frozen=True)
+class Mixed(Grouped):
+    """A mixture of experts, each with N hidden values."""
+
+    activation: str = "silu"
+    renormalizes: bool = True
+    dense: bool = False
+
+    def parts(self, device="cpu"):
+        """The op, its inputs by name, and its two weights."""
+        torch.manual_seed(0)
+        shapes = (self.experts * 2 * self.N, self.K), (self.experts * self.K, self.N)
+        weights = [random_weight(*shape, self.blocksize, self.nested) for shape in shapes]
+        held = [weight.dequantize(self.dtype) if self.dense else weight for weight in weights]
+        stacks = [Stack(weight, self.experts) for weight in to(device, held)]
+        x, residual = torch.randn(2, 1, self.tokens, self.K).to(self.dtype)
+        inputs = {"x": x, "logits": self.logits()[None], "residual": residual / 8}
+        settings = self.activation, self.top_k, self.renormalizes
+        return program.Mixture(*inputs, "y", *stacks, *settings), inputs, weights
+
+    def run(self, backend, device="cpu", parts=None):
+        op, inputs, _ = parts or self.parts(device)
+        return run_ops([op], inputs, {"y": inputs["x"].shape}, backend, device)[0]
+
+    def check(self, backend, device="cpu"):
+        _, inputs, (gate_up, down) = parts = self.parts(device)
+
+        def unfused(dtype):
+            x, logits, residual = (value[0].to(dtype) for value in inputs.values())
+            weights, choices = logits.softmax(1).topk(self.top_k)
+            weights = weights / weights.sum(1, keepdim=True) if self.renormalizes else weights
+            gate, up = self.unfused(x, gate_up, choices, dtype).chunk(2, 2)
+            results = self.unfused(ACTIVATIONS[self.activation](gate) * up, down, choices, dtype)
+            return residual + (results * weights[..., None]).sum(1)
+
+        contract.assert_accurate(self.run(backend, device, parts)[0], unfused)
+
+
+@dataclass(frozen=True)
 class Paged(Named):
     """A flat batch: keys and values go from a projection to their pages, and attention reads those.
 
@@ -328,6 +400,7 @@ class Epilogue(QKV):
     addends: str = ""  # which of "qkv" have one; for a single weight, any letter
     clip: float | None = None
     norm: str | None = None  # "rms", "gemma", "layer", or "mixed": one kind for q, another for k
+    all_heads: bool = False  # the norms are over those together
 
     def inputs(self):
         x, weight, options = super().inputs()
@@ -339,12 +412,13 @@ class Epilogue(QKV):
             ]
         else:
             addends = [addends[0] if self.addends else None] * 3
-        norms = [self._norm(kind) for kind in ("rms", "layer", None)]
+        heads = (self.heads, self.kv_heads, 1) if self.all_heads else (1, 1, 1)
+        norms = list(map(self._norm, ("rms", "layer", None), heads))
         return x, weight, options | {"addends": addends, "clip": self.clip, "norms": norms}
 
-    def _norm(self, mixed):
+    def _norm(self, mixed, heads):
         kind = mixed if self.norm == "mixed" else mixed and self.norm
-        weight, bias = torch.randn(2, self.head_dim).to(self.dtype)
+        weight, bias = torch.randn(2, heads * self.head_dim).to(self.dtype)
         layer, offset = kind == "layer", float(kind == "gemma")
         return kind and Norm(weight, bias if layer else None, 0.1, offset, layer)
 
@@ -356,8 +430,9 @@ def run_qkv(x, weight, options, backend, device="cpu", outs=()):
         return fused_qkv(x, weight, backend=backend, **options)
     heads = options["num_heads"], options["num_kv_heads"], get("layout", "concat")
     segments = describe_segments(x, weight, options["bias"], *heads, "cos" in options)
+    all_heads = any(norm and len(norm[0]) != segments[0].head_dim for norm in get("norms"))
     segments = [
-        extend_epilogue(x, segment, addend, options["clip"], norm and Norm(*norm))
+        extend_epilogue(x, segment, addend, options["clip"], norm and Norm(*norm), all_heads)
         for segment, addend, norm in zip(segments, get("addends"), get("norms"), strict=True)
     ]
     tables = get("cos"), get("sin"), get("rotary_dim"), get("interleaved")
@@ -462,7 +537,8 @@ _FEW, _MANY, _RAGGED = {"few_kernel"}, {"many_kernel"}, {"ragged_kernel"}
 _SCRATCH = {"dequantize_kernel", "finish_kernel"}
 _FINISH, _ATTEND = {"finish_kernel"}, {"attention_kernel"}
 _PREPARE, _PAGED, _MERGE = {"prepare_kernel"}, {"paged_kernel"}, {"merge_kernel"}
-_DECODE = _ATTEND | _MERGE
+_DECODE, _SORT = _ATTEND | _MERGE, {"sort_kernel"}
+_ROUTE = _SORT | {"route_kernel", "combine_kernel"}
 # Each Triton kernel in each of its tile sizes, with the kernels that the problem launches.
 EVERY_KERNEL = {
     QKV(1, 2048, _BF16): _FEW,
@@ -490,6 +566,10 @@ EVERY_KERNEL = {
     Prepared(2, 256, _FP16, N=16, activation="silu", gated=True): _FEW | _PREPARE,
     Prepared(3, 96, _BF16, N=16, norm="layer", ranks=(4,), residual=True): _FEW | _PREPARE,
     Prepared(2, 96, _FP16, N=16, activation="gelu", dense=True, bias=True): _FINISH | _PREPARE,
+    Grouped(3, 35, _BF16, N=9, experts=3): _RAGGED | _SORT,
+    Grouped(70, 128, _FP16, nested=True, N=16, experts=3): _MANY | _SORT,
+    Mixed(2, 64, _BF16, nested=True, N=32): _FEW | _ROUTE,
+    Mixed(3, 40, _FP16, N=16, experts=3, dense=True, renormalizes=False): {"dense_kernel"} | _ROUTE,
     Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
     Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED,
     Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED | _MERGE,

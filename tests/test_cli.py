@@ -137,7 +137,7 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 36 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 42 checks passed", done.stdout, re.S
     )
 
 
@@ -153,7 +153,7 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 12 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 14 checks FAILED", capsys.readouterr().out)
 
 
 def _with_one_page(inputs):
@@ -169,12 +169,14 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
     run = cpu.Program.run
 
     def wrong(program, inputs, outputs):
+        if len(inputs) != len(Inputs._fields):
+            return run(program, inputs, outputs)
         changed = fault(Inputs(*(tensor.numpy() for tensor in inputs)))
-        run(program, tuple(map(torch.from_numpy, changed)), outputs)
+        return run(program, tuple(map(torch.from_numpy, changed)), outputs)
 
     monkeypatch.setattr(cpu.Program, "run", wrong)
     assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
-    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 12 checks"
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 14 checks"
     assert re.search(pattern, capsys.readouterr().out)
 
 

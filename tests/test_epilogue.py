@@ -20,6 +20,8 @@ FP32, BF16, FP16 = DTYPES
         Epilogue(norm="gemma", dtype=BF16, rotary=None, head_dim=96, heads=2, kv_heads=1),
         Epilogue(norm="layer", head_dim=80, rotary_dim=32, bias=True, heads=2),
         Epilogue(norm="mixed", head_dim=7, rotary_dim=4, rotary="interleaved", K=35),
+        Epilogue(norm="rms", all_heads=True, batch=2, bias=True, addends="q"),
+        Epilogue(13, 64, BF16, norm="mixed", all_heads=True, layout="grouped", rotary_dim=8),
         Epilogue(35, addends="k", clip=1.0, norm="layer", dtype=FP16, layout="grouped"),
         Epilogue(260, 64, BF16, addends="qk", clip=1.0, norm="rms", heads=2, kv_heads=1),
     ],

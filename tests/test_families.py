@@ -31,7 +31,7 @@ every_family = pytest.mark.parametrize("name", CONFIGS)
 def test_every_family_has_a_model():
     tested = {name.split("-")[0].removesuffix("_text") for name in CONFIGS}
     assert tested == {folder for folder, _ in FAMILIES}
-    assert len(tested) == 13
+    assert len(tested) == 21
 
 
 @pytest.mark.parametrize("options", [{}, EAGER], ids=["default", "eager"])

@@ -270,6 +270,7 @@ def test_working_files_that_are_not_ours_to_use_stay_as_they_are(run):
 
 def test_a_working_file_of_version_1_opens(run):
     """It must do so in every later release. Its row is marked, to show that it is not run again."""
+    from nf4fuse.hf.sources import Source
     from nf4fuse.jobs.fingerprint import fingerprint
 
     write(["é", "b"])
@@ -295,7 +296,7 @@ def test_a_working_file_of_version_1_opens(run):
         "README",
     ):
         (folder / name).write_text(name)
-    assert fingerprint(["model"]) == "120e5c8a64bcf46d"
+    assert fingerprint([Source("model", {})]) == "120e5c8a64bcf46d"
 
 
 def test_a_file_is_read_no_further_than_its_window(run, monkeypatch):

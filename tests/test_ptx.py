@@ -157,9 +157,9 @@ def test_the_launches_of_one_decode_step_give_the_logits_of_the_next_ones(outcom
 
 
 def test_no_kernel_is_left_out():
-    from nf4fuse.kernels import attention, paged, product, prologue, scratch
+    from nf4fuse.kernels import attention, paged, product, prologue, routing, scratch
 
-    modules = attention, paged, product, prologue, scratch
+    modules = attention, paged, product, prologue, routing, scratch
     defined = {name for module in modules for name in vars(module) if "_kernel" in name}
     assert defined == set().union(*EVERY_KERNEL.values())
 

@@ -1,6 +1,7 @@
 """Miniature models, with weights large enough that attention is far from uniform."""
 
 import contextlib
+import copy
 import math
 import os
 import warnings
@@ -9,7 +10,9 @@ from unittest import mock
 import pytest
 import torch
 
+from nf4fuse import NF4Weight
 from nf4fuse.backends import cpu, program
+from nf4fuse.hf.experts import nf4_class, quantize_stack, stack_names
 
 for _module in ("bitsandbytes", "accelerate", "transformers"):
     pytest.importorskip(_module, reason=f"needs {_module}: install nf4fuse[hf]")
@@ -46,6 +49,11 @@ _LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2}
 _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 32, "query_pre_attn_scalar": 20}
 _GEMMA |= {"attn_logit_softcapping": 2.0}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 65536.0}
+_MINISTRAL_ROPE |= {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
+_GRANITE |= {"attention_multiplier": 0.1}
 _SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 _NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 _PLAIN_FALCON = {"multi_query": False, "parallel_attn": False, "bias": True}
@@ -55,6 +63,14 @@ CONFIGS = {
     "mistral": _LLAMA | {"sliding_window": 4},
     "qwen2": _LLAMA | _MIXED | {"use_sliding_window": True},
     "qwen3": _LLAMA | {"head_dim": 32},
+    "mixtral": _LLAMA | _EXPERTS | {"sliding_window": 4},
+    "qwen3_moe": _LLAMA | _EXPERTS | {"moe_intermediate_size": 32, "mlp_only_layers": [1]},
+    "olmoe": _LLAMA | _EXPERTS,
+    "smollm3": _LLAMA | _MIXED | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
+    "ministral3": _LLAMA | {"head_dim": 16, "rope_parameters": _MINISTRAL_ROPE},
+    "olmo2": _LLAMA,
+    "olmo3": _LLAMA | _MIXED,
+    "granite": _LLAMA | _GRANITE,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "phi": _LLAMA | {"partial_rotary_factor": 0.5},
@@ -85,7 +101,7 @@ OLD_CODE = tuple(
 
 
 def config(name, **changes):
-    settings = _COMMON | CONFIGS.get(name, {}) | changes
+    settings = copy.deepcopy(_COMMON | CONFIGS.get(name, {}) | changes)
     return transformers.AutoConfig.for_model(name.split("-")[0], **settings)
 
 
@@ -162,7 +178,10 @@ def linear4bit(dense, device="cpu", nested=False):
 
 
 def stock(folder, quantization=None, dtype=torch.float32, device="cpu", **options):
-    """Quantized and unpatched. bitsandbytes' bfloat16 CPU kernel is off, as it is no oracle."""
+    """Quantized and unpatched. bitsandbytes' bfloat16 CPU kernel is off, as it is no oracle.
+
+    Experts stay floats, with the values that they have in NF4.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=quantization or nf4(), dtype=dtype, device_map=device, **options
     )
@@ -170,8 +189,22 @@ def stock(folder, quantization=None, dtype=torch.float32, device="cpu", **option
         if type(layer).__name__ == "FalconLinear":  # which transformers leaves dense
             model.set_submodule(name, linear4bit(layer, device))
     for module in model.modules():
+        for name in stack_names(module):  # transformers leaves them dense
+            values = getattr(module, name).data
+            values = values.mT if module.is_transposed else values
+            values.copy_(NF4Weight.quantize(values.flatten(0, 1)).dequantize().view(values.shape))
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def with_nf4_experts(model):
+    """Those of `stock` hold NF4's values already, so none changes."""
+    for module in model.modules():
+        if names := stack_names(module):
+            module.__class__ = nf4_class(type(module))
+            for name in names:
+                setattr(module, name, quantize_stack(getattr(module, name), False))
     return model
 
 

@@ -54,6 +54,20 @@ void normalise_head(const Norm& norm, const float* __restrict weight, const floa
   for (int64_t d = 0; d < D; d++) y[d] = y[d] * factor * (offset + weight[d]) + bias[d];
 }
 
+NF4FUSE_INLINE void rotate_and_store(const Projection& p, const Segment& segment, int64_t token,
+                                     int64_t head, int64_t first_dim, int64_t count, float* y,
+                                     float* buffer) {
+  const Tensor& out = segment.out;
+  if (segment.rotates) {
+    round_to(out.dtype, count, y);
+    rotate_head(p, token / p.x.shape[1], token % p.x.shape[1], y, buffer);
+  }
+  const int64_t slot = segment.slots ? segment.slots[token] : token, across = out.shape[2];
+  if (slot < 0) return;
+  write(out, offset_of(out, slot / across, head, slot % across, first_dim), out.stride[3], count,
+        y);
+}
+
 void finish(const Job& job, const Item& item, const Scratch& scratch) {
   const Segment& segment = *item.segment;
   const Tensor &out = segment.out, &addend = segment.addend;
@@ -95,14 +109,22 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
       round_to(out.dtype, rows, y);
       normalise_head(segment.norm, norm_weight, norm_bias, rows, y);
     }
-    if (segment.rotates) {
-      round_to(out.dtype, rows, y);
-      rotate_head(*job.projection, b, t, y, buffer);
-    }
-    const int64_t slot = segment.slots ? segment.slots[token] : token, across = out.shape[2];
-    if (slot < 0) continue;
-    const int64_t offset = offset_of(out, slot / across, item.head, slot % across, item.first_dim);
-    write(out, offset, out.stride[3], rows, y);
+    rotate_and_store(*job.projection, segment, token, item.head, item.first_dim, rows, y, buffer);
+  }
+}
+
+// The steps from a norm over all heads on, for a token of `product`: [B, T, heads * D]. `scratch`
+// has room for three times that width.
+void finish_heads(const Projection& p, const Segment& segment, const Tensor& product, int64_t token,
+                  float* scratch) {
+  const int64_t width = product.shape[2], D = segment.out.shape[3];
+  float *y = scratch, *weight = y + width, *bias = weight + width;
+  read(product, token * width, 1, width, y);
+  read_or_zeros(segment.norm.weight, 0, width, weight);
+  read_or_zeros(segment.norm.bias, 0, width, bias);
+  normalise_head(segment.norm, weight, bias, width, y);
+  for (int64_t head = 0; head < width / D; head++) {
+    rotate_and_store(p, segment, token, head, 0, D, y + head * D, weight);
   }
 }
 

@@ -70,7 +70,7 @@ template <class Isa>
 void read_input(const Projection& p, int64_t token, float* __restrict values,
                 float* __restrict buffer) {
   const int64_t b = token / p.x.shape[1], t = token % p.x.shape[1], K = p.x.shape[2];
-  read(p.x, offset_of(p.x, b, t, 0), p.x.stride[2], K, values);
+  read(p.x, offset_of(p.x, b, p.rows ? p.rows[t] : t, 0), p.x.stride[2], K, values);
   if (p.norm.weight.data) apply_norm(p.norm, p.x.dtype, K, values, buffer);
   if (p.activation == Activation::kNone) return;
   if (p.gate.data) {

@@ -9,6 +9,7 @@
 #include "stages/product_row.h"
 #include "stages/product_tiled.h"
 #include "stages/prologue.h"
+#include "stages/routing.h"
 #include "stages/screen_bounds.h"
 
 namespace nf4fuse {
@@ -40,9 +41,10 @@ void compute(const Job& job, const Item& item, const Scratch& scratch) {
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  return {name,           convert<Isa>, compute<Isa>,      dequantize_row,
-          map_row<Isa>,   scan_mask,    attend_block<Isa>, merge_block<Isa>,
-          copy_rows<Isa>, round_token,  bound_rows<Isa>};
+  return {name,         convert<Isa>,      compute<Isa>,     dequantize_row,
+          finish_heads, route<Isa>,        combine,          map_row<Isa>,
+          scan_mask,    attend_block<Isa>, merge_block<Isa>, copy_rows<Isa>,
+          round_token,  bound_rows<Isa>};
 }
 
 }  // namespace

@@ -25,7 +25,12 @@ void map_row(const Rowwise& op, int64_t token, float* __restrict values, float* 
   const int64_t b = token / op.out.shape[1], t = token % op.out.shape[1], K = op.out.shape[2];
   read(op.x, offset_of(op.x, b, op.rows ? op.rows[t] : t, 0), op.x.stride[2], K, values);
   if (op.norm.weight.data) apply_norm(op.norm, op.out.dtype, K, values, buffer);
-  for (int64_t k = 0; k < K; k++) values[k] *= op.scale;
+  float factor = 1;
+  if (op.factors.data) read(op.factors, offset_of(op.factors, b, t, 0), 1, 1, &factor);
+  if ((factor *= op.scale) != 1) {
+    for (int64_t k = 0; k < K; k++) values[k] *= factor;
+    round_to(op.out.dtype, K, values);
+  }
   if (op.softcap > 0) apply_softcap<Isa>(op.softcap, op.out.dtype, K, values);
   if (op.residual.data) {
     read(op.residual, offset_of(op.residual, b, t, 0), op.residual.stride[2], K, buffer);

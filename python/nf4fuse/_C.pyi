@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from .backends.attention import AttentionOptions
+from .backends.experts import Stack
 from .backends.projection import Rotary, Segment
 from .nf4 import NF4Weight
 
@@ -54,6 +55,9 @@ def project(
     threads: int,
     winograd: bool,
     /,
+) -> None: ...
+def project_experts(
+    x: Tensor, stack: Stack, choices: Tensor, out: Tensor, threads: int, winograd: bool, /
 ) -> None: ...
 def dequantize(weight: NF4Weight, out: Tensor, threads: int, /) -> None: ...
 def attend(

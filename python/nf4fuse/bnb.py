@@ -34,29 +34,34 @@ def why_not_nf4(weight: Any) -> str | None:
     return None
 
 
-def tensors_of(layer: Any) -> list[Tensor]:
-    """Its codes and then its scales, as it holds them."""
-    state = layer.weight.quant_state
+def tensors_of(weight: Any) -> list[Tensor]:
+    """A Params4bit's codes and then its scales, as it holds them."""
+    state = weight.quant_state
     nested = [state.state2.absmax, state.state2.code, state.offset] if state.nested else []
-    return [layer.weight, state.absmax, *nested]
+    return [weight, state.absmax, *nested]
 
 
 def is_repacked(state: Any) -> bool:
     return bool(state.absmax.ndim == 2)
 
 
-def read(layer: Any) -> tuple[Tensor, Any]:
-    """The layer's own bytes, flat and in the standard layout, and its QuantState."""
+def read(layer: Any) -> Any:
+    """The layer's Params4bit, in the standard layout."""
     if reason := why_unreadable(layer):
         raise ValueError(f"cannot read this {type(layer).__name__} as an NF4 Linear4bit: {reason}")
     weight = layer.weight
     state = weight.quant_state
     if is_repacked(state):
         _undo_repack(weight, state)
+    return weight
+
+
+def bytes_of(weight: Any) -> Tensor:
+    """A Params4bit's own, flat."""
     with without_subclasses():
-        packed = weight.reshape(-1)
+        packed: Tensor = weight.reshape(-1)
     # quant_storage may present the same bytes as floats.
-    return packed if packed.dtype is torch.uint8 else packed.view(torch.uint8), state
+    return packed if packed.dtype is torch.uint8 else packed.view(torch.uint8)
 
 
 def _undo_repack(weight: Any, state: Any) -> None:

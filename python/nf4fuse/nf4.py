@@ -116,11 +116,15 @@ class NF4Weight:
         If bitsandbytes has repacked the layer for its own CPU kernel, the layer is put back in the
         standard layout first, with a warning.
         """
-        packed, state = bnb.read(linear4bit)
-        nested = None
+        weight = bnb.read(linear4bit)
+        return cls._of_parameter(weight, weight.quant_state.shape)
+
+    @classmethod
+    def _of_parameter(cls, params4bit: Any, shape: tuple[int, int]) -> Self:
+        state, nested = params4bit.quant_state, None
         if state.nested:
             nested = NestedScales(state.state2.absmax, state.state2.code, state.offset.float())
-        return cls(packed, state.absmax, state.shape, state.blocksize, _nested=nested)
+        return cls(bnb.bytes_of(params4bit), state.absmax, shape, state.blocksize, _nested=nested)
 
     @property
     def device(self) -> torch.device:
@@ -141,11 +145,7 @@ class NF4Weight:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
         self._check_intact()
-        scales = self.absmax
-        if self._nested is not None:
-            groups, table, offset = self._nested
-            scales = table[scales.int()] * groups.repeat_interleave(256)[: len(scales)] + offset
-
+        scales = self._scales(0, len(self.absmax))
         codes = torch.tensor(CODES, dtype=torch.float32, device=self.device)
         byte_values = torch.cartesian_prod(codes, codes)  # [256, 2]
         padding = len(scales) * self.blocksize // 2 - len(self.packed)
@@ -153,6 +153,23 @@ class NF4Weight:
         blocks = byte_values.index_select(0, packed.int()).view(-1, self.blocksize)
         values = blocks.mul_(scales[:, None]).view(-1)
         return values[: self.shape[0] * self.shape[1]].view(self.shape).to(dtype)
+
+    def _scales(self, first: int, end: int) -> Tensor:
+        """Of those blocks, in float32."""
+        if self._nested is None:
+            return self.absmax[first:end]
+        groups, table, offset = self._nested
+        factors = groups[first // 256 : -(-end // 256)].repeat_interleave(256)[first % 256 :]
+        return table[self.absmax[first:end].int()] * factors[: end - first] + offset
+
+    def _blocks_around(self, start: int, count: int) -> tuple[Self, int]:
+        """The blocks that hold a run of the flat weight, and where the run starts in them."""
+        size = self.blocksize
+        first, end = start // size, -(-(start + count) // size)
+        values = min(end * size, self.shape[0] * self.shape[1]) - first * size
+        shape = (1, values) if values % size else (end - first, size)
+        packed = self.packed[first * size // 2 : end * size // 2]
+        return type(self)(packed, self._scales(first, end), shape, size), start % size
 
     def __repr__(self) -> str:
         nested = ", nested scales" if self._nested else ""

@@ -99,21 +99,25 @@ class SeesMoves:
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
 
-class ModuleWithEntries(nn.Module):
-    """A module whose state dict has entries beside its parameters, under the names ENTRIES."""
-
-    ENTRIES: tuple[str, ...]
+class SavesEntries:
+    """Put before nn.Module among a class's bases, it adds entries to the state dict."""
 
     def _entries(self) -> dict[str, Tensor]:
         raise NotImplementedError
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        destination.update({prefix + name: tensor for name, tensor in self._entries().items()})
+
+
+class ModuleWithEntries(SavesEntries, nn.Module):
+    """A module that also loads such entries, which have the names ENTRIES."""
+
+    ENTRIES: tuple[str, ...]
+
     def _load_entries(self, entries: dict[str, Tensor], prefix: str, assigns: bool) -> list[str]:
         """Gives the names that are missing, or raises ValueError."""
         raise NotImplementedError
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: tensor for name, tensor in self._entries().items()})
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,

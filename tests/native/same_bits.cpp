@@ -184,14 +184,15 @@ Run step(Problem& draw) {
   const Pages cache{draw.floats({6, G, kPageTokens, D}), draw.floats({6, G, kPageTokens, D}), 0};
 
   RowwiseOp embed{{}, kAbsent, kIds, kAbsent, kX}, finish{{}, kHeads, kAbsent, kX, kLogits};
-  embed.rowwise = {draw.floats({1, 9, K}), nullptr, {}, 1.5f, 0, {}, {}};
-  finish.rowwise = {{}, nullptr, draw.norm(K), 1, 2.0f, {}, {}};
+  embed.rowwise = {draw.floats({1, 9, K}), nullptr, {}, 1.5f, {}, 0, {}, {}};
+  finish.rowwise = {{}, nullptr, draw.norm(K), 1, {}, 2.0f, {}, {}};
   ProjectionOp qkv{{}, kX, kAbsent, kAbsent, kAbsent, kAbsent, {kQ}, cache};
   for (const int64_t heads : {H, G, G}) {
     Segment& s = qkv.projection.segments[qkv.projection.num_segments++];
     s.weight = draw.weight(heads * D, K);
     s.run = s.out.shape[1] = heads;
     s.out.shape[3] = D;
+    if (draw.below(3) == 0) s.norm = draw.norm(heads * D);
   }
   AttentionOp attend{{}, kQ, kHeads, H, cache};
   attend.attention.causal = true;
@@ -209,6 +210,24 @@ Run step(Problem& draw) {
   outputs[kLogits] = {draw.output({1, M, K}), 3};
   const Program program{{embed, qkv, attend, finish}, kNames};
   return [=](const Machine& machine) { run(program, inputs, outputs, machine); };
+}
+
+// A mixture of experts, some of which get no token.
+Run mixture(Problem& draw) {
+  const int64_t T = draw.among({1, 2, 9, 30}), K = draw.among({24, 64}),
+                width = draw.among({7, 32});
+  const int64_t E = draw.among({1, 4, 17});
+  const Mixture m{draw.floats({2, T, K}),
+                  draw.floats({2, T, K}),
+                  draw.output({2, T, K}),
+                  draw.floats({2, T, E}),
+                  draw.weight(E * 2 * width, K),
+                  draw.weight(E * K, width),
+                  E,
+                  1 + draw.below(std::min<int64_t>(E, 3)),
+                  draw.below(2) == 0,
+                  Activation::kSilu};
+  return [=](const Machine& machine) { mix(m, machine); };
 }
 
 // The likeliest rows of a dense head.
@@ -238,9 +257,13 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 400; seed++) {
+  for (int seed = 0; seed < 420; seed++) {
     Problem problem(seed);
-    const auto kind = seed >= 360 ? screen : seed >= 300 ? step : seed % 3 ? projection : attention;
+    const auto kind = seed >= 400   ? mixture
+                      : seed >= 360 ? screen
+                      : seed >= 300 ? step
+                      : seed % 3    ? projection
+                                    : attention;
     const Run run = kind(problem);
     run({&kScalar, 1, false});
     const Bytes expected = problem.take_outputs();

@@ -12,6 +12,7 @@ from ..errors import warn_of_reference
 from ..nf4 import NF4Weight
 from . import cpu, reference
 from .attention import AttentionOptions
+from .experts import Stack
 from .program import Op, Program
 from .projection import Rotary, Segment
 
@@ -25,6 +26,9 @@ class Backend(Protocol):
         self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
     ) -> None:
         """Fills an output for each segment from x: [B, T, K]."""
+
+    def project_experts(self, x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> None:
+        """Fills [pairs, N], which starts as zeros, from x: [tokens, K]. Choices are int32."""
 
     def dequantize(self, weight: NF4Weight, dtype: torch.dtype) -> Tensor:
         """The bits of `weight.dequantize(dtype)`."""

@@ -11,6 +11,7 @@ from ..errors import allocate
 from ..nf4 import NF4Weight
 from ..torch_compat import without_subclasses
 from .attention import AttentionOptions, checked_length
+from .experts import Stack
 from .program import Op
 from .projection import Rotary, Segment
 
@@ -24,6 +25,10 @@ def project(
     x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
 ) -> None:
     _C.project(x, segments, rotary, outs, threads.count(), WINOGRAD)
+
+
+def project_experts(x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> None:
+    _C.project_experts(x[None], stack, choices, out[None], threads.count(), WINOGRAD)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:

@@ -48,7 +48,7 @@ class Segment(NamedTuple):
     rotates: bool
     addend: Tensor | None = None  # [B, T, weight.shape[0]], such as a LoRA's term
     clip: float | None = None
-    norm: Norm | None = None
+    norm: Norm | None = None  # over each head or, if its weight is that long, over all of them
     loras: tuple[LoRA, ...] = ()  # in a program only, like the next
     slots: Tensor | None = None  # [B * T]. The output is then pages: see program.py.
     activation: str | None = None  # Triton's own: it gates the next segment, and they share an out
@@ -57,6 +57,10 @@ class Segment(NamedTuple):
     def nf4(self) -> NF4Weight:
         assert isinstance(self.weight, NF4Weight)
         return self.weight
+
+    @property
+    def normalises_all_heads(self) -> bool:
+        return self.norm is not None and self.norm.weight.shape != (self.head_dim,)
 
     def rows(self) -> Tensor:
         """The weight's row for each output channel."""

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from ..errors import check_tensor
-from .program import Attention, FlatBatch, Gather, Normalize, Op, Projection, Softcap
+from .program import (
+    Attention,
+    FlatBatch,
+    Gather,
+    Mixture,
+    Normalize,
+    Op,
+    Projection,
+    Scale,
+    Softcap,
+)
 from .projection import Norm, Prologue, Rotary, Segment
 
 
@@ -30,6 +40,10 @@ class Kernels(Protocol):
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None: ...
 
+    def mix(
+        self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor
+    ) -> None: ...
+
 
 class Walk:
     """One run. It checks each value's shape, as csrc/program.cpp does."""
@@ -48,6 +62,8 @@ class Walk:
                 self._attend(op)
             elif isinstance(op, Gather):
                 self._gather(op)
+            elif isinstance(op, Mixture):
+                self._mix(op)
             else:
                 self._map(op)
 
@@ -95,12 +111,22 @@ class Walk:
         out = self._heads(op.out, x, len(rows), 1, x.shape[2])[:, 0]
         self._kernels.call(_gather, x, rows, op.scale, out)
 
-    def _map(self, op: Normalize | Softcap) -> None:
+    def _mix(self, op: Mixture) -> None:
+        x = _check_shape(self._values[op.x], (-1, -1, op.gate_up.weight.shape[1]))
+        (B, T, K), E = x.shape, op.gate_up.experts
+        logits = _check_shape(self._values[op.logits], (B, T, E))
+        residual = _check_shape(self._values[op.residual], x.shape)
+        self._kernels.mix(x, logits, op, residual, self._heads(op.out, x, T, 1, K)[:, 0])
+
+    def _map(self, op: Normalize | Scale | Softcap) -> None:
         x = self._values[op.x]
-        residual = self._optional(op.residual, x.shape) if isinstance(op, Normalize) else None
+        residual = None if isinstance(op, Softcap) else self._optional(op.residual, x.shape)
         out = self._heads(op.out, x, x.shape[1], 1, x.shape[2])[:, 0]
         if isinstance(op, Softcap):
             return self._kernels.call(_softcap, x, op.cap, out)
+        if isinstance(op, Scale):
+            factors = self._optional(op.factors, (*x.shape[:2], 1))
+            return self._kernels.call(_scale, x, op.scale, factors, residual, out)
         _check_shape(op.norm.weight, x.shape[2:])
         return self._kernels.normalize(x, op.norm, residual, out)
 
@@ -148,6 +174,14 @@ def _gather(x: Tensor, rows: Tensor, scale: float, out: Tensor) -> None:
     torch.index_select(x[0], 0, rows, out=out[0])
     if scale != 1:
         out.mul_(scale)
+
+
+def _scale(
+    x: Tensor, scale: float, factors: Tensor | None, residual: Tensor | None, out: Tensor
+) -> None:
+    torch.mul(x, scale if factors is None else factors if scale == 1 else factors * scale, out=out)
+    if residual is not None:
+        out.add_(residual)
 
 
 def _softcap(x: Tensor, cap: float, out: Tensor) -> None:

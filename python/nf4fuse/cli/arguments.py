@@ -21,6 +21,7 @@ def parser() -> argparse.ArgumentParser:
     _generate(commands.add_parser("generate", help="continue prompts"))
     _score(commands.add_parser("score", help="give prompts' log-probabilities"))
     _serve(commands.add_parser("serve", help="answer over HTTP"))
+    _quantize(commands.add_parser("quantize", help="save a model in NF4"))
     _throughput(commands.add_parser("throughput", help="time one block, from the config alone"))
     _model(commands.add_parser("check", help="test the kernels on this machine"), optional=True)
     return root
@@ -84,6 +85,17 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     _dry_run(parser.add_argument_group("with --throughput"))
 
 
+def _quantize(parser: argparse.ArgumentParser) -> None:
+    _checkpoint(parser)
+    parser.add_argument(
+        "folder", metavar="FOLDER", help="a new one, for the model and its tokenizer"
+    )
+    parser.add_argument(
+        "--nested", action="store_true", help="quantize the scales too: 8%% smaller"
+    )
+    parser.set_defaults(adapter=None, no_quantize=False, quantize_experts=True)
+
+
 def _throughput(parser: argparse.ArgumentParser) -> None:
     _config(parser)
     _dry_run(parser)
@@ -103,14 +115,20 @@ def _model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     add = parser.add_argument
     add("--adapter", help="a LoRA adapter to put on the model")
     add("--no-quantize", action="store_true", help="run a float checkpoint as it is")
+    add("--quantize-experts", action="store_true", help="make float experts NF4 too")
 
 
 def _config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    _checkpoint(parser, optional)
+    meaning = "in tokens; default: the model's context"
+    parser.add_argument("--max-length", type=int, metavar="N", help=meaning)
+
+
+def _checkpoint(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     add, count = parser.add_argument, "?" if optional else None
     add("model", metavar="MODEL", nargs=count, help="a hub name or a folder, or an adapter's")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's")
     add("--device", type=_device, help="default: the GPU, if there is one")
-    add("--max-length", type=int, metavar="N", help="in tokens; default: the model's context")
 
 
 def _batches(parser: argparse.ArgumentParser) -> None:

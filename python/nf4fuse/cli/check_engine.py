@@ -13,7 +13,7 @@ from ..engine.paged import step
 from ..engine.paged.pool import Layout, Pool, pages_for
 from ..errors import FallbackWarning
 from ..hf.decoders import Alibi
-from ..hf.describe import Block
+from ..hf.describe import Block, Layer
 from ..nf4 import NF4Weight
 from .check_ops import Case
 
@@ -68,7 +68,7 @@ class _Model:
         embedding, head = (torch.randn(2, _VOCABULARY, _WIDTH) / _WIDTH**0.5).to(like)
         self.like, self.vocabulary = like, _VOCABULARY
         self.start: list[Op] = [Gather(embedding, "x", "ids")]
-        self.layers = [(Block(None, qkv, rest), _HEAD_DIM**-0.5, None, None)]
+        self.layers = [Layer(Block(None, qkv, rest), _HEAD_DIM**-0.5, None, None)]
         self.end: list[Op] = [Projection("x", (whole_segment(head, None),), ("logits",), norm())]
         angles = 7 * torch.randn(_LENGTH, _HEAD_DIM // 2)
         self.rotary = {"cos": angles.cos().to(like), "sin": angles.sin().to(like)}

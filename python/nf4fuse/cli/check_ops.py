@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import backends
+from ..backends.experts import Stack
+from ..backends.program import Mixture
 from ..layer import FusedAttention
 from ..nf4 import NestedScales, NF4Weight
 from ..ops import attention, fused_qkv, linear
@@ -50,6 +52,12 @@ def cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
         )
     yield Case("dequantize", functools.partial(_dequantize, weight(96, 576, True), random(1)))
 
+    for tokens in (1, 70):
+        stacks = Stack(weight(6 * 2 * 64, 128, True), 6), Stack(weight(6 * 128, 64), 6)
+        mixture = Mixture("x", "logits", "x", "y", *stacks, "silu", 2, True)
+        inputs = 4 * random(1, tokens, 128), random(1, tokens, 6)
+        yield Case(f"experts, {tokens} x 128", functools.partial(_mix, mixture, *inputs))
+
     angles = 7 * random(2, 3, 32)
     triple = [weight(heads * 64, 512) for heads in (4, 2, 2)]
     options: dict[str, Any] = {
@@ -87,6 +95,12 @@ def _weight(N: int, K: int, nested: bool) -> NF4Weight:
 
 def _dequantize(weight: NF4Weight, like: Tensor, backend: str | None) -> Tensor:
     return backends.choose(backend, like).dequantize(weight, like.dtype)
+
+
+def _mix(op: Mixture, x: Tensor, logits: Tensor, backend: str | None) -> Tensor:
+    program = backends.choose(backend, x).prepare([op], ["x", "logits"], ["y"])
+    program.run((x, logits), (y := torch.empty_like(x),))
+    return y
 
 
 def _layer(qkv: NF4Weight, out: NF4Weight, x: Tensor, backend: str | None) -> Tensor:

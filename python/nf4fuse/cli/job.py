@@ -107,15 +107,16 @@ def _load(args: argparse.Namespace, command: Command) -> PromptReader:
     limits = Limits(
         args.micro_batch_size, args.token_budget, args.max_cache_bytes, args.draft_tokens
     )
-    return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens)
+    return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens, args.chat)
 
 
 def _settings(args: argparse.Namespace, command: Command, reader: PromptReader) -> dict[str, Any]:
     """Working files hold these, so a key keeps its name and its meaning."""
     return command.settings | {
-        "the model's files": fingerprint(model_arguments.sources(args)),
+        "the model's files": fingerprint(filter(None, model_arguments.sources(args))),
         "--dtype": str(reader.model.inner.dtype).removeprefix("torch."),
         "--no-quantize": args.no_quantize,
+        "--quantize-experts": args.quantize_experts,
         "--chat": args.chat,
     }
 

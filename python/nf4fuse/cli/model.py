@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import logging
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +10,16 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..engine.api import generate
+from ..engine.model import Model
 from ..engine.runner import Runner, checked_drafts
 from ..errors import is_out_of_memory, positive_int, require_extra
-from ..hf.loading import adapter_base, load
+from ..hf.loading import load
+from ..hf.sources import Source, locate
 from ..packing.packer import checked_size
 from .devices import gpu_of_this_rank
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 def check_sizes(args: argparse.Namespace, *others: str) -> None:
@@ -32,53 +35,39 @@ def check_flags(args: argparse.Namespace, *sizes: str) -> None:
             checked_size(f"--{flag.replace('_', '-')}", getattr(args, flag))
 
 
-def load_model(args: argparse.Namespace) -> Any:
-    device = args.device or gpu_of_this_rank()
-    options = {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
-    if device:
+def sources(args: argparse.Namespace) -> tuple[Source, Source | None]:
+    """The base model, and any adapter."""
+    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    with naming(args.model):
+        return locate(args.model, getattr(args, "adapter", None))
+
+
+def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options: Any) -> Any:
+    """It has answered once, since a config may be wrong in ways that only a step shows."""
+    options |= {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
+    if args.no_quantize and args.quantize_experts:
+        raise ValueError("--quantize-experts and --no-quantize exclude each other")
+    if device := args.device or gpu_of_this_rank():
         options["device_map"] = {"": device}
-    with naming(args.model), _raising_out_of_memory():
-        return load(args.model, **options)
-
-
-@contextlib.contextmanager
-def _raising_out_of_memory() -> Iterator[None]:
-    """If that happens while it quantizes, transformers logs it and then raises another error."""
-
-    def check(record: logging.LogRecord) -> bool:
-        if found := re.search(r"OutOfMemoryError: (.*)", record.getMessage()):
-            raise torch.OutOfMemoryError(found[1])
-        return record.levelno >= shown
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    own, shown = logger.level, logger.getEffectiveLevel()
-    logger.setLevel(min(shown, logging.WARNING))  # the user may have turned the log down
-    logger.addFilter(check)
-    try:
-        yield
-    finally:
-        logger.removeFilter(check)
-        logger.setLevel(own)
+    with naming(args.model):
+        model = load(args.model, quantize_experts=args.quantize_experts, **options)
+        with contextlib.suppress(*() if must_be_finite else (FloatingPointError,)):
+            generate(model, None, [[Model(model).vocabulary // 2]], max_new_tokens=1)
+    return model
 
 
 def load_config(args: argparse.Namespace) -> Any:
     """Of the language model, if the checkpoint has other parts too."""
-    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    (name, options), _ = sources(args)
     from transformers import AutoConfig
 
     with naming(args.model):
-        name = adapter_base(args.model) or args.model
         if Path(name).is_dir() and not Path(name, "config.json").exists():
             raise FileNotFoundError(f"{name} holds no config.json")
-        whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        whole = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
     config = whole.get_text_config()
     config.dtype = config.dtype or whole.dtype
     return config
-
-
-def sources(args: argparse.Namespace) -> list[str]:
-    """The names of the base model and of any adapter."""
-    return list(filter(None, [adapter_base(args.model), args.model, args.adapter]))
 
 
 def describe(runner: Runner) -> str:
@@ -91,20 +80,26 @@ def describe(runner: Runner) -> str:
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
     """An adapter's own if it has one, since it may add tokens or a chat template."""
-    require_extra("hf", "transformers", "accelerate", "bitsandbytes")
+    base, adapter = sources(args)
     from transformers import AutoTokenizer
-    from transformers.utils.hub import cached_file
     from transformers.utils.logging import disable_progress_bar
 
     if not sys.stderr.isatty():  # a log would get every state of the loading bar
         disable_progress_bar()
     with naming(args.model):
-        base = adapter_base(args.model)
-        adapter = args.model if base else args.adapter
-        own = adapter and cached_file(
-            adapter, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
+        source = adapter if adapter and adapter.file("tokenizer_config.json") else base
+        missing = FileNotFoundError(
+            f"the tokenizer is missing: {source.name} has no tokenizer.json"
         )
-        return AutoTokenizer.from_pretrained(adapter if own else base or args.model)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
+        except (TypeError, ValueError) as error:  # it would advise to install sentencepiece
+            if any(map(source.file, _VOCABULARY_FILES)) or not source.file("config.json"):
+                raise
+            raise missing from error
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # made up from nothing
+            raise missing
+    return tokenizer
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
-        model = Model(model_arguments.load_model(args), args.max_length)
+        model = Model(model_arguments.load_model(args, must_be_finite=True), args.max_length)
         shortcuts = args.draft_tokens, not args.no_prefix_cache
         service = Service(
             model, tokenizer, Settings(args.model, *batches, key, *limits, *shortcuts)

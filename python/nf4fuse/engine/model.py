@@ -64,7 +64,10 @@ class Model:
     def end_ids(self) -> frozenset[int]:
         settings = getattr(self.inner, "generation_config", self.config)
         ids = settings.eos_token_id
-        return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
+        try:
+            return frozenset(() if ids is None else torch.as_tensor(ids).flatten().tolist())
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"the model's eos_token_id must be token ids, got {ids!r}") from None
 
     @property
     def may_pad_left(self) -> bool:

@@ -17,14 +17,15 @@ _MOST_LETTERS_A_TOKEN = 32  # on average, in any text worth tokenizing to its en
 class PromptReader:
     """`new_tokens` is 0 for scoring."""
 
-    def __init__(self, runner: Runner, tokenizer: Any, new_tokens: int) -> None:
+    def __init__(
+        self, runner: Runner, tokenizer: Any, new_tokens: int, chats: bool = False
+    ) -> None:
         forms.check_tokenizer(tokenizer)
         self.runner, self.model, self.tokenizer = runner, runner.model, tokenizer
-        self.size, self.budget, self.new_tokens = (
-            runner.limits.size,
-            runner.limits.budget,
-            new_tokens,
-        )
+        self.size, self.budget = runner.limits.size, runner.limits.budget
+        self.new_tokens, self._end_ids = new_tokens, self.model.end_ids
+        if chats and tokenizer.eos_token_id is not None:  # it ends a turn, whatever the model lists
+            self._end_ids |= {tokenizer.eos_token_id}
 
     def read(self, name: str, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -66,7 +67,7 @@ class PromptReader:
 
     def row(self, name: str, prompt: list[int], sampler: Sampler, stops: Sequence[str]) -> Row:
         text = Text(self.tokenizer, prompt, stops)
-        return Row(name, prompt, self.new_tokens, self.model.end_ids, sampler, text)
+        return Row(name, prompt, self.new_tokens, self._end_ids, sampler, text)
 
     def scoring_row(self, name: str, prompt: list[int]) -> Row:
         row = self.row(name, prompt, Sampler(Sampling(), 0, 0), ())

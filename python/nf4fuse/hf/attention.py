@@ -70,6 +70,8 @@ def heads_of(
         (q, k, v), is_foreign = qkv.project_checked(module, x, tables, cache), True
     else:
         q, k, v, is_foreign = ops.project(x, tables, cache)
+    if family.query_factors:
+        q = q * family.query_factors(module, keywords.pop("position_ids"))[:, None].to(q.dtype)
 
     if not is_ours(module, family, function, eager, arguments, (q, k, v)):
         mask = arguments.get("attention_mask")

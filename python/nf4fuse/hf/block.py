@@ -35,6 +35,8 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
     module: Any = children_of(block).get(block.decoder.attention)
     if (family := getattr(type(module), "family", None)) is None or not module.has_known_signature:
         return None
+    if block.decoder.renormalizes and _wants_router_logits(module, arguments):
+        return None
     tables = family.tables(module, arguments)
     if (ops := prepared(block, x, _prepare, tables is not None)) is None:
         return None
@@ -48,6 +50,11 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
         heads, _ = attention.heads_of(module, arguments, cache, tables, ops.qkv, function, eager)
         ops.rest.run((x, heads), (out,))
     return out
+
+
+def _wants_router_logits(module: Any, arguments: Arguments) -> bool:
+    """transformers takes them from a hook on the router."""
+    return bool(arguments.get("output_router_logits") or module.config.output_router_logits)
 
 
 def _run_whole(
@@ -77,7 +84,8 @@ def _run_whole(
 
 def is_fusable(block: Any) -> bool:
     """For input of the dtype and the device of its first norm."""
-    norm = children_of(block).get(block.decoder.wiring(block).before_attention)
+    wiring = block.decoder.wiring(block)
+    norm = children_of(block).get(wiring.before_attention or wiring.after_attention)
     if (weight := getattr(norm, "weight", None)) is None:
         return False
     try:
@@ -98,7 +106,7 @@ def _prepare(block: Any, layers: Layers, backend: Backend, rotates: bool) -> _Pr
     rest = backend.prepare(ops.rest, ["x", "heads"], ["x"])
     implementation = getattr(vars(ops.attention).get("config"), "_attn_implementation", None)
     whole, q = None, ops.qkv.segments[0]
-    if backend is cpu:
+    if backend is cpu and not ops.attention.family.query_factors:
         steps = ops.qkv, cpu.GivenAttention("q", "heads", q.heads, q.head_dim), *ops.rest
         whole = cpu.Program(steps, ["x", *(qkv.TABLES if rotates else ())], ["k", "v", "x"])
     return _Prepared(qkv.Prepared(ops.qkv, backend), rest, whole, implementation)

@@ -11,12 +11,13 @@ from torch import Tensor
 class Wiring(NamedTuple):
     """Where a block has its norms, by their names."""
 
-    before_attention: str = "input_layernorm"
-    before_mlp: str = "post_attention_layernorm"
+    before_attention: str | None = "input_layernorm"
+    before_mlp: str | None = "post_attention_layernorm"
     after_attention: str | None = None  # before the residual is added, like the next
     after_mlp: str | None = None
     is_parallel: bool = False  # the MLP reads the block's input, and not attention's output
     residual_is_normed: bool = False
+    branch_scale: float = 1.0  # of attention's output and the MLP's
 
 
 class Alibi(NamedTuple):
@@ -43,8 +44,11 @@ class Decoder(NamedTuple):
     activation: str = "act_fn"
     down: str = "down_proj"
     is_gated: bool = True
+    # If the MLP may be a mixture of experts: given its router, whether a token's weights add to 1.
+    renormalizes: Callable[[Any], bool] | None = None
 
     # Of the base model.
+    embedding_scale: str | None = None  # its attribute
     embedding_norm: str | None = None
     blocks: str = "layers"
     norm: str = "norm"
@@ -53,7 +57,8 @@ class Decoder(NamedTuple):
     rotary_by_layer_type: bool = False
     # Given the base model, a count of positions and a tensor of its dtype and device.
     alibi: Callable[[Any, int, Tensor], Alibi] = lambda *_: Alibi()
-    logit_softcap: str | None = None  # the config's attribute
+    logit_softcap: str | None = None  # the config's attribute, like the next
+    logit_divisor: str | None = None
 
 
 def _window_of_model(config: Any, index: int) -> int | None:
@@ -107,6 +112,10 @@ _GEMMA = Decoder(
     window=_window_by_type,
     logit_softcap="final_logit_softcapping",
 )
+_OLMO = Decoder(
+    "",
+    wiring=lambda _: Wiring(None, None, "post_attention_layernorm", "post_feedforward_layernorm"),
+)
 _MEGATRON = Decoder(
     "",
     attention="self_attention",
@@ -123,8 +132,23 @@ _MEGATRON = Decoder(
 DECODERS = {
     "llama": Decoder("Llama"),
     "mistral": Decoder("Mistral", window=_window_of_model),
+    "mixtral": Decoder("Mixtral", window=_window_of_model, renormalizes=lambda _: True),
+    "ministral3": Decoder("Ministral3", window=_window_of_model),
+    "smollm3": Decoder("SmolLM3", window=_window_by_type),
+    "granite": Decoder(
+        "Granite",
+        wiring=lambda block: Wiring(branch_scale=block.residual_multiplier),
+        embedding_scale="embedding_multiplier",
+        logit_divisor="logits_scaling",
+    ),
+    "olmo2": _OLMO._replace(prefix="Olmo2"),
+    "olmo3": _OLMO._replace(prefix="Olmo3", window=_window_by_type, rotary_by_layer_type=True),
+    "olmoe": Decoder("Olmoe", renormalizes=lambda router: router.norm_topk_prob),
     "qwen2": Decoder("Qwen2", window=_window_by_type),
     "qwen3": Decoder("Qwen3", window=_window_by_type),
+    "qwen3_moe": Decoder(
+        "Qwen3Moe", window=_window_of_model, renormalizes=lambda router: router.norm_topk_prob
+    ),
     "gemma2": _GEMMA._replace(prefix="Gemma2"),
     "gemma3": _GEMMA._replace(prefix="Gemma3", rotary_by_layer_type=True),
     "phi": Decoder(

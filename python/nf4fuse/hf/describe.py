@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..backends.program import Angles, Normalize, Op, Projection
-from ..backends.projection import Norm, Segment, qkv_segments
+from ..backends.program import Angles, Mixture, Normalize, Op, Projection, Scale
+from ..backends.projection import Norm, Segment, qkv_segments, whole_segment
 from ..torch_compat import children_of
 from . import reasons
 from .decoders import Decoder, Wiring
@@ -23,26 +23,41 @@ class Block(NamedTuple):
     rest: list[Op]  # from "x" and "heads" to the next "x"
 
 
+class Layer(NamedTuple):
+    """A block, and how it attends."""
+
+    block: Block
+    scale: float
+    softcap: float | None
+    window: int | None
+    query_factors: str | None = None  # the name of their table
+
+
 def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -> Block:
     """`rotary` has the names of cos and sin. See `check_unwatched` too."""
     row: Decoder = block.decoder
     wiring, attention, mlp = row.wiring(block), child(block, row.attention), child(block, row.mlp)
-    home = stock_class(type(block)).__module__
-    for module, kind in ((attention, "Attention"), (mlp, "MLP")):
-        if class_name(module) != f"{home}.{row.prefix}{kind}":
-            raise UnsupportedError(module, reasons.unknown(module))
+    prefix = f"{stock_class(type(block)).__module__}.{row.prefix}"
+    is_mixture = bool(row.renormalizes) and class_name(mlp) == f"{prefix}SparseMoeBlock"
+    _check_class(attention, f"{prefix}Attention")
+    if not is_mixture:
+        _check_class(mlp, f"{prefix}MLP")
     if not hasattr(attention, "family"):
         raise UnsupportedError(attention, "is not patched")
     family: Family = attention.family
     if reason := attention.why_code_differs() or (family.why_not and family.why_not(attention)):
         raise UnsupportedError(attention, f"runs stock code: {reason}")
 
-    first_norm = layers.norm(child(block, wiring.before_attention))
+    first_norm = _norm(block, wiring.before_attention, layers)
     qkv = describe_qkv(attention, layers, rotary)._replace(norm=first_norm)
     out = Projection("heads", (layers.linear(child(attention, family.out)),), ())
     ops = _add(out, "x", "h", first_norm, _norm(block, wiring.after_attention, layers), wiring)
 
-    second_norm = layers.norm(child(block, wiring.before_mlp))
+    second_norm = _norm(block, wiring.before_mlp, layers)
+    if is_mixture:
+        assert second_norm
+        ops += [Normalize("h", "normed", second_norm), *_describe_mixture(mlp, row, prefix, layers)]
+        return Block(attention, qkv, ops)
     up, down = _describe_mlp(mlp, row, layers)
     ops.append(up._replace(x="x" if wiring.is_parallel else "h", norm=second_norm))
     ops += _add(down, "h", "x", second_norm, _norm(block, wiring.after_mlp, layers), wiring)
@@ -62,7 +77,7 @@ def describe_qkv(module: Any, layers: Layers, rotary: tuple[str, str] | None) ->
     ]
     if sum(s.heads * s.head_dim for s in segments) != sum(w.shape[0] for w in weights) or (
         segments[0].heads % (segments[1].heads or -1)
-        or any(s.norm and s.norm.weight.shape != (s.head_dim,) for s in segments)
+        or any(s.norm and len(s.norm.weight) != norm_width(family, s) for s in segments)
     ):
         raise UnsupportedError(module, "has layers that do not match its heads")
     angles = Angles(*rotary, family.interleaved, family.doubled) if rotary else None
@@ -79,6 +94,10 @@ def count_heads(module: Any, rows: Sequence[int]) -> tuple[int, int, int]:
     return G * group, G, D
 
 
+def norm_width(family: Family, segment: Segment) -> int:
+    return segment.head_dim * (segment.heads if family.normalises_all_heads else 1)
+
+
 def clip_of(module: Any) -> float | None:
     clip = getattr(module, module.family.clip) if module.family.clip else None
     return min(clip, 1e30) if clip else None
@@ -87,9 +106,9 @@ def clip_of(module: Any) -> float | None:
 def check_unwatched(modules: Iterable[nn.Module]) -> None:
     """Ops stand in for these modules, which are then never called."""
     for module in modules:
-        is_captured = hasattr(
-            type(module), "why_code_differs"
-        )  # transformers hooks blocks and attention
+        # transformers leaves hooks on blocks, attention and routers.
+        kind = type(module)
+        is_captured = hasattr(kind, "why_code_differs") or kind.__name__.endswith("TopKRouter")
         refuse_if(module, reasons.why_watched(module, is_captured) or reasons.why_random(module))
         if reason := reasons.why_replaced(stock_forward(module)):
             raise UnsupportedError(module, f"runs other code: {reason}")
@@ -113,6 +132,12 @@ def child(module: nn.Module, name: str) -> Any:
     return found
 
 
+def _check_class(module: nn.Module, name: str) -> None:
+    kind = vars(type(module)).get("float_class")  # of NF4 experts
+    if name != (f"{kind.__module__}.{kind.__name__}" if kind else class_name(module)):
+        raise UnsupportedError(module, reasons.unknown(module))
+
+
 def _norm(block: Any, name: str | None, layers: Layers) -> Norm | None:
     return None if name is None else layers.norm(child(block, name))
 
@@ -132,15 +157,37 @@ def _describe_mlp(mlp: Any, row: Decoder, layers: Layers) -> tuple[Projection, P
     return Projection("", tuple(ups), ("gate", "up") if row.is_gated else ("up",)), down
 
 
+def _describe_mixture(mlp: Any, row: Decoder, prefix: str, layers: Layers) -> list[Op]:
+    """From "normed" and "h" to "x"."""
+    assert row.renormalizes
+    router, experts = child(mlp, "gate"), child(mlp, "experts")
+    _check_class(router, f"{prefix}TopKRouter")
+    _check_class(experts, f"{prefix}Experts")
+    gate_up, down = layers.stack(experts, "gate_up_proj"), layers.stack(experts, "down_proj")
+    (E, K), width = layers.weight(router).shape, down.weight.shape[1]
+    shapes = tuple(gate_up.weight.shape), tuple(down.weight.shape), gate_up.experts, down.experts
+    if shapes != ((E * 2 * width, K), (E * K, width), E, E) or not 0 < router.top_k <= E:
+        raise UnsupportedError(mlp, "has experts that do not match its router")
+    settings = layers.activation(child(experts, "act_fn")), router.top_k, row.renormalizes(router)
+    return [
+        Projection("normed", (whole_segment(layers.weight(router), None),), ("router",)),
+        Mixture("normed", "router", "h", "x", gate_up, down, *settings),
+    ]
+
+
 def _add(
-    last: Projection, residual: str, out: str, before: Norm, after: Norm | None, wiring: Wiring
-) -> list[Op]:
+    last: Projection, residual: str, out: str, before: Norm | None, after: Norm | None,
+    wiring: Wiring,
+) -> list[Op]:  # fmt: skip
     """The ops that end a branch: its last projection, any norm after that, and the residual."""
-    if wiring.residual_is_normed:
+    if before and wiring.residual_is_normed:
         return [
             Normalize(residual, "normed", before),
             last._replace(outs=(out,), residual="normed"),
         ]
     if after:
         return [last._replace(outs=("branch",)), Normalize("branch", out, after, residual)]
+    if wiring.branch_scale != 1:
+        scale = Scale("branch", out, float(wiring.branch_scale), residual=residual)
+        return [last._replace(outs=("branch",)), scale]
     return [last._replace(outs=(out,), residual=residual)]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .families import FAMILIES
 from .patching import CPU_KERNEL, patch
-from .synthetic import random_decoder
+from .synthetic import decode_experts, random_decoder
 
 INFERENCE_STEPS, FORWARD_STEPS, FORWARD_TOKENS = 100, 10, 1024
 _FEWEST_STEPS, _MOST_TURNS = 3, 10  # the ratios of the turns give the spread
@@ -48,6 +48,7 @@ class DryRun:
         if heads % (kv_heads or 1):
             raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
         stock, self._model = (random_decoder(config, 1, dtype, device) for _ in range(2))
+        decode_experts(stock)
         for layer in stock.modules() if device.type == "cpu" else ():
             if getattr(layer, CPU_KERNEL, False) and layer.in_features % 64:
                 raise ValueError(

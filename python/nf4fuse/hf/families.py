@@ -30,9 +30,12 @@ class Family(NamedTuple):
     clip: str | None = None
     softcap: str | None = None
     norms: tuple[str, ...] = ()  # of q and k, where the module has them
+    normalises_all_heads: bool = False  # and not each by itself
     tables: Callable[[Any, Arguments], tuple[Tensor, Tensor] | None] = _tables
     doubled: bool = True  # the tables hold every angle twice
     interleaved: bool = False
+    # What the queries are multiplied by, [B, T, 1], given their positions.
+    query_factors: Callable[[Any, Tensor], Tensor] | None = None
     bias: Callable[[Any, Arguments, int], Tensor | None] | None = None  # given the count of keys
     mask_hides: bool = False  # True in its mask means hidden
     dropout: Callable[[Any], float] = lambda m: m.attention_dropout if m.training else 0.0
@@ -49,6 +52,13 @@ def _window_of_config(module: Any) -> Arguments:
 
 def _window_of_layer(module: Any) -> Arguments:
     return {"sliding_window": module.sliding_window}
+
+
+def _ministral_factors(module: Any, positions: Tensor) -> Tensor:
+    settings = module.config.rope_parameters
+    numbers = map(settings.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    factors: Tensor = module.home.get_llama_4_attn_scale(positions, *numbers)
+    return factors[:, 0]
 
 
 def _bloom_bias(module: Any, arguments: Arguments, keys: int) -> Tensor:
@@ -75,13 +85,36 @@ def _mpt_bias(module: Any, arguments: Arguments, keys: int) -> Tensor | None:
     return None if bias is None else bias[..., -keys:]
 
 
+_OLMO = Family(norms=("q_norm", "k_norm"), normalises_all_heads=True)
+
 # By the name of the model's folder in transformers, and of the exact class: a subclass or a
 # look-alike may compute something else.
 FAMILIES = {
     ("llama", "LlamaAttention"): Family(),
     ("mistral", "MistralAttention"): Family(keywords=_window_of_config),
+    ("mixtral", "MixtralAttention"): Family(keywords=_window_of_config),
+    ("ministral3", "Ministral3Attention"): Family(
+        parameters="hidden_states position_embeddings attention_mask position_ids cache",
+        query_factors=_ministral_factors,
+        keywords=_window_of_config,
+    ),
+    ("smollm3", "SmolLM3Attention"): Family(
+        tables=lambda m, arguments: _tables(m, arguments) if m.use_rope else None,
+        keywords=_window_of_layer,
+    ),
+    ("granite", "GraniteAttention"): Family(),
+    ("olmo2", "Olmo2Attention"): _OLMO,
+    ("olmo3", "Olmo3Attention"): _OLMO._replace(keywords=_window_of_layer),
+    ("olmoe", "OlmoeAttention"): _OLMO._replace(
+        keywords=_window_of_config,
+        # It clips after its norms, and the kernels before them.
+        why_not=lambda m: None if m.config.clip_qkv is None else "clip_qkv is set",
+    ),
     ("qwen2", "Qwen2Attention"): Family(keywords=_window_of_layer),
     ("qwen3", "Qwen3Attention"): Family(norms=("q_norm", "k_norm"), keywords=_window_of_layer),
+    ("qwen3_moe", "Qwen3MoeAttention"): Family(
+        norms=("q_norm", "k_norm"), keywords=_window_of_layer
+    ),
     ("gemma2", "Gemma2Attention"): Family(
         softcap="attn_logit_softcapping",
         keywords=lambda m: _window_of_layer(m) | {"softcap": m.attn_logit_softcapping},

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import bnb
+from ..backends.experts import Stack
 from ..backends.projection import LoRA, Norm, Segment, whole_segment
 from ..errors import FLOAT_DTYPES, check_storage
 from ..nf4 import NF4Weight
 from . import reasons
+from .decoders import DECODERS, home_of
+from .experts import NF4Experts, read_stack
 from .reasons import class_name
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -18,7 +21,8 @@ _DENSE = (_LINEAR, "transformers.models.falcon.modeling_falcon.FalconLinear")
 
 
 def _rms_norm(prefix: str) -> str:
-    return f"transformers.models.{prefix.lower()}.modeling_{prefix.lower()}.{prefix}RMSNorm"
+    folder = next(folder for folder, row in DECODERS.items() if row.prefix == prefix)
+    return f"{home_of(folder)}.{prefix}RMSNorm"
 
 
 # The attribute that holds eps, what is added to the weight, and whether the mean is subtracted.
@@ -27,9 +31,12 @@ NORMS = {
     **{_rms_norm(name): ("eps", 1.0, False) for name in ("Gemma2", "Gemma3")},
     **{
         _rms_norm(name): ("variance_epsilon", 0.0, False)
-        for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")
+        for name in (
+            "Granite", "Llama", "Ministral3", "Mistral", "Mixtral", "Olmo2", "Olmo3", "Olmoe",
+            "Phi3", "Qwen2", "Qwen3", "Qwen3Moe", "SmolLM3",
+        )
     },
-}
+}  # fmt: skip
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "transformers.activations.SiLUActivation": "silu",
@@ -104,6 +111,16 @@ class Layers:
         weight = self.weight(module) if class_name(module) in _DENSE else self._nf4(module)
         return whole_segment(weight, self._bias(module, weight.shape[0]))._replace(loras=loras)
 
+    def stack(self, experts: Any, name: str) -> Stack:
+        parameter = getattr(experts, name)
+        if not isinstance(experts, NF4Experts):
+            floats = self._in_own_dtype(experts, self._floats(experts, parameter, 3))
+            return Stack(floats.flatten(0, 1), len(floats))
+        refuse_if(experts, bnb.why_not_nf4(parameter) and f"has a {name} that is not NF4")
+        weight, count = read_stack(experts, name)
+        assert isinstance(weight, NF4Weight)
+        return Stack(self._shared(experts, parameter, weight), count)
+
     def norm(self, module: Any) -> Norm:
         if class_name(module) not in NORMS or module.weight is None:
             raise UnsupportedError(module, reasons.unknown(module))
@@ -119,7 +136,9 @@ class Layers:
         return _ACTIVATIONS[class_name(module)]
 
     def weight(self, module: Any, ndim: int = 2) -> Tensor:
-        weight = self._floats(module, module.weight, ndim)
+        return self._in_own_dtype(module, self._floats(module, module.weight, ndim))
+
+    def _in_own_dtype(self, module: Any, weight: Tensor) -> Tensor:
         if weight.dtype is not self.dtype:
             raise UnsupportedError(module, f"has a weight of {weight.dtype} among {self.dtype}")
         return weight
@@ -128,10 +147,13 @@ class Layers:
         refuse_if(module, reasons.why_not_plain_nf4(module))
         if module.compute_dtype in _HALVES and module.compute_dtype is not self.dtype:
             raise UnsupportedError(module, f"computes in {module.compute_dtype} among {self.dtype}")
-        weight = NF4Weight.from_bitsandbytes(module)
+        return self._shared(module, module.weight, NF4Weight.from_bitsandbytes(module))
+
+    def _shared(self, module: Any, parameter: Any, weight: NF4Weight) -> NF4Weight:
+        """The weight, if it is the parameter's own memory."""
         self._check_device(module, weight.packed)
         weight._check_intact()
-        _, *scales = tensors = bnb.tensors_of(module)
+        _, *scales = tensors = bnb.tensors_of(parameter)
         is_converted = weight._nested and scales[-1].dtype is not torch.float32
         if is_converted or not all(tensor.is_contiguous() for tensor in tensors):
             raise UnsupportedError(module, "has codes or scales in an unusual layout")

@@ -1,18 +1,22 @@
 """From a checkpoint to a patched NF4 model."""
 
+import copy
 import json
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..errors import FallbackWarning, require_extra
-from .patching import patch
+from .adapters import Adapter
+from .experts import dense_bytes
+from .faults import check_report, reporting
+from .multimodal import is_multimodal
+from .patching import DENSE_EXPERTS, Report, patch
+from .sources import HUB_OPTIONS, REPOSITORY_OPTIONS, Source, locate
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
-_REPOSITORY_OPTIONS = ("revision", "subfolder")
+_CODE_OPTIONS = ("trust_remote_code", "code_revision")  # only the Auto classes take them
 
 
 def load(
@@ -20,99 +24,126 @@ def load(
     *,
     adapter: str | os.PathLike[str] | None = None,
     quantize: bool = True,
+    quantize_experts: bool = False,
     **from_pretrained_kwargs: Any,
 ) -> Any:
     """A causal language model in NF4, patched and in eval mode.
 
     A float checkpoint is quantized on the way in, with plain scales. The model keeps the
     checkpoint's dtype and computes in it, unless `dtype` or `quantization_config` says otherwise.
+    If the files lack a tensor that text needs, or an adapter's has no place, it raises ValueError.
 
     Args:
         name_or_path: a hub name or a folder, of a model or of a LoRA adapter.
         adapter: a PEFT adapter to put on the model.
         quantize: False leaves a float checkpoint as it is, and so unpatched.
+        quantize_experts: float experts become NF4 too. Saved, such a model needs nf4fuse.
     """
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
-    import transformers
-
-    name, options = os.fspath(name_or_path), from_pretrained_kwargs
-    if options.get("output_loading_info"):
+    options = from_pretrained_kwargs
+    if options.pop("output_loading_info", False):
         raise ValueError("load returns a model alone, got output_loading_info=True")
-    adapter_options = _some(options, _HUB_OPTIONS)
-    if base := adapter_base(name, **_some(options, _HUB_OPTIONS + _REPOSITORY_OPTIONS)):
-        if adapter is not None:
-            raise ValueError(f"{name} is an adapter itself, so adapter must be None, got {adapter}")
-        name, adapter = base, name
-        adapter_options |= {key: options.pop(key) for key in _some(options, _REPOSITORY_OPTIONS)}
+    if quantize_experts and not quantize:
+        raise ValueError("quantize_experts=True needs quantize=True, got False")
+    base, tuned = locate(name_or_path, adapter, **options)
+    options = {k: v for k, v in options.items() if k not in HUB_OPTIONS + REPOSITORY_OPTIONS}
+    tuning = Adapter(tuned) if tuned else None
+    as_text = bool(tuning and tuning.is_for_text_class)
+    model = _load_base(base, options, quantize, quantize_experts, as_text)
+    if tuning:
+        model = tuning.onto(model)
+    if quantize or getattr(model, "is_quantized", False):
+        _warn_of_stock_code(model, patch(model.eval()))
+    return model.eval()
 
-    config = _config(name, options)
-    asked_for_format = options.get("quantization_config") is not None
-    if not asked_for_format:
-        options.pop("quantization_config", None)
-        if quantize and getattr(config, "quantization_config", None) is None:
-            options["quantization_config"] = transformers.BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4"
-            )
-    if "torch_dtype" not in options and options.get("dtype") is None:
-        options["dtype"] = "auto"
-    if config.model_type == "falcon" and not type(config).__module__.startswith(
-        "transformers_modules"
-    ):
-        model = _load_falcon(name, options)
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    if not asked_for_format:
-        _compute_in_own_dtype(model)
-    if adapter is not None:
-        require_extra("hf", "peft")
-        from peft import PeftModel
 
-        model = PeftModel.from_pretrained(model, os.fspath(adapter), **adapter_options)
-
-    if not quantize and not getattr(model, "is_quantized", False):
-        return model.eval()
-    report = patch(model.eval())
-    if report.skipped and report.linears:
-        warnings.warn(f"part of the model runs stock code: {report}", FallbackWarning, stacklevel=2)
+def _load_base(
+    source: Source, options: dict[str, Any], quantize: bool, experts: bool, as_text: bool
+) -> Any:
+    asked = options.pop("quantization_config", None)
+    dtype = options.pop("dtype", None), options.pop("torch_dtype", None), "auto"
+    config, options = _config(source, options)
+    options["dtype"] = next(each for each in dtype if each is not None)
+    if (settings := _quantization(config, asked, quantize, experts, options)) is not None:
+        options["quantization_config"] = settings
+    kind = _model_class(config, as_text)
+    if not kind.__name__.startswith("Auto"):
+        options = {key: value for key, value in options.items() if key not in _CODE_OPTIONS}
+    if options.get("generation_config") is None:
+        _check_generation_config(source)
+    with reporting():
+        model, report = kind.from_pretrained(
+            source.name, config=config, output_loading_info=True, **source.options, **options
+        )
+        is_lenient = options.get("ignore_mismatched_sizes")
+        check_report(model, report | {"mismatched_keys": ()} if is_lenient else report)
+    if asked is None:
+        compute_in_own_dtype(model)
     return model
 
 
-def adapter_base(name: str, **hub_options: Any) -> str | None:
-    """The name of the base model, if `name` holds nothing but an adapter."""
-    from transformers.utils.peft_utils import find_adapter_config_file
-
-    is_local = Path(name).is_absolute() or name.startswith(".") or Path(name).exists()
-    if is_local and not Path(name).is_dir():  # transformers would blame a malformed hub name
-        raise FileNotFoundError(f"a model must be a hub name or a folder, got {name!r}")
-    if Path(name, hub_options.get("subfolder", ""), "config.json").exists():
-        return None
-    path = find_adapter_config_file(name, **hub_options)
-    if path is None:
-        return None
-    try:
-        base = json.loads(Path(path).read_bytes())["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is no adapter configuration: {error!r}") from error
-    if not isinstance(base, str) or not base:
-        raise ValueError(f"{path} names no base model; load that one, with adapter={name!r}")
-    return base
-
-
-def _some(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: options[key] for key in keys if key in options}
-
-
-def _config(name: str, options: dict[str, Any]) -> Any:
+def _config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Ours to change, and the options that were not for it."""
     from transformers import AutoConfig
 
-    config = options.get("config") or name
-    if isinstance(config, (str, os.PathLike)):
-        keys = (*_HUB_OPTIONS, *_REPOSITORY_OPTIONS, "trust_remote_code")
-        return AutoConfig.from_pretrained(config, **_some(options, keys))
-    return config
+    given = options.pop("config", None) or source.name
+    if not isinstance(given, (str, os.PathLike)):
+        return copy.deepcopy(given), options
+    config, rest = AutoConfig.from_pretrained(
+        given, return_unused_kwargs=True, **source.options, **options
+    )
+    return config, {k: v for k, v in options.items() if k in rest or k in _CODE_OPTIONS}
 
 
-def _load_falcon(name: str, options: dict[str, Any]) -> Any:
+def _quantization(
+    config: Any, asked: Any, quantize: bool, experts: bool, options: dict[str, Any]
+) -> Any:
+    """The `quantization_config` to load with. One for 4 bits moves there from `config`."""
+    from transformers import BitsAndBytesConfig
+
+    from .quantizer import request
+
+    holders = config, config.get_text_config(decoder=True)
+    stored = next(
+        filter(None, (getattr(each, "quantization_config", None) for each in holders)), None
+    )
+    settings = stored or asked
+    if settings is None and quantize:
+        settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    if isinstance(settings, dict) and settings.get("load_in_4bit"):
+        settings = BitsAndBytesConfig.from_dict(settings)
+    if not isinstance(settings, BitsAndBytesConfig) or not settings.load_in_4bit:
+        if experts:
+            raise ValueError(
+                f"quantize_experts needs floats or bitsandbytes' 4 bits, got {settings}"
+            )
+        return asked
+    if stored and asked:
+        warnings.warn("the checkpoint's own quantization_config is used", stacklevel=4)
+    for holder in holders:
+        vars(holder).pop("quantization_config", None)
+    return request(settings, bool(stored), experts, options.get("key_mapping"))
+
+
+def _model_class(config: Any, as_text: bool) -> Any:
+    import transformers
+
+    is_remote = type(config).__module__.startswith("transformers_modules")
+    if config.model_type == "falcon" and not is_remote:
+        return _falcon_class()
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_multimodal(config) and not is_remote and not (as_text and has_text_class):
+        named = getattr(transformers, str((config.architectures or [None])[0]), None)
+        if getattr(named, "config_class", None) is type(config) and named.can_generate():  # type: ignore[union-attr]
+            return named
+        if not has_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    if not has_text_class and not hasattr(config, "auto_map"):
+        raise ValueError(f"a model of type {config.model_type!r} is no causal language model")
+    return transformers.AutoModelForCausalLM
+
+
+def _falcon_class() -> Any:
     """transformers quantizes only layers whose class is exactly nn.Linear, and Falcon's is not."""
     from transformers.models.falcon import modeling_falcon as falcon
 
@@ -124,13 +155,19 @@ def _load_falcon(name: str, options: dict[str, Any]) -> Any:
                 layer.__class__ = nn.Linear  # type: ignore[assignment]
 
     members = {"__init__": with_plain_linears, "__module__": falcon.__name__}
-    kind: Any = type("FalconForCausalLM", (falcon.FalconForCausalLM,), members)
-    for only_for_auto in ("trust_remote_code", "code_revision"):
-        options.pop(only_for_auto, None)
-    return kind.from_pretrained(name, **options)
+    return type("FalconForCausalLM", (falcon.FalconForCausalLM,), members)
 
 
-def _compute_in_own_dtype(model: Any) -> None:
+def _check_generation_config(source: Source) -> None:
+    """transformers takes a file that it cannot read for none, and so loses the end tokens."""
+    if path := source.file("generation_config.json"):
+        try:
+            json.loads(path.read_text("utf-8")).items()
+        except (AttributeError, ValueError) as error:
+            raise ValueError(f"{path} must be a JSON object in plain UTF-8: {error}") from error
+
+
+def compute_in_own_dtype(model: Any) -> None:
     """The dtype of a checkpoint is certain only once it is loaded."""
     from bitsandbytes.nn import Linear4bit
 
@@ -138,3 +175,21 @@ def _compute_in_own_dtype(model: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, Linear4bit):
             layer.compute_dtype = model.config.quantization_config.bnb_4bit_compute_dtype = dtype
+
+
+def _warn_of_stock_code(model: Any, report: Report) -> None:
+    if size := sum(map(dense_bytes, model.modules())):
+        message = (
+            f"the experts stay dense, and take {format_size(size)}; quantize_experts=True "
+            "(--quantize-experts) makes them NF4"
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+    report.skipped = {name: why for name, why in report.skipped.items() if why != DENSE_EXPERTS}
+    if report.skipped and report.linears:
+        warnings.warn(f"part of the model runs stock code: {report}", FallbackWarning, stacklevel=3)
+
+
+def format_size(count: int) -> str:
+    from tqdm import tqdm
+
+    return str(tqdm.format_sizeof(count, "B"))

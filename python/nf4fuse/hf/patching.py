@@ -9,10 +9,13 @@ from torch import nn
 from .. import bnb
 from ..errors import FallbackWarning, require_extra
 from ..torch_compat import children_of
+from .experts import dense_bytes
+from .multimodal import text_uses
 from .prepared import forget
 from .reasons import class_forward_runs, stock_class, why_not_nf4, why_not_plain_lora
 
 CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
+DENSE_EXPERTS = "its experts are dense; load the model with quantize_experts=True"
 _HOW_TO_LOAD = (
     "Load it with nf4fuse.load, or with "
     "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')."
@@ -125,9 +128,11 @@ def _survey(model: nn.Module) -> Report:
             reason = f"{kind.__name__} is not supported"
         elif isinstance(module, nn.Linear) and module not in normally_dense:
             reason = f"it {why_not_nf4(module)}"
+        elif dense_bytes(module):
+            reason = DENSE_EXPERTS
         else:
             continue
-        if reason:
+        if reason and text_uses(model, name):
             report.skipped[name] = reason
     return report
 

@@ -77,10 +77,11 @@ class _Kept:
             tensors += [t for t in parameters_of(part).values() if t is not None]
             if bnb.is_adapter(part):  # PEFT edits its settings in place
                 watched += [v for v in state.values() if type(v) in (dict, list)]
-            elif quant_state := getattr(parameters_of(part).get("weight"), "quant_state", None):
-                holders = part.weight, quant_state, quant_state.state2
-                watched += [vars(holder) for holder in holders if holder is not None]
-                tensors += bnb.tensors_of(part)[1:]
+            for weight in parameters_of(part).values():
+                if quant_state := getattr(weight, "quant_state", None):
+                    holders = weight, quant_state, quant_state.state2
+                    watched += [vars(holder) for holder in holders if holder is not None]
+                    tensors += bnb.tensors_of(weight)[1:]
         configs = [vars(part).get("config") for part in module.modules()]
         watched += {id(c): vars(c) for c in configs if hasattr(c, "__dict__")}.values()
         self._watched = tuple(watched)

@@ -71,8 +71,9 @@ def project_checked(
         cos, sin = beside(x, tables[0][..., :pairs]), beside(x, tables[1][..., :pairs])
         rotary = describe_rotary(x, D, cos, sin, 2 * pairs, family.interleaved)
     norms = [layers.read_norm(found[n]) if n in found else None for n in family.norms] + [None] * 3
+    clip, over_all_heads = clip_of(module), family.normalises_all_heads
     segments = [
-        extend_epilogue(x, segment, addends[i % len(addends)], clip_of(module), norms[i])
+        extend_epilogue(x, segment, addends[i % len(addends)], clip, norms[i], over_all_heads)
         for i, segment in enumerate(segments)
     ]
     q, (k, v, _) = project_through(cache, x, segments, rotary, None)

@@ -114,10 +114,10 @@ def why_watched(module: nn.Module, ignore_idle: bool = False) -> str | None:
 
 
 def why_random(module: nn.Module) -> str | None:
-    """Whether it applies dropout, by a setting of its own or as a module for that."""
+    """Whether it applies dropout or noise, by a setting of its own or as a module for that."""
     if not module.training:
         return None
-    rates = [value for name, value in vars(module).items() if "dropout" in name]
+    rates = [value for name, value in vars(module).items() if "dropout" in name or "jitter" in name]
     rates += [module.p] if isinstance(module, nn.Dropout) else []
     is_random = any(isinstance(rate, (int, float)) and rate > 0 for rate in rates)
     return "is training with dropout" if is_random else None

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import backends
 from ..nf4 import NF4Weight
+from .experts import as_parameter, nf4_class, read_stack, stack_names
 
 
 def random_weight(N: int, K: int, device: torch.device) -> NF4Weight:
@@ -22,9 +24,8 @@ def linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
 
     N, K = weight.shape
     layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")
-    layer.weight = _params4bit(
-        NF4Weight(weight.packed.clone(), weight.absmax.clone(), (N, K)), dtype
-    )
+    own = NF4Weight(weight.packed.clone(), weight.absmax.clone(), (N, K))
+    layer.weight = as_parameter(own, (N, K), dtype)
     return layer.eval()
 
 
@@ -59,6 +60,19 @@ def random_causal_lm(config: Any, blocks: int, dtype: torch.dtype, device: torch
     return model
 
 
+def decode_experts(model: Any) -> Any:
+    """Gives a random model float experts of the same values, which is all that stock can run."""
+    for module in model.modules():
+        for name in stack_names(module):
+            state, weight = getattr(module, name).quant_state, read_stack(module, name).weight
+            assert isinstance(weight, NF4Weight)
+            like = weight.packed.new_empty(0, dtype=state.dtype)
+            floats = backends.choose(None, like).dequantize(weight, like.dtype).view(state.shape)
+            setattr(module, name, nn.Parameter(floats, requires_grad=False))
+        module.__class__ = getattr(module, "float_class", type(module))
+    return model
+
+
 def sharing_weights(model: Any) -> Any:
     """A second model on the memory of a random one. Take it before the first forward pass.
 
@@ -68,25 +82,14 @@ def sharing_weights(model: Any) -> Any:
     for layer in model.modules():
         if hasattr(layer, "compute_dtype"):
             weight = NF4Weight.from_bitsandbytes(layer)
-            shared[id(layer.weight)] = _params4bit(weight, layer.compute_dtype)
+            shared[id(layer.weight)] = as_parameter(weight, weight.shape, layer.compute_dtype)
     return copy.deepcopy(model, shared)
-
-
-def _params4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
-    import bitsandbytes as bnb
-
-    code = bnb.functional.get_4bit_type("nf4", device=weight.device)
-    shape = torch.Size(weight.shape)
-    state = bnb.functional.QuantState(weight.absmax, shape, code, 64, "nf4", dtype)
-    return bnb.nn.Params4bit(
-        weight.packed[:, None], False, state, quant_type="nf4", bnb_quantized=True
-    )
 
 
 def _random_model(
     auto_class: Any, config: Any, blocks: int, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """Its blocks' linear layers are random NF4, and its other parameters constants."""
+    """Its blocks' linear layers and experts are random NF4, and most other parameters constants."""
     from accelerate import init_empty_weights
 
     config.num_hidden_layers, config.pad_token_id = blocks, None
@@ -100,10 +103,18 @@ def _random_model(
         for name, module in list(model.named_modules()):
             is_nf4 = isinstance(module, nn.Linear) and module is not head
             for key, empty in list(module.named_parameters(recurse=False)):
-                if not (is_nf4 and key == "weight"):
+                if key in stack_names(module):
+                    weight = random_weight(empty.shape[:2].numel(), empty.shape[2], device)
+                    setattr(module, key, as_parameter(weight, empty.shape, dtype))
+                elif name.endswith(".gate") and not is_nf4:  # a router
+                    values = torch.randn(empty.shape, device=device) * empty.shape[-1] ** -0.5
+                    setattr(module, key, nn.Parameter(values.to(dtype), requires_grad=False))
+                elif not (is_nf4 and key == "weight"):
                     value = 0.1 if key == "bias" else 1.0
                     values = torch.full(empty.shape, value, dtype=dtype, device=device)
                     setattr(module, key, nn.Parameter(values, requires_grad=False))
+            if stack_names(module):
+                module.__class__ = nf4_class(type(module))
             if is_nf4:
                 weight = random_weight(module.out_features, module.in_features, device)
                 layer = linear4bit(weight, dtype)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..hf.sources import Source
+
 # From each group, the first pattern that matches counts, as transformers reads no more. So one
 # machine may have downloaded more of a repository than another.
 _GROUPS = (
@@ -15,10 +17,10 @@ _GROUPS = (
 )  # fmt: skip
 
 
-def fingerprint(names: Iterable[str]) -> str:
+def fingerprint(sources: Iterable[Source]) -> str:
     """Of hub names or folders that have been loaded: a model's, and any adapter's."""
     whole = hashlib.sha256()
-    for folder in map(_folder, names):
+    for folder in map(_folder, sources):
         for patterns in _GROUPS:
             matches = (sorted(folder.glob(pattern)) for pattern in patterns)
             for path in next(filter(None, matches), []):
@@ -26,13 +28,14 @@ def fingerprint(names: Iterable[str]) -> str:
     return whole.hexdigest()[:16]
 
 
-def _folder(name: str) -> Path:
+def _folder(source: Source) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
+    name, revision = source.name, source.options.get("revision")
     if Path(name).is_dir():
         return Path(name)
     for file in ("config.json", "adapter_config.json"):
-        if isinstance(path := try_to_load_from_cache(name, file), str):
+        if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
             return Path(path).parent
     raise FileNotFoundError(f"cannot find the files of {name}, to tell if they change")
 

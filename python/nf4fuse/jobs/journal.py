@@ -20,6 +20,7 @@ VERSION = 1
 _START = b'{"nf4fuse_job": '
 _MAX_HEADER_BYTES = 2**24
 # What a header that lacks a key ran with.
+_OLDER_SETTINGS = {"--quantize-experts": False}
 _OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None}
 
 
@@ -112,7 +113,7 @@ class Journal(Output):
             header = {"nf4fuse_job": VERSION, "settings": settings, "tuning": tuning, "seed": seed}
             self._write(json_line(header))
             return seed
-        if change := differences(self._header["settings"], settings):
+        if change := differences(_OLDER_SETTINGS | self._header["settings"], settings):
             raise self._changed(f"the job has changed ({change})")
         if change := differences(_OLDER_TUNING | self._header["tuning"], tuning):
             message = f"the job has changed ({change}), so the rows to come may round otherwise"

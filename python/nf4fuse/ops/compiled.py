@@ -35,7 +35,7 @@ class Deferred(NamedTuple):
         floats: list[float] = []
         for s in segments:
             norm_weight, norm_bias, eps, offset, centers = s.norm or (None, None, 0.0, 0.0, False)
-            tensors += [*_weight_tensors(s.nf4), s.bias, s.addend, norm_weight, norm_bias]
+            tensors += [*weight_tensors(s.nf4), s.bias, s.addend, norm_weight, norm_bias]
             ints += [*s.weight.shape, s.nf4.blocksize, s.heads, s.head_dim, s.first_row]
             ints += [s.run, s.run_stride, int(s.rotates), int(centers)]
             floats += [s.clip or 0.0, eps, offset]
@@ -43,7 +43,7 @@ class Deferred(NamedTuple):
 
     def dequantize(self, weight: NF4Weight, dtype: torch.dtype) -> Tensor:
         ints = [*weight.shape, weight.blocksize]
-        dense: Tensor = _dequantize(_weight_tensors(weight), ints, dtype, self.name)
+        dense: Tensor = _dequantize(weight_tensors(weight), ints, dtype, self.name)
         return dense
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -53,11 +53,11 @@ class Deferred(NamedTuple):
         return out
 
 
-def _weight_tensors(weight: NF4Weight) -> list[Tensor | None]:
+def weight_tensors(weight: NF4Weight) -> list[Tensor | None]:
     return [weight.packed, weight.absmax, *(weight._nested or (None, None, None))]
 
 
-def _weight(tensors: Sequence[Any], ints: Sequence[int]) -> NF4Weight:
+def weight_from(tensors: Sequence[Any], ints: Sequence[int]) -> NF4Weight:
     packed, absmax, *scales = tensors[:_WEIGHT_TENSORS]
     nested = None if scales[0] is None else NestedScales(*scales)
     return NF4Weight(packed, absmax, (ints[0], ints[1]), ints[2], _nested=nested)
@@ -69,10 +69,12 @@ def _segment(tensors: Sequence[Any], ints: Sequence[Any], floats: Sequence[float
     clip, eps, offset = floats[:_FLOATS]
     norm = None if norm_weight is None else Norm(norm_weight, norm_bias, eps, offset, bool(centers))
     rows = heads, head_dim, first_row, run, run_stride
-    return Segment(_weight(tensors, ints), bias, *rows, bool(rotates), addend, clip or None, norm)
+    return Segment(
+        weight_from(tensors, ints), bias, *rows, bool(rotates), addend, clip or None, norm
+    )
 
 
-def _check_storages(*tensors: Tensor | None) -> None:
+def check_storages(*tensors: Tensor | None) -> None:
     """The one check that tracing cannot make."""
     for tensor in tensors:
         if tensor is not None:
@@ -84,7 +86,7 @@ def _project(
     x: Tensor, tensors: Sequence[Tensor | None], ints: Sequence[int], floats: Sequence[float],
     cos: Tensor | None, sin: Tensor | None, interleaved: bool, backend: str | None,
 ) -> list[Tensor]:  # fmt: skip
-    _check_storages(x, cos, sin, *tensors)
+    check_storages(x, cos, sin, *tensors)
     segments = [
         _segment(tensors[i * _TENSORS :], ints[i * _INTS :], floats[i * _FLOATS :])
         for i in range(len(ints) // _INTS)
@@ -105,8 +107,8 @@ def _(x: Tensor, tensors: object, ints: Sequence[int], *_: object) -> list[Tenso
 def _dequantize(
     tensors: Sequence[Tensor | None], ints: Sequence[int], dtype: torch.dtype, backend: str | None
 ) -> Tensor:
-    _check_storages(*tensors)
-    weight = _weight(tensors, ints)
+    check_storages(*tensors)
+    weight = weight_from(tensors, ints)
     like = weight.packed.new_empty(0, dtype=dtype)
     return backends.choose(backend, like).dequantize(weight, dtype)
 
@@ -122,7 +124,7 @@ def _attend(
     causal: bool, mask: Tensor | None, bias: Tensor | None, slopes: Tensor | None,
     window: int | None, softcap: float | None, averages: bool, backend: str | None,
 ) -> Tensor:  # fmt: skip
-    _check_storages(q, k, v, length_tensor, mask, bias, slopes)
+    check_storages(q, k, v, length_tensor, mask, bias, slopes)
     keys = length if length_tensor is None else length_tensor
     out = new_output(q)
     options = AttentionOptions(scale, keys, causal, mask, bias, slopes, window, softcap, averages)

@@ -104,15 +104,17 @@ def describe_segments(
 
 
 def extend_epilogue(
-    x: Tensor, segment: Segment, addend: Tensor | None, clip: float | None, norm: Norm | None
-) -> Segment:
+    x: Tensor, segment: Segment, addend: Tensor | None, clip: float | None, norm: Norm | None,
+    over_all_heads: bool = False,
+) -> Segment:  # fmt: skip
     """Validates the steps that only the layers ask for, and adds them to the segment."""
     if addend is None and clip is None and norm is None:
         return segment
     _check_operand("an adapter's output", addend, (*x.shape[:2], segment.weight.shape[0]), x)
     if norm:
-        _check_operand("a norm's weight", norm.weight, (segment.head_dim,), x)
-        _check_operand("a norm's bias", norm.bias, (segment.head_dim,), x)
+        shape = (segment.head_dim * (segment.heads if over_all_heads else 1),)
+        _check_operand("a norm's weight", norm.weight, shape, x)
+        _check_operand("a norm's bias", norm.bias, shape, x)
     clip = None if clip is None else real("clip", clip, positive=True)
     return segment._replace(addend=addend, clip=clip, norm=norm)
 

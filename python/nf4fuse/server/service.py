@@ -55,8 +55,8 @@ class Service:
     async def read(self, request: Request, schema: type[Schema]) -> Schema:
         return await bodies.read(request, schema, self.settings.max_body_bytes)
 
-    def reader(self, new_tokens: int) -> PromptReader:
-        return PromptReader(self.runner, self.tokenizer, new_tokens)
+    def reader(self, new_tokens: int, chats: bool = False) -> PromptReader:
+        return PromptReader(self.runner, self.tokenizer, new_tokens, chats)
 
     def check_prompts(self, field: str, prompts: Sequence[Any], copies: int) -> None:
         """What can be refused before any is tokenized. `copies` counts samples or beams."""

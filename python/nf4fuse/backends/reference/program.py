@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..attention import AttentionOptions
-from ..program import PAGE_TOKENS, Attention, FlatBatch, Op
+from ..program import PAGE_TOKENS, Attention, FlatBatch, Mixture, Op
 from ..projection import Norm, Prologue, Rotary, Segment
 from ..walk import Walk
-from . import attention, projection
+from . import attention, experts, projection
 
 
 class Program:
@@ -48,6 +48,9 @@ class _Kernels:
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
         y = projection.apply_prologue(x, Prologue(norm))
         out.copy_(y if residual is None else y + residual)
+
+    def mix(self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
+        experts.mix(x, logits, op, residual, out)
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         runs = itertools.pairwise(batch.starts.tolist())

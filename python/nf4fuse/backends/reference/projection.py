@@ -61,7 +61,11 @@ def finish(y: Tensor, segment: Segment, rotary: Rotary | None) -> Tensor:
         y = (y + _by_head(addend, segment)).to(y.dtype)
     if segment.clip:
         y = y.float().clamp(-segment.clip, segment.clip).to(y.dtype)
-    if segment.norm:
+    if segment.norm and segment.normalises_all_heads:
+        y = _by_head(normalise(y.transpose(1, 2).flatten(2).float(), segment.norm), segment).to(
+            y.dtype
+        )
+    elif segment.norm:
         y = normalise(y.float(), segment.norm).to(y.dtype)
     return rotate(y, rotary) if rotary and segment.rotates else y
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...hf.multimodal import LANGUAGE_MODELS
 from ...packing import pack
 from .. import logprobs
 from ..model import Model
@@ -19,6 +20,8 @@ HEADS = dict.fromkeys((
     "BloomForCausalLM", "FalconForCausalLM", "GPT2LMHeadModel", "GPTJForCausalLM",
     "GPTNeoXForCausalLM", "LlamaForCausalLM", "MistralForCausalLM", "MptForCausalLM",
     "Phi3ForCausalLM", "PhiForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM",
+    "Ministral3ForCausalLM", "MixtralForCausalLM", "Olmo2ForCausalLM", "Olmo3ForCausalLM",
+    "OlmoeForCausalLM", "Qwen3MoeForCausalLM", "SmolLM3ForCausalLM", *LANGUAGE_MODELS,
 ), "")  # fmt: skip
 HEADS |= dict.fromkeys(("Gemma2ForCausalLM", "Gemma3ForCausalLM"), "final_logit_softcapping")
 

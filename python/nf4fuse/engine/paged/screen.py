@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from ...backends import cpu
-from ...backends.program import Normalize, Program, Projection, Softcap
+from ...backends.program import Normalize, Program, Projection, Scale, Softcap
 from ...errors import FallbackWarning
 from .step import DirectStep, Inputs, Parts
 
@@ -26,8 +26,10 @@ class ScreenedStep:
 
     @staticmethod
     def serves(model: Parts) -> bool:
-        """An NF4 head has nothing to gain, and a LoRA on it is not in the bound."""
+        """An NF4 head has nothing to gain, and a LoRA or a scale is not in the bound."""
         product = model.end[0]
+        if isinstance(model.end[-1], Scale):
+            return False
         assert isinstance(product, Projection)
         weight, loras = product.segments[0].weight, product.segments[0].loras
         return (

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend, cpu, reference
-from ...backends.program import PAGE_TOKENS, Attention, Gather, Op, Program
+from ...backends.program import PAGE_TOKENS, Attention, Gather, Op, Program, Scale
 from ...errors import allocate
 from ...hf.decoders import Alibi
-from ...hf.describe import Block
+from ...hf.describe import Layer
 from .pool import Pool
 
 
@@ -46,8 +46,7 @@ class Parts(Protocol):
     end: list[Op]
 
     @property
-    def layers(self) -> Sequence[tuple[Block, float, float | None, int | None]]:
-        """Each block, with the scale, the softcap and the window of its attention."""
+    def layers(self) -> Sequence[Layer]: ...
 
     def alibi(self, length: int) -> Alibi: ...
 
@@ -105,9 +104,11 @@ def _prepare(
         *(Gather(table, name, "angles") for name, table in rotary.items()),
     ]
     slopes, bias = model.alibi(length)
-    for index, (block, scale, softcap, window) in enumerate(model.layers):
+    for index, (block, scale, softcap, window, factors) in enumerate(model.layers):
         cache, heads = pool.pages_of(index), block.qkv.segments[0].heads
         ops.append(block.qkv._replace(outs=("q",), cache=cache))
+        if factors:
+            ops.append(Scale("q", "q", factors=factors))
         ops.append(Attention("q", "heads", heads, cache, scale, window, softcap, slopes, bias))
         if index == len(model.layers) - 1:  # no later token reads what follows
             ops += [Gather("x", "x", "wanted"), Gather("heads", "heads", "wanted")]

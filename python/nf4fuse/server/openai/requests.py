@@ -103,7 +103,7 @@ def chat_rows(service: Service, body: Chat) -> list[list[Row]]:
     asked = body.max_completion_tokens or body.max_tokens
     reader = service.reader(asked or 1)
     ids = reader.read_chat("messages", messages)
-    reader = service.reader(asked or reader.most_new_tokens(len(ids)))
+    reader = service.reader(asked or reader.most_new_tokens(len(ids)), chats=True)
     return _rows(reader, body, ["messages"], [ids], body.top_logprobs if body.logprobs else None)
 
 

@@ -1,0 +1,85 @@
+"""Puts a PEFT adapter on a model: all of it, or an error that names what does not fit."""
+
+import re
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import require_extra
+from .experts import NF4Experts, stack_names
+from .faults import some_of
+from .multimodal import text_uses
+from .sources import Source
+
+
+class Adapter:
+    def __init__(self, source: Source) -> None:
+        require_extra("hf", "peft")
+        from peft import load_peft_weights
+
+        self._source = source
+        tensors: dict[str, Tensor] = load_peft_weights(source.name, "cpu", **source.options)
+        self._shapes = {key: tensor.shape for key, tensor in tensors.items()}
+
+    @property
+    def is_for_text_class(self) -> bool:
+        """Whether it was made on a multimodal checkpoint's language model, loaded by itself."""
+        return any(key.startswith("base_model.model.model.layers.") for key in self._shapes)
+
+    def onto(self, model: Any) -> Any:
+        from peft import PeftModel
+
+        self._check_experts(model)
+        self._add_tokens(model)
+        name, options = self._source
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
+                tuned = PeftModel.from_pretrained(model, name, **options)
+                report = tuned.load_adapter(name, "default", **options)  # only this one gives it
+        except (KeyError, RuntimeError) as error:  # for a tensor that is missing, or a wrong shape
+            if not re.search("size mismatch", str(error)) and isinstance(error, RuntimeError):
+                raise
+            lines = str(error).splitlines()
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else lines[1].strip()
+            raise ValueError(f"the adapter {name} does not fit the model: {cause}") from error
+        faults = []
+        if report.unexpected_keys:
+            faults.append(f"the model has no place for {some_of(report.unexpected_keys)}")
+        if missing := [key for key in report.missing_keys if text_uses(model, key)]:
+            faults.append(f"it lacks {some_of(missing)}")
+        if faults:
+            raise ValueError(f"the adapter {name} does not fit the model: {'; '.join(faults)}")
+        return tuned
+
+    def _check_experts(self, model: Any) -> None:
+        names = {
+            f".{path.rpartition('.')[2]}."
+            for path, module in model.named_modules()
+            if isinstance(module, NF4Experts) and stack_names(module)
+        }
+        if keys := [key for key in self._shapes if any(name in key for name in names)]:
+            raise ValueError(
+                f"the adapter changes experts, which it cannot in NF4: {some_of(keys)}. Load a "
+                "float checkpoint, without quantize_experts"
+            )
+
+    def _add_tokens(self, model: Any) -> None:
+        """An adapter that changed the vocabulary has the whole embedding, and the head."""
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
+        rows = {module: self._rows(names[module]) for module in (embedding, head) if module}
+        count = rows[embedding] or rows.get(head)
+        if count is None or count == len(embedding.weight):
+            return
+        lacking = [names[module] for module, own in rows.items() if own is None]
+        if lacking and not (head and head.weight is embedding.weight):
+            raise ValueError(f"the adapter has {count} tokens, and lacks {lacking[0]} for them")
+        model.resize_token_embeddings(count, mean_resizing=False)
+
+    def _rows(self, layer: str) -> int | None:
+        pattern = (
+            rf"\.{re.escape(layer)}(\.token_adapter)?(\.base_layer|\.original_module)?\.weight$"
+        )
+        return next((s[0] for key, s in self._shapes.items() if re.search(pattern, key)), None)

@@ -1,0 +1,125 @@
+"""transformers' standard experts module, with its weights in NF4.
+
+Each weight stays one parameter, a Params4bit of [experts, out, in]. So the state dict has the keys
+that `bitsandbytes.nn.parametrize` gives a bare parameter, and the module needs none of its hooks.
+"""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import bnb
+from ..backends.experts import Stack
+from ..nf4 import NF4Weight
+from ..ops.experts import project_experts
+from ..torch_compat import SavesEntries
+
+_SETTINGS = ("has_gate", "has_bias", "is_transposed")  # from `use_experts_implementation`
+
+
+def stack_names(module: nn.Module) -> tuple[str, ...]:
+    """Of the two weights of a standard experts module. Any other module has none."""
+    state = vars(module)
+    if not all(name in state for name in _SETTINGS):
+        return ()
+    names = "gate_up_proj" if state["has_gate"] else "up_proj", "down_proj"
+    return names if all(isinstance(getattr(module, name, None), Tensor) for name in names) else ()
+
+
+def dense_bytes(module: nn.Module) -> int:
+    """Of its experts that are floats."""
+    names = () if isinstance(module, NF4Experts) else stack_names(module)
+    return sum(getattr(module, name).nbytes for name in names)
+
+
+def read_stack(module: nn.Module, name: str) -> Stack:
+    """It shares the parameter's bytes."""
+    parameter = getattr(module, name)
+    if reason := bnb.why_not_nf4(parameter):
+        raise ValueError(
+            f"{name} of this {type(module).__name__} was replaced, perhaps by an adapter, which "
+            f"NF4 experts cannot take: {reason}"
+        )
+    experts, N, K = parameter.quant_state.shape
+    return Stack(NF4Weight._of_parameter(parameter, (experts * N, K)), experts)
+
+
+def quantize_stack(floats: Tensor, nested: bool) -> Any:
+    """The parameter for [experts, out, in] floats."""
+    return as_parameter(
+        NF4Weight.quantize(floats.flatten(0, 1)), floats.shape, floats.dtype, nested
+    )
+
+
+def as_parameter(
+    weight: NF4Weight, shape: tuple[int, ...], dtype: torch.dtype, nests: bool = False
+) -> Any:
+    """A Params4bit on the bytes of a weight with plain scales, which it may go on to nest."""
+    from bitsandbytes import functional
+    from bitsandbytes.nn import Params4bit
+
+    absmax, offset, groups = weight.absmax, None, None
+    if nests:
+        offset = absmax.mean()
+        absmax, groups = functional.quantize_blockwise(absmax - offset, blocksize=256)
+    code = functional.get_4bit_type("nf4", device=weight.device)
+    facts = torch.Size(shape), code, weight.blocksize, "nf4", dtype, offset, groups
+    state = functional.QuantState(absmax, *facts)
+    options = {"quant_type": "nf4", "compress_statistics": nests, "bnb_quantized": True}
+    return Params4bit(weight.packed[:, None], False, state, weight.blocksize, **options)
+
+
+class NF4Experts(SavesEntries):
+    """With a class of transformers' as the second base. No stock code can run it, so `unpatch`
+    leaves it as it is.
+    """
+
+    float_class: ClassVar[type]
+
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Any:
+        up, down = stack_names(self)
+        x = hidden_states.float() if hidden_states.dtype is torch.float64 else hidden_states
+        y = self._product(up, x, top_k_index)
+        y = self._apply_gate(y) if self.has_gate else self.act_fn(y)
+        y = self._product(down, y, top_k_index.reshape(-1, 1))
+        if getattr(self, "has_post_expert_norm", False):
+            y = self._apply_post_expert_norm(y, top_k_index.flatten())
+        y = y.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
+        return y.sum(1).to(hidden_states.dtype)
+
+    def _product(self: Any, name: str, x: Tensor, choices: Tensor) -> Tensor:
+        """[pairs, out]"""
+        y = project_experts(x, stack := read_stack(self, name), choices)
+        if self.has_bias:  # transformers marks an unused choice with the count of experts
+            biases = getattr(self, f"{name}_bias")[choices.clamp(0, stack.experts - 1)]
+            y = y + (biases * (choices < stack.experts)[..., None]).to(y.dtype)
+        return y.flatten(0, 1)
+
+    def _entries(self: Any) -> dict[str, Tensor]:
+        states = {
+            name: getattr(getattr(self, name), "quant_state", None) for name in stack_names(self)
+        }
+        return {
+            f"{name}.{key}": tensor
+            for name, state in states.items()
+            if state is not None  # as it is while the model loads
+            for key, tensor in state.as_dict(packed=True).items()
+        }
+
+    def __reduce_ex__(self: Any, _: object) -> tuple[Any, ...]:
+        return _new, (self.float_class,), self.__getstate__()
+
+
+@functools.cache
+def nf4_class(kind: type) -> Any:
+    """It keeps the name, by which accelerate and FSDP look for a class."""
+    return type(kind.__name__, (NF4Experts, kind), {"__module__": __name__, "float_class": kind})
+
+
+def _new(kind: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(nf4_class(kind))

@@ -1,0 +1,146 @@
+"""transformers' 4-bit quantizer, extended to experts, and to let the files say what is NF4."""
+
+import copy
+import functools
+import re
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations.bitsandbytes import Bnb4bitQuantize, replace_with_bnb_linear
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from .experts import NF4Experts, nf4_class, quantize_stack, stack_names
+from .faults import some_of, wrong_shape
+from .stored import Stored
+
+_METHOD = "nf4fuse"
+
+
+def request(settings: Any, is_quantized: bool, experts: bool, key_mapping: Any) -> Any:
+    """A `quantization_config` that gets our quantizer, for a config that has none of its own.
+
+    `settings` is a BitsAndBytesConfig, and `is_quantized` says that it came with the checkpoint.
+    """
+    own = copy.deepcopy(settings)
+    own.quant_method, own._nf4fuse = _METHOD, (own.quant_method, is_quantized, experts, key_mapping)
+    return own
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(Bnb4BitHfQuantizer):
+    """To transformers every checkpoint looks like one of floats, which it casts to the model's
+    dtype and reads one at a time. It never sees the tensors that `Stored` takes.
+    """
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        method, self._is_quantized, self._quantizes_experts, self._key_mapping = vars(
+            quantization_config
+        ).pop("_nf4fuse")
+        quantization_config.quant_method = method
+        super().__init__(quantization_config, **kwargs)
+        self._weights_only = True
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        self._weights_only = kwargs.get("weights_only", self._weights_only)
+        super().validate_environment(*args, **kwargs)
+
+    def _process_model_before_weight_loading(  # type: ignore[override]
+        self, model: Any, device_map: Any, checkpoint_files: list[str], **kwargs: Any
+    ) -> None:
+        transforms = get_model_conversion_mapping(model, self._key_mapping)
+        stored = self._stored = Stored(model, checkpoint_files, transforms, self._weights_only)
+        settings = self.quantization_config
+        self._is_quantized |= bool(stored.sources)
+        if self._is_quantized:
+            weights = [name.removesuffix(".weight") for name in stored.sources]
+            dense = {name for name, _ in model.named_modules()}.difference(weights)
+            replace_with_bnb_linear(model, _exactly(model, dense), settings, pre_quantized=True)
+        else:
+            self.quantization_config = own = copy.copy(settings)
+            if own.llm_int8_skip_modules is not None:  # it replaces the list that has the tied ones
+                pairs = model.all_tied_weights_keys.items()
+                tied = {name.rpartition(".")[0] for pair in pairs for name in pair}
+                own.llm_int8_skip_modules = own.llm_int8_skip_modules + _exactly(model, tied)
+            super()._process_model_before_weight_loading(model, device_map, **kwargs)
+            self.quantization_config = settings
+        for path, module in model.named_modules():
+            stacks = [f"{path}.{name}" for name in stack_names(module)]
+            if stacks and (self._quantizes_experts or all(map(stored.is_nf4, stacks))):
+                module.__class__ = nf4_class(type(module))
+        self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return _experts_of(model, param_name) is not None or super().param_needs_quantization(
+            model, param_name
+        )
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
+        return [self._stored, *conversions]
+
+    def get_quantize_ops(self) -> Any:
+        return _Quantize(self)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self._check_shapes(model)
+        self._correct_skip_list(model)
+        options = {"pre_quantized": self._is_quantized}
+        model.hf_quantizer = Bnb4BitHfQuantizer(self.quantization_config, **options)
+        if any(isinstance(module, NF4Experts) for module in model.modules()):
+            model._weight_conversions = []  # or saving would cut their bytes up as if floats
+        return super()._process_model_after_weight_loading(model, **kwargs)
+
+    def _correct_skip_list(self, model: Any) -> None:
+        """transformers goes by it, so a saved model's must be true."""
+        settings = self.quantization_config
+        skipped = self.get_modules_to_not_convert(
+            model, settings.llm_int8_skip_modules, model._keep_in_fp32_modules
+        )
+        layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+        dense = [name for name, layer in layers.items() if type(layer) is nn.Linear]
+        quantized = [name for name, layer in layers.items() if hasattr(layer, "quant_state")]
+        converts = functools.partial(should_convert_module, patterns=skipped)
+        if any(map(converts, dense)) or not all(map(converts, quantized)):
+            settings.llm_int8_skip_modules = dense
+
+    def _check_shapes(self, model: Any) -> None:
+        """transformers checks none that it quantizes, and before 5.27 none at all beside those."""
+        wrong = []
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            shape = (getattr(tensor, "quant_state", None) or tensor).shape
+            if self._shapes.get(name, shape) != shape and not _experts_of(model, name):
+                wrong.append(wrong_shape(name, shape, self._shapes[name]))
+        if wrong:
+            raise ValueError(some_of(wrong))
+
+
+class _Quantize(Bnb4bitQuantize):
+    def convert(self, input_dict: dict[str, Any], model: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        found: dict[str, Tensor] = {}
+        for name, value in input_dict.items():
+            floats = value[0] if isinstance(value, list) else value
+            if (module := _experts_of(model, name)) is not None:
+                if floats.shape != (needed := model.get_parameter(name).shape):
+                    raise ValueError(wrong_shape(name, floats.shape, needed))
+                nested = self.hf_quantizer.quantization_config.bnb_4bit_use_double_quant
+                found[name] = quantize_stack(floats.mT if module.is_transposed else floats, nested)
+            else:
+                found |= super().convert(
+                    {name: value}, **kwargs | {"model": model, "full_layer_name": name}
+                )
+        return found
+
+
+def _experts_of(model: Any, parameter: str) -> Any:
+    """The module, if that is one of its NF4 stacks."""
+    path, _, name = parameter.rpartition(".")
+    module = model.get_submodule(path)
+    return module if isinstance(module, NF4Experts) and name in stack_names(module) else None
+
+
+def _exactly(model: nn.Module, names: set[str]) -> list[str]:
+    """A skip list of the layers among them. Its entries are patterns, which match any start."""
+    layers = [re.escape(name) for name in names if hasattr(model.get_submodule(name), "weight")]
+    return [f"({'|'.join(layers)})$"]
