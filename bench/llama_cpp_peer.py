@@ -1,4 +1,4 @@
-"""llama.cpp on a Llama of any shape. Its weights are random, since only its speed is wanted.
+"""llama.cpp on a Llama or a Qwen3-MoE of any shape. Its weights are random: only its speed counts.
 
 It needs `gguf`, and `llama-cpp-python` built for this CPU:
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
@@ -16,19 +16,20 @@ import numpy as np
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
-def _add_random(writer: gguf.GGUFWriter, name: str, rows: int, columns: int, format: str) -> None:
-    kind = gguf.GGMLQuantizationType[format]
+def _add_random(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], format: str) -> None:
+    kind, (*rows, columns) = gguf.GGMLQuantizationType[format], shape
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(
-        256, size=(rows, columns // weights, size), dtype="B"
+        256, size=(*rows, columns // weights, size), dtype="B"
     )
     blocks.view(np.float16)[..., -1 if format == "Q6_K" else 0] = 2e-4  # each block's scale
-    writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
+    writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=kind)
 
 
 def _write(path: Path, config: Any, format: str, context: int) -> None:
     hidden, inner, D = config.hidden_size, config.intermediate_size, config.head_dim
-    writer = gguf.GGUFWriter(path, "llama")
+    experts = config.num_experts if config.model_type == "qwen3_moe" else 0
+    writer = gguf.GGUFWriter(path, "qwen3moe" if experts else "llama")
     writer.add_tokenizer_model("no_vocab")
     settings = {
         "context_length": context, "embedding_length": hidden, "feed_forward_length": inner,
@@ -36,10 +37,15 @@ def _write(path: Path, config: Any, format: str, context: int) -> None:
         "head_count_kv": config.num_key_value_heads, "key_length": D, "value_length": D,
         "layer_norm_rms_eps": config.rms_norm_eps, "vocab_size": config.vocab_size,
     }  # fmt: skip
+    if experts:
+        inner = settings["expert_feed_forward_length"] = config.moe_intermediate_size
+        settings |= {"expert_count": experts, "expert_used_count": config.num_experts_per_tok}
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     # The head is tied to it, in the format that llama.cpp's own quantizer picks.
-    _add_random(writer, "token_embd", config.vocab_size, hidden, "Q8_0" if hidden % 256 else "Q6_K")
+    _add_random(
+        writer, "token_embd", (config.vocab_size, hidden), "Q8_0" if hidden % 256 else "Q6_K"
+    )
     writer.add_tensor("output_norm.weight", ones := np.ones(hidden, np.float32))
     q, kv = D * config.num_attention_heads, D * config.num_key_value_heads
     shapes = {
@@ -51,7 +57,14 @@ def _write(path: Path, config: Any, format: str, context: int) -> None:
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{block}.{name}.weight", ones)
         for name, shape in shapes.items():
-            _add_random(writer, f"blk.{block}.{name}", *shape, format)
+            if experts and name.startswith("ffn"):
+                name, shape = f"{name}_exps", (experts, *shape)
+            _add_random(writer, f"blk.{block}.{name}", shape, format)
+        if experts:
+            router = np.random.default_rng(block).standard_normal((experts, hidden), np.float32)
+            writer.add_tensor(f"blk.{block}.ffn_gate_inp.weight", router / np.float32(hidden**0.5))
+            for name in ("attn_q_norm", "attn_k_norm"):
+                writer.add_tensor(f"blk.{block}.{name}.weight", np.ones(D, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -103,7 +116,9 @@ class Context:
         batch.n_tokens = tokens * self._rows
         for i in range(batch.n_tokens):
             row, place = divmod(i, tokens)
-            batch.token[i], batch.n_seq_id[i], batch.seq_id[i][0] = i % 32, 1, row
+            # Tokens differ, or all would go to the same experts.
+            batch.token[i] = (self.length + i) % self._model.config.vocab_size
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
             batch.pos[i], batch.logits[i] = self.length + place, all_logits or place == tokens - 1
         if llama_cpp.llama_decode(self._handle, batch):
             raise OSError("llama.cpp could not decode")

@@ -118,8 +118,8 @@ def llama_formats(config: Any, device: torch.device) -> tuple[str, ...]:
     missing = [name for name in ("llama_cpp", "gguf") if not importlib.util.find_spec(name)]
     if missing:
         reason = f"{' and '.join(missing)} not found; bench/llama_cpp_peer.py has the command"
-    elif device.type != "cpu" or config.model_type != "llama":
-        reason = "it is compared on Llama's shapes and on a CPU only"
+    elif device.type != "cpu" or config.model_type not in ("llama", "qwen3_moe"):
+        reason = "it is compared on the shapes of Llama and Qwen3-MoE, and on a CPU only"
     else:
         return "Q4_0", "IQ4_NL"
     print(f"\nllama.cpp is skipped: {reason}")

@@ -128,7 +128,8 @@ def for_experts(
     if chunk is None:
         return RAGGED
     M = next((count for count in TOKEN_COUNTS if count * experts >= 2 * pairs), FUSED_TOKENS)
-    return _fitted(_reasoned(M, target.has_tensor_cores(dtype), target), 1, K // chunk)
+    tiles = _fitted(_reasoned(M, target.has_tensor_cores(dtype), target), 1, K // chunk)
+    return tiles._replace(registers=255) if target.before_ampere else tiles
 
 
 def for_finishing(splits: int, head: int | None) -> Tiles:

@@ -10,6 +10,7 @@ import pytest
 
 import nf4fuse
 from nf4fuse import linear
+from nf4fuse.backends.program import Mixture
 
 
 @pytest.fixture
@@ -158,6 +159,18 @@ def test_a_whole_model_generates_likely_tokens(on_bytes):
     rows = [row for row in on_bytes("whole_model", flags) if row["contender"] == "nf4fuse"]
     assert [row["tokens"] for row in rows] == [2, 9, 1]
     assert all(row["error"] < 0.05 for row in rows)
+
+
+def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, monkeypatch):
+    import tiny
+
+    tiny.config("qwen3_moe", mlp_only_layers=[], head_dim=16, hidden_size=256).save_pretrained(tmp_path)
+    flags = "--parts decode prefill --steps 2 --prefill 9"
+    rows = on_random_model("experts", flags)
+    assert [row["tokens"] for row in rows if row["contender"] == "nf4fuse"] == [1, 9]
+    monkeypatch.setattr("nf4fuse.hf.describe.Mixture", lambda *a: Mixture(*a[:7], 1, True))
+    with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
+        on_random_model("experts", flags)
 
 
 @pytest.mark.slow

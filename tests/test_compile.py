@@ -1,5 +1,6 @@
 """Compiles the kernels for real GPUs at the size of Llama-3-8B, and reads the machine code."""
 
+import functools
 import re
 import warnings
 from unittest import mock
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 from nf4fuse import attention, backends, fused_qkv
-from problems import DTYPES, Epilogue, Linear, Paged
+from nf4fuse.backends.experts import Stack
+from nf4fuse.backends.program import Mixture
+from problems import DTYPES, Epilogue, Linear, Paged, run_ops
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -54,6 +57,21 @@ def compile_paged(arch, tokens, dtype, extras):
         extras, {}
     )
     Paged(((tokens, 2048),), dtype, 32, 8, 128, width=16, padding=0, **options).run("triton")
+    return [describe(kernel) for kernel in dict.fromkeys(launched)]
+
+
+def compile_experts(arch, tokens, dtype, nested):
+    """At the size of Qwen3-30B-A3B. Any wait for the device would read a value."""
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    weights = empty_weight(128 * 1536, 2048, nested), empty_weight(128 * 2048, 768, nested)
+    op = Mixture("x", "logits", "x", "y", *(Stack(w, 128) for w in weights), "silu", 8, True)
+    x, logits = (torch.empty(1, tokens, width, dtype=dtype) for width in (2048, 128))
+    reads = dict.fromkeys(("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__index__"))
+    run = functools.partial(run_ops, [op], {"x": x, "logits": logits}, {"y": x.shape}, "triton")
+    run()  # the first launch reads the table of codes, which is on the host
+    with mock.patch.multiple(torch.Tensor, **reads):
+        run()
     return [describe(kernel) for kernel in dict.fromkeys(launched)]
 
 
@@ -111,6 +129,17 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
     spill = 40 if (arch, extras) == (80, "gemma") else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
     assert_fit(outcome.result(), arch, dtype, spill)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "nested"),
+    [(1, BF16, False), pytest.param(1024, FP16, True, marks=pytest.mark.slow)],
+)
+@every_target
+@pytest.mark.compiles(function=compile_experts)
+def test_experts_fit_in_five_launches_and_never_wait(outcome, arch, tokens, dtype, nested):
+    assert len(outcome.result()) == 5
+    assert_fit(outcome.result(), arch, dtype)
 
 
 @every_target

@@ -60,7 +60,9 @@ def test_every_family_matches_stock_on_both_sides_of_a_pages_edge(stock_and_patc
     check_on_the_engine(*stock_and_patched(name), LONG)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "falcon-alibi", "phi"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "falcon-alibi", "phi", "olmoe", "granite"]
+)
 def test_the_reference_defines_the_same_step(stock_and_patched, name):
     with tiny.on_backend("reference"), counting() as calls:
         theirs, ours = stock_and_patched(name)
@@ -70,7 +72,9 @@ def test_the_reference_defines_the_same_step(stock_and_patched, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "phi-layernorm", "gptj", "bloom", "mpt"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma2", "phi-layernorm", "gptj", "bloom", "mpt", "olmo2"]
+)
 def test_16_bits_err_at_most_twice_as_much_as_stock(stock_and_patched, name, dtype):
     exact = torch.tensor(solo_odds(stock_and_patched(name)[0], LONG[3])[0])
     theirs, ours = (

@@ -85,7 +85,9 @@ def test_gradients(stock_and_patched, name, options):
         model(
             TOKENS, attention_mask=MASK, labels=TOKENS.masked_fill(MASK == 0, -100)
         ).loss.backward()
-        return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+        # In NF4, experts are frozen.
+        named = model.named_parameters()
+        return [each.grad for name, each in named if each.requires_grad and "experts" not in name]
 
     theirs, ours = (
         torch.cat([g.flatten() for g in gradients(m)]) for m in stock_and_patched(name, **options)
@@ -102,10 +104,13 @@ def test_pickle_and_unpatch(stock_and_patched, name):
         if type(b).__name__.endswith("Attention"):
             assert inspect.signature(a.forward) == inspect.signature(b.forward)
     unpatch(copied)
-    assert list(map(type, copied.modules())) == list(map(type, theirs.modules()))
+    kinds = [getattr(module, "float_class", type(module)) for module in copied.modules()]
+    assert kinds == list(map(type, theirs.modules()))
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "phi-layernorm", "gptj", "bloom", "mpt"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma2", "phi-layernorm", "gptj", "bloom", "mpt", "olmo2"]
+)
 def test_bfloat16_errs_at_most_twice_as_much_as_stock(stock_and_patched, name):
     exact = padded_logits(stock_and_patched(name)[0])
     theirs, ours = map(padded_logits, stock_and_patched(name, dtype=torch.bfloat16))
@@ -117,7 +122,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_stock(stock_and_patched, name):
 @every_family
 @pytest.mark.slow
 def test_on_the_triton_kernels(stock_and_patched, triton_device, name):
-    if triton_device == "cpu" and name not in ("qwen3", "mpt-clip"):
+    if triton_device == "cpu" and name not in ("qwen3", "mpt-clip", "olmoe"):
         pytest.skip("too slow to interpret for every family")
     theirs, ours = stock_and_patched(name, triton_device)
     steps = (5, 2, 1) if triton_device == "cuda" else (4, 1)

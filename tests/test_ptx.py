@@ -116,7 +116,7 @@ def emulate_engine(name):
             folder, name, num_hidden_layers=1, hidden_size=32, num_attention_heads=2
         )
         stock, model = tiny.stock(path), tiny.stock(path)
-    patch(model, strict=True)
+    patch(tiny.with_nf4_experts(model), strict=True)
     rows = [solo.row([*range(1, 64)] * 2, 5), solo.row([7, 8, 9], 5)]
     emulator.install()
     steps, choose = [], Engine.choose
@@ -144,7 +144,7 @@ def emulate_engine(name):
     return steps
 
 
-@pytest.mark.parametrize("name", ["llama", "bloom"], ids=["rotary", "alibi"])
+@pytest.mark.parametrize("name", ["olmoe", "bloom"], ids=["rotary and experts", "alibi"])
 @pytest.mark.compiles(function=emulate_engine)
 @pytest.mark.slow
 def test_the_launches_of_one_decode_step_give_the_logits_of_the_next_ones(outcome, name):

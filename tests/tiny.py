@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import math
 import os
 import warnings
@@ -50,7 +51,12 @@ _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attent
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 32, "query_pre_attn_scalar": 20}
 _GEMMA |= {"attn_logit_softcapping": 2.0}
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
-_MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 65536.0}
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 65536.0,
+    "attention_factor": 0.8,
+}
 _MINISTRAL_ROPE |= {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.5}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
 _GRANITE |= {"attention_multiplier": 0.1}
@@ -121,6 +127,22 @@ def save_model(folder, name="llama", dtype=torch.float32, **changes):
 
 def save_llama(folder, dtype=torch.float32, **changes):
     return save_model(folder, "llama", dtype, **changes)
+
+
+def edit_json(path, **changes):
+    """A value of None takes its key out."""
+    content = json.loads(path.read_text()) | changes
+    kept = {key: value for key, value in content.items() if changes.get(key, 0) is not None}
+    path.write_text(json.dumps(kept))
+
+
+def edit_tensors(folder, change):
+    from safetensors import torch as files
+
+    (path,) = folder.glob("*.safetensors")
+    tensors = change(files.load(path.read_bytes()))
+    path.unlink()  # a loaded model may have it mapped
+    files.save_file(tensors, path, {"format": "pt"})
 
 
 def dense(name="llama", **changes):
@@ -259,7 +281,9 @@ def counting():
         elif any(isinstance(op, cpu.GivenAttention) for op in self.ops):
             calls.extend(["block", "qkv", "attention"])
         elif len(self.ops) == 1:
-            calls.extend(["block"] * bool(self.ops[0].norm) + [kind_of(self.ops[0].segments)])
+            calls.append(kind_of(self.ops[0].segments))
+        elif self.ops[0].x == "heads":  # the rest of a block, which began with the last "qkv"
+            calls.insert(len(calls) - 1 - calls[::-1].index("qkv"), "block")
         run(self, *arguments)
 
     with (

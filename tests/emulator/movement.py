@@ -58,23 +58,20 @@ def bar(p, modifiers, *_):
 
 
 def shfl(p, modifiers, target, source, other, limits, _members):
-    if modifiers[1] not in ("bfly", "idx") or int(limits, 0) != 31:
+    if (modifiers[1], int(limits, 0)) not in (("bfly", 31), ("idx", 31), ("up", 0)):
         raise NotImplementedError
     thread, other = np.arange(p.threads), p.get(other).astype(int) & 31
-    partner = thread ^ other if modifiers[1] == "bfly" else thread & ~31 | other
-    p.set(target, p.get(source)[partner])
+    below = np.where(thread % 32 < other, thread, thread - other)
+    partners = {"bfly": thread ^ other, "idx": thread & ~31 | other, "up": below}
+    p.set(target, p.get(source)[partners[modifiers[1]]])
 
 
 def redux(p, modifiers, target, source, members):
     _, operation, kind = modifiers
-    if (
-        operation not in ("max", "add")
-        or (p.read(members, "s32") != -1).any()
-        or not p.active.all()
-    ):
+    if (p.read(members, "s32") != -1).any() or not p.active.all():
         raise NotImplementedError
     lanes = p.read(source, kind).reshape(-1, 32)
-    reduced = lanes.max(1) if operation == "max" else lanes.sum(1, dtype=lanes.dtype)
+    reduced = {"max": np.maximum, "min": np.minimum, "add": np.add}[operation].reduce(lanes, 1, lanes.dtype)
     p.set(target, bits.write(reduced.repeat(32), kind))
 
 

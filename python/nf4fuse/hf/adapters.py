@@ -4,6 +4,7 @@ import re
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import require_extra
@@ -66,17 +67,22 @@ class Adapter:
             )
 
     def _add_tokens(self, model: Any) -> None:
-        """An adapter that changed the vocabulary has the whole embedding, and the head."""
+        """An adapter that changed the vocabulary has the whole embedding, or the whole head."""
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: path.rpartition(".")[2] for path, module in model.named_modules()}
         rows = {module: self._rows(names[module]) for module in (embedding, head) if module}
         count = rows[embedding] or rows.get(head)
         if count is None or count == len(embedding.weight):
             return
-        lacking = [names[module] for module, own in rows.items() if own is None]
-        if lacking and not (head and head.weight is embedding.weight):
-            raise ValueError(f"the adapter has {count} tokens, and lacks {lacking[0]} for them")
+        before, is_tied = len(embedding.weight), head and head.weight is embedding.weight
         model.resize_token_embeddings(count, mean_resizing=False)
+        resized = model.get_input_embeddings(), model.get_output_embeddings()
+        for (module, own), new in zip(rows.items(), resized, strict=False):
+            if own is None and not is_tied and count > before:
+                # Training began there too: transformers draws new rows very close to the mean.
+                new.weight.data[before:] = new.weight.data[:before].mean(0, dtype=torch.float32)
+                message = f"the adapter lacks {names[module]}, so its new tokens get the mean there"
+                warnings.warn(message, stacklevel=4)
 
     def _rows(self, layer: str) -> int | None:
         pattern = (

@@ -160,7 +160,9 @@ def _language_model(inner: Any) -> tuple[Decoder, Any]:
             raise UnsupportedError(
                 base, f"is a {type(base).__name__}, of none of the fused families"
             )
-        return DECODERS[folder]._replace(logit_softcap=None, logit_divisor=None), base
+        if DECODERS[folder].logit_divisor:  # some classes apply it, in some versions
+            raise UnsupportedError(inner, "may or may not scale its language model's logits")
+        return DECODERS[folder]._replace(logit_softcap=None), base
     folder = folder_of(kind)
     if folder is None or type(inner).__name__ != f"{DECODERS[folder].prefix}ForCausalLM":
         raise UnsupportedError(inner, f"is a {type(inner).__name__}, of none of the fused families")

@@ -24,6 +24,8 @@ HEADS = dict.fromkeys((
     "OlmoeForCausalLM", "Qwen3MoeForCausalLM", "SmolLM3ForCausalLM", *LANGUAGE_MODELS,
 ), "")  # fmt: skip
 HEADS |= dict.fromkeys(("Gemma2ForCausalLM", "Gemma3ForCausalLM"), "final_logit_softcapping")
+_DIVIDING = "GraniteForCausalLM"  # it divides them by `logits_scaling`
+HEADS[_DIVIDING] = ""
 
 
 def score_prompts(
@@ -56,6 +58,8 @@ def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tenso
 
         def head(hidden: Tensor) -> Tensor:
             logits: Tensor = layer(hidden)
+            if kind.__name__ == _DIVIDING:
+                logits = logits / model.config.logits_scaling
             return torch.tanh(logits / softcap) * softcap if softcap else logits
 
         states, last = _states_and_last_logits(model, ids)
