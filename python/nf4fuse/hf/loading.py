@@ -136,8 +136,8 @@ def _model_class(config: Any, as_text: bool) -> Any:
         named = getattr(transformers, str((config.architectures or [None])[0]), None)
         if getattr(named, "config_class", None) is type(config) and named.can_generate():  # type: ignore[union-attr]
             return named
-        if not has_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return transformers.AutoModelForImageTextToText
+    if not has_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     if not has_text_class and not hasattr(config, "auto_map"):
         raise ValueError(f"a model of type {config.model_type!r} is no causal language model")
     return transformers.AutoModelForCausalLM

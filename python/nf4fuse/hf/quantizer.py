@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.integrations.bitsandbytes import Bnb4bitQuantize, replace_with_bnb_linear
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
@@ -88,8 +89,8 @@ class _Quantizer(Bnb4BitHfQuantizer):
         self._correct_skip_list(model)
         options = {"pre_quantized": self._is_quantized}
         model.hf_quantizer = Bnb4BitHfQuantizer(self.quantization_config, **options)
-        if any(isinstance(module, NF4Experts) for module in model.modules()):
-            model._weight_conversions = []  # or saving would cut their bytes up as if floats
+        if _saving_would_reshape_nf4(model):
+            model._weight_conversions = []  # so it saves under the modules' own names
         return super()._process_model_after_weight_loading(model, **kwargs)
 
     def _correct_skip_list(self, model: Any) -> None:
@@ -131,6 +132,16 @@ class _Quantize(Bnb4bitQuantize):
                     {name: value}, **kwargs | {"model": model, "full_layer_name": name}
                 )
         return found
+
+
+def _saving_would_reshape_nf4(model: Any) -> bool:
+    """Saving undoes what loading did to the tensors, and takes any of them for floats."""
+    if any(isinstance(module, NF4Experts) for module in model.modules()):
+        return True
+    done = [each for each in model._weight_conversions if isinstance(each, WeightConverter)]
+    names = [name for name, each in model.named_parameters() if hasattr(each, "quant_state")]
+    undone = [each.reverse_transform() for each in done]
+    return any(each.rename_source_key(name)[1] for each in undone for name in names)
 
 
 def _experts_of(model: Any, parameter: str) -> Any:
