@@ -12,6 +12,7 @@ import functools
 import multiprocessing
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -123,6 +124,9 @@ def loading(folder: str) -> dict[str, int]:
 
 
 def memory(stock: Any) -> list[results.Row]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         stock.save_pretrained(folder)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -157,6 +161,7 @@ def main() -> None:
     args = parse_arguments()
     config, blocks, _ = random_models.shape_of(args)
     _, machine = command.start(args, __doc__)
+    warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
     config.vocab_size, config.bos_token_id = _VOCABULARY, None
     nf4 = random_causal_lm(config, blocks, torch.bfloat16, _CPU)
     for module in nf4.modules():

@@ -66,16 +66,13 @@ def _multiply(
     first = whole_segment(weight, None)._replace(head_dim=width, activation=activation)
     segments = [first, first._replace(first_row=width)] if activation else [first]
     tiles = for_experts(M, stack.experts, K, chunk_of([weight]), x.dtype, queue.target)
-    layout, epilogue = (
-        Layout.of(segments, None),
-        Epilogue.of(queue, segments, None, [out[None, None]]),
-    )
+    layout = Layout.of(segments, None)
+    epilogue = Epilogue.of(queue, segments, None, [out[None, None]])
     x, grouped = aligned(queue, x), (groups, _grouping(stack, M * K // x.numel()))
+    arguments: tuple[object, ...]
     if isinstance(weight, Tensor):
-        kernel, arguments = (
-            product.dense_kernel,
-            (x, weight, epilogue, M, K, layout, tiles, *grouped),
-        )
+        kernel = product.dense_kernel
+        arguments = x, weight, epilogue, M, K, layout, tiles, *grouped
     else:
         dtype = tiles.dtype_of_weights(x.dtype, queue.target)
         weights, format = decode.describe([weight] * len(segments), dtype, queue.target)

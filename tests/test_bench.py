@@ -164,7 +164,8 @@ def test_a_whole_model_generates_likely_tokens(on_bytes):
 def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, monkeypatch):
     import tiny
 
-    tiny.config("qwen3_moe", mlp_only_layers=[], head_dim=16, hidden_size=256).save_pretrained(tmp_path)
+    config = tiny.config("qwen3_moe", mlp_only_layers=[], head_dim=16, hidden_size=256)
+    config.save_pretrained(tmp_path)
     flags = "--parts decode prefill --steps 2 --prefill 9"
     rows = on_random_model("experts", flags)
     assert [row["tokens"] for row in rows if row["contender"] == "nf4fuse"] == [1, 9]

@@ -168,6 +168,12 @@ def test_every_tensor_of_an_adapter_lands_or_is_named(copies, change, message):
         load(copies / "float", adapter=copies / "adapter")
 
 
+def test_an_adapter_without_its_weights_is_named(copies):
+    (copies / "adapter/adapter_model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no adapter_model\.safetensors"):
+        load(copies / "adapter")
+
+
 @pytest.mark.parametrize("names_base", [False, True])
 def test_an_adapter_gets_the_revision_of_its_base(copies, tmp_path, names_base):
     repository = tmp_path / "cache/models--team--base"

@@ -12,6 +12,7 @@ from nf4fuse import generate, score
 from nf4fuse.engine import logprobs
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.padded import scores
+from nf4fuse.hf.multimodal import LANGUAGE_MODELS
 from solo import NEW, PROMPTS, row, scheduler_of, solo_odds, solo_tokens
 from tiny import dense, watching
 
@@ -92,7 +93,7 @@ def test_adapters_and_training_mode():
     assert all(module.training for module in model.modules())
 
 
-@pytest.mark.parametrize("kind", scores.HEADS)
+@pytest.mark.parametrize("kind", sorted(scores.HEADS.keys() - LANGUAGE_MODELS.keys()))
 def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     name = getattr(tiny.transformers, kind).config_class.model_type
     model = dense(name, **{"final_logit_softcapping": 1.5} if "gemma" in name else {})

@@ -189,7 +189,7 @@ def test_batches_share_prefixes_only_where_that_keeps_the_bits(
     write([f"{'ab ' * 9}{i}" for i in range(6)])  # two windows
     with tiny.on_backend(backend):
         run("--micro-batch-size", "1", command="score")
-    assert starts == [0] + [26 * is_shared] * 5
+    assert starts[1:] == [0] + [26 * is_shared] * 5  # after the trial of loading
 
 
 def test_drafts_change_no_row(run, uninterrupted):
@@ -217,7 +217,7 @@ def test_changed_settings_are_noticed(run):
     run(stop_after=1)
     for flags in (["--max-new-tokens", "5"], ["--seed", "4"], ["--stop", "a"], ["--top-p", "0.5"]):
         assert f"({flags[0]} from" in run(*flags, code=1)
-    for flags in (["--chat"], ["--dtype", "bfloat16"], ["--no-quantize"]):
+    for flags in (["--chat"], ["--dtype", "bfloat16"], ["--no-quantize"], ["--quantize-experts"]):
         assert f"({flags[0]} from" in run(*flags, code=1)
     assert "the command from 'generate' to 'score'" in run(command="score", code=1)
     assert re.search("warning: .*--micro-batch-size from 2 to 3", run("--micro-batch-size", "3"))

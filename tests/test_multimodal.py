@@ -92,9 +92,10 @@ def test_only_what_text_needs_must_be_there(tmp_path):
         load(tmp_path)
 
 
-def test_on_transformers_the_logits_come_in_chunks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", TEXTS)
+def test_on_transformers_the_logits_come_in_chunks(tmp_path, monkeypatch, name):
     monkeypatch.setattr("nf4fuse.engine.logprobs.CHUNK_LOGITS", 10 * 96)
-    model, widths = load(save(tmp_path, GEMMA), quantize=False), []
+    model, widths = load(save(tmp_path, name), quantize=False), []
     expected = logits(model, torch.tensor(LONG[1:2]))[0, :-1].log_softmax(1)
     model.lm_head.register_forward_hook(lambda _, x, y: widths.append(y.shape[1]))
     (scored,) = score(model, None, LONG[1:2])

@@ -62,10 +62,8 @@ def test_an_existing_folder_is_left_alone(byte_model, tmp_path, capsys):
 
 
 def test_a_full_disk_leaves_nothing(byte_model, tmp_path, capsys):
-    limits, handler = (
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-    )
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
         line = error_of(capsys, "quantize", byte_model, tmp_path / "nf4")
@@ -98,6 +96,8 @@ def _config(**changes):
 
 DAMAGES = {
     "the tokenizer is missing": _without_tokenizer,
+    "the tokenizer cannot be read": lambda f: (f / "tokenizer.json").write_text("{}"),
+    "holds no config.json": lambda f: (f / "config.json").unlink(),
     "lacks model.layers.2": _config(num_hidden_layers=3),
     "embed_tokens.weight has shape": _config(vocab_size=300),
     "no causal language model": lambda f: (f / "config.json").write_text('{"model_type": "vit"}'),
@@ -123,12 +123,16 @@ def test_a_server_that_could_not_answer_does_not_start(folder, capsys):
     assert "cannot load" in error_of(capsys, "serve", folder, "--port", "0")
 
 
+def test_a_server_with_another_models_tokenizer_does_not_start(tmp_path, capsys):
+    pytest.importorskip("fastapi", reason="needs fastapi: install nf4fuse[serve]")
+    tiny.byte_tokenizer().save_pretrained(tiny.save_llama(tmp_path))
+    assert "outside the vocabulary of 96" in error_of(capsys, "serve", tmp_path, "--port", "0")
+
+
 def test_a_chat_ends_at_the_tokenizers_end_token(folder, capsys):
     def made(*flags):
-        assert (
-            main(["generate", str(folder), "--prompt", "Hi", "--output", "-", "--max", "6", *flags])
-            == 0
-        )
+        words = ["generate", str(folder), "--prompt", "Hi", "--output", "-", "--max", "6", *flags]
+        assert main(words) == 0
         return json.loads(capsys.readouterr().out)
 
     chat, tokenizer = made("--chat"), tiny.byte_tokenizer()

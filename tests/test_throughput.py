@@ -25,9 +25,7 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
     if name.startswith(tiny.OLD_CODE):
         pytest.skip("this family's attention is fused on newer transformers only")
     with tiny.counting() as calls:
-        folder = config_only(
-            tmp_path, name, hidden_size=192
-        )  # whole blocks, for any count of heads
+        folder = config_only(tmp_path, name, hidden_size=192)  # whole blocks, for any heads
         assert main(["throughput", folder, *SMALL, "9", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["dtype"], found["quantization"]) == ("float32", "nf4")
@@ -36,7 +34,7 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
         assert (result["tokens_per_batch"], result["steps"]) == sizes
         overall = result["nf4fuse_tokens_per_second"] / result["stock_tokens_per_second"]
         assert result["lowest_ratio"] <= overall <= result["highest_ratio"]
-    assert calls.count("attention") == 2 * 6 + 2 + 2  # recording, warming up and timing
+    assert calls.count("attention") == 2 * (2 + 6) + 2 + 2  # trial, recording, warm-up and timing
 
 
 def test_a_width_that_stock_cannot_run_on_this_cpu_is_named(tmp_path, capsys, monkeypatch):
@@ -90,6 +88,9 @@ def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
     assert (out, "from stock, so its speed means nothing" in err) == ("", True)
 
 
+_SMALL_MIXTRAL = '{"model_type": "mixtral", "hidden_size": 256, "intermediate_size": 64, %s}'
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
@@ -100,6 +101,8 @@ def test_a_wrong_block_gets_no_figure(tmp_path, capsys, monkeypatch):
         ("{}", [], "model_type"),
         ('{"model_type": "bert"}', [], "'bert' is not supported; these are: bloom"),
         ('{"model_type": "llama", "hidden_size": "wide"}', [], "hidden_size"),
+        (_SMALL_MIXTRAL % '"num_experts_per_tok": -1', [], "cannot load"),
+        (_SMALL_MIXTRAL % '"sliding_window": -1', [], "cannot load"),
         ('{"model_type": "llama"}', ["--forward-tokens", "2049"], "length of 2048, got 2049"),
         ('{"model_type": "llama"}', ["--forward-steps", "0"], "--forward-steps must be positive"),
         ('{"model_type": "llama"}', ["--seconds", "nan"], "--seconds must be positive"),

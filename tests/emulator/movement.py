@@ -71,7 +71,8 @@ def redux(p, modifiers, target, source, members):
     if (p.read(members, "s32") != -1).any() or not p.active.all():
         raise NotImplementedError
     lanes = p.read(source, kind).reshape(-1, 32)
-    reduced = {"max": np.maximum, "min": np.minimum, "add": np.add}[operation].reduce(lanes, 1, lanes.dtype)
+    function = {"max": np.maximum, "min": np.minimum, "add": np.add}[operation]
+    reduced = function.reduce(lanes, 1, lanes.dtype)
     p.set(target, bits.write(reduced.repeat(32), kind))
 
 

@@ -39,7 +39,10 @@ def sources(args: argparse.Namespace) -> tuple[Source, Source | None]:
     """The base model, and any adapter."""
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     with naming(args.model):
-        return locate(args.model, getattr(args, "adapter", None))
+        base, adapter = locate(args.model, getattr(args, "adapter", None))
+        if Path(base.name).is_dir() and not Path(base.name, "config.json").exists():
+            raise FileNotFoundError(f"{base.name} holds no config.json")
+    return base, adapter
 
 
 def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options: Any) -> Any:
@@ -51,23 +54,30 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
         options["device_map"] = {"": device}
     with naming(args.model):
         model = load(args.model, quantize_experts=args.quantize_experts, **options)
-        with contextlib.suppress(*() if must_be_finite else (FloatingPointError,)):
+        try:
             generate(model, None, [[Model(model).vocabulary // 2]], max_new_tokens=1)
+        except Exception as error:
+            # If the command's own steps meet these too, they name the prompt and the flag.
+            is_overflow = isinstance(error, FloatingPointError) and not must_be_finite
+            if not (is_overflow or is_out_of_memory(error)):
+                raise
     return model
 
 
 def load_config(args: argparse.Namespace) -> Any:
     """Of the language model, if the checkpoint has other parts too."""
-    (name, options), _ = sources(args)
-    from transformers import AutoConfig
-
+    base, _ = sources(args)
     with naming(args.model):
-        if Path(name).is_dir() and not Path(name, "config.json").exists():
-            raise FileNotFoundError(f"{name} holds no config.json")
-        whole = AutoConfig.from_pretrained(name, trust_remote_code=False, **options)
+        whole = _whole_config(base)
     config = whole.get_text_config()
     config.dtype = config.dtype or whole.dtype
     return config
+
+
+def _whole_config(source: Source) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
 
 
 def describe(runner: Runner) -> str:
@@ -93,10 +103,11 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
         )
         try:
             tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
-        except (TypeError, ValueError) as error:  # it would advise to install sentencepiece
-            if any(map(source.file, _VOCABULARY_FILES)) or not source.file("config.json"):
-                raise
-            raise missing from error
+        except Exception as error:  # of any kind, and most name no file
+            _whole_config(base)  # the fault may be there
+            if any(map(source.file, _VOCABULARY_FILES)):
+                raise ValueError(f"the tokenizer cannot be read: {error}") from error
+            raise missing from error  # it would advise to install sentencepiece
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # made up from nothing
             raise missing
     return tokenizer

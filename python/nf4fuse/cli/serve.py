@@ -14,9 +14,12 @@ import torch
 from ..engine.model import Model
 from ..engine.runner import Runner
 from ..errors import require_extra
+from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
 from . import throughput
 from .arguments import KEY_VARIABLE
+
+_TRIAL_TEXT = "Hello, world"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,6 +42,9 @@ def run(args: argparse.Namespace) -> None:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
         model = Model(model_arguments.load_model(args, must_be_finite=True), args.max_length)
+        with model_arguments.naming(args.model):  # the tokenizer may be another model's
+            (ids,) = tokenize(tokenizer, [_TRIAL_TEXT])
+            checked_ids(f"the tokenizer's {_TRIAL_TEXT!r}", ids, model.vocabulary - 1)
         shortcuts = args.draft_tokens, not args.no_prefix_cache
         service = Service(
             model, tokenizer, Settings(args.model, *batches, key, *limits, *shortcuts)

@@ -13,6 +13,8 @@ from .faults import some_of
 from .multimodal import text_uses
 from .sources import Source
 
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
 
 class Adapter:
     def __init__(self, source: Source) -> None:
@@ -20,6 +22,8 @@ class Adapter:
         from peft import load_peft_weights
 
         self._source = source
+        if not any(map(source.file, _WEIGHT_FILES)):  # PEFT would blame a malformed hub name
+            raise FileNotFoundError(f"the adapter {source.name} has no {_WEIGHT_FILES[0]}")
         tensors: dict[str, Tensor] = load_peft_weights(source.name, "cpu", **source.options)
         self._shapes = {key: tensor.shape for key, tensor in tensors.items()}
 

@@ -61,6 +61,8 @@ class DryRun:
         name = report.fused[0].rpartition(".")[0]
         self._blocks = stock.get_submodule(name), self._model.get_submodule(name)
         self._hidden, self._dtype, self._device = config.hidden_size, dtype, device
+        # A config may be wrong in ways that only a step shows.
+        self._cost(self._record(1, 2, use_cache=True))
 
     def inference(self, seconds: float, steps: int | None, context: int) -> Result:
         """One token a step, with a cache that grows."""

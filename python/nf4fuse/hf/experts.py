@@ -19,7 +19,7 @@ from ..torch_compat import SavesEntries
 _SETTINGS = ("has_gate", "has_bias", "is_transposed")  # from `use_experts_implementation`
 
 
-def stack_names(module: nn.Module) -> tuple[str, ...]:
+def stack_names(module: Any) -> tuple[str, ...]:
     """Of the two weights of a standard experts module. Any other module has none."""
     state = vars(module)
     if not all(name in state for name in _SETTINGS):
@@ -34,7 +34,7 @@ def dense_bytes(module: nn.Module) -> int:
     return sum(getattr(module, name).nbytes for name in names)
 
 
-def read_stack(module: nn.Module, name: str) -> Stack:
+def read_stack(module: Any, name: str) -> Stack:
     """It shares the parameter's bytes."""
     parameter = getattr(module, name)
     if reason := bnb.why_not_nf4(parameter):
@@ -115,7 +115,7 @@ class NF4Experts(SavesEntries):
 
 
 @functools.cache
-def nf4_class(kind: type) -> Any:
+def nf4_class(kind: Any) -> Any:
     """It keeps the name, by which accelerate and FSDP look for a class."""
     return type(kind.__name__, (NF4Experts, kind), {"__module__": __name__, "float_class": kind})
 

@@ -70,7 +70,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
         for path, module in model.named_modules():
             stacks = [f"{path}.{name}" for name in stack_names(module)]
             if stacks and (self._quantizes_experts or all(map(stored.is_nf4, stacks))):
-                module.__class__ = nf4_class(type(module))
+                module.__class__ = nf4_class(module.__class__)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -78,7 +78,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
             model, param_name
         )
 
-    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         return [self._stored, *conversions]
 
     def get_quantize_ops(self) -> Any:
@@ -128,9 +128,8 @@ class _Quantize(Bnb4bitQuantize):
                 nested = self.hf_quantizer.quantization_config.bnb_4bit_use_double_quant
                 found[name] = quantize_stack(floats.mT if module.is_transposed else floats, nested)
             else:
-                found |= super().convert(
-                    {name: value}, **kwargs | {"model": model, "full_layer_name": name}
-                )
+                kwargs["full_layer_name"] = name
+                found |= super().convert({name: value}, model=model, **kwargs)
         return found
 
 

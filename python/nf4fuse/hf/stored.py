@@ -79,9 +79,10 @@ class Stored(loading.WeightConverter):
         if is_stack and isinstance(module, NF4Experts) and self.is_nf4(layer_name):
             return {layer_name: _joined(layer_name, parts, shape) if parts[1:] else parts[0]}
         floats = torch.cat([_floats(part, empty.dtype) for part in parts]).view(shape)
-        found = {layer_name: floats.mT.contiguous() if is_transposed else floats}
+        found: dict[str, Tensor] = {layer_name: floats.mT.contiguous() if is_transposed else floats}
         if isinstance(module, NF4Experts) and is_stack:
-            return self.quantization_operation.convert(found, model=model)  # type: ignore[no-any-return, union-attr]
+            quantize: Any = self.quantization_operation
+            found = quantize.convert(found, model=model)
         return found
 
     def _find_sources(self, model: Any, transforms: Sequence[Any]) -> None:
@@ -103,7 +104,7 @@ class Stored(loading.WeightConverter):
                 converter = by_pattern[pattern]
                 if tuple(type(op).__name__ for op in converter.operations) in _STACKING:
                     order = converter.source_patterns.index
-                    sources.sort(key=lambda each: (_expert_of(each[0]), order(each[1])))
+                    sources.sort(key=lambda each: (_expert_of(each[0]), order(each[1] or "")))
                     pattern = None
             if pattern and not target.endswith(("gate_up_proj", "up_proj", "down_proj")):
                 raise ValueError(f"{sources[0][0]} is in 4 bits, and transformers must reshape it")

@@ -114,7 +114,7 @@ def _random_model(
                     values = torch.full(empty.shape, value, dtype=dtype, device=device)
                     setattr(module, key, nn.Parameter(values, requires_grad=False))
             if stack_names(module):
-                module.__class__ = nf4_class(type(module))
+                module.__class__ = nf4_class(module.__class__)
             if is_nf4:
                 weight = random_weight(module.out_features, module.in_features, device)
                 layer = linear4bit(weight, dtype)
