@@ -124,9 +124,6 @@ def loading(folder: str) -> dict[str, int]:
 
 
 def memory(stock: Any) -> list[results.Row]:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         stock.save_pretrained(folder)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -160,8 +157,12 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     config, blocks, _ = random_models.shape_of(args)
+    import transformers  # `shape_of` says if it is missing
+
     _, machine = command.start(args, __doc__)
     warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     config.vocab_size, config.bos_token_id = _VOCABULARY, None
     nf4 = random_causal_lm(config, blocks, torch.bfloat16, _CPU)
     for module in nf4.modules():
