@@ -323,7 +323,7 @@ def test_a_seed_gives_the_tokens_of_the_transformers_runner(stock_and_patched):
     assert draw(max_new_tokens=8) == expected
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom", "qwen3_moe"])
 def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
     def calls(model, tokens):
         events = []
@@ -338,7 +338,8 @@ def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
         changes = {"num_hidden_layers": blocks} | (
             {"layer_types": types} if "gemma" in name else {}
         )
-        patch(model := stock(tiny.save_model(tmp_path / str(blocks), name, **changes)))
+        model = stock(tiny.save_model(tmp_path / str(blocks), name, **changes))
+        patch(tiny.with_nf4_experts(model))
         calls(model, 2)
         gc.collect()
         a_token.append(round((calls(model, 70) - calls(model, 20)) / 50))

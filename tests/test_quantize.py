@@ -5,6 +5,7 @@ import re
 import resource
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -35,6 +36,8 @@ def test_a_dense_model_loads_with_transformers_alone(byte_model, tmp_path, capsy
     sizes = [round((each / "model.safetensors").stat().st_size / 1e3) for each in (byte_model, out)]
     assert capsys.readouterr().out == f"saved {out}: {sizes[0]}kB before, {sizes[1]}kB after\n"
     assert list(out.parent.iterdir()) == [out]
+    (plain := tmp_path / "plain").touch()
+    assert {path.stat().st_mode for path in out.iterdir()} == {plain.stat().st_mode}
     model = transformers.AutoModelForCausalLM.from_pretrained(out).train()  # eval may use bfloat16
     expected = tiny.stock(byte_model, tiny.nf4(bnb_4bit_use_double_quant=nested))
     assert torch.equal(logits(model), logits(expected))
@@ -74,10 +77,15 @@ def test_a_full_disk_leaves_nothing(byte_model, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_being_terminated_leaves_nothing(byte_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit, match="143"):
-        main(["quantize", str(byte_model), str(tmp_path / "nf4")])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_being_stopped_leaves_nothing(byte_model, tmp_path, monkeypatch, number):
+    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(number))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            sys.exit(main(["quantize", str(byte_model), str(tmp_path / "nf4")]))
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert not list(tmp_path.iterdir())
 
 

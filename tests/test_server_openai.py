@@ -83,6 +83,18 @@ def test_echo_has_an_entry_for_every_token(client, model, new):
     assert len(found.tokens) == len(found.text_offset) == len(tokens)
 
 
+def test_a_chat_also_ends_at_the_tokenizers_end_token(model):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.eos_token = "!"
+    last = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"][-1]
+    with serving(model, tokenizer) as client, scripted(model, [last, *ids_of("xy!zw")]):
+        options = {"temperature": 0, "max_tokens": 5}
+        chatted = good(client.post("/v1/chat/completions", json={"messages": MESSAGES} | options))
+        completed = good(client.post("/v1/completions", json={"prompt": [last]} | options))
+    assert chatted["choices"][0]["message"]["content"] == "xy"
+    assert completed["choices"][0]["finish_reason"] == "length"
+
+
 def test_an_end_token_has_its_entry_too(client, model):
     with scripted(model, [*ids_of("a"), 2]):
         (choice,) = complete(client, "éa", echo=True, logprobs=1, max_tokens=1).choices

@@ -77,6 +77,7 @@ def _appearing_whole(folder: Path) -> Iterator[Path]:
             for path in filter(Path.is_file, draft.rglob("*")):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
+                shutil.copymode(draft / "config.json", path)  # safetensors' files are private
             draft.rename(folder)
 
 
