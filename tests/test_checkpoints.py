@@ -168,6 +168,26 @@ def test_every_tensor_of_an_adapter_lands_or_is_named(copies, change, message):
         load(copies / "float", adapter=copies / "adapter")
 
 
+@pytest.mark.parametrize("kind", ["float", "nf4"])
+def test_a_model_and_an_adapter_in_one_folder_are_both_checked(copies, kind):
+    folder = copies / kind
+
+    def both():
+        return shutil.copytree(copies / "adapter", folder, dirs_exist_ok=True)
+
+    expected = logits(load(folder, adapter=copies / "adapter"))
+    model = load(both())
+    assert (type(model).__name__, model.name_or_path) == ("LlamaForCausalLM", str(folder))
+    assert distance(logits(model), expected) < CLOSE
+    edit_tensors(copies / "adapter", lambda t: t | {LORA.replace(".1.", ".2."): t[LORA].clone()})
+    with pytest.raises(ValueError, match=r"no place for .*layers\.2"):
+        load(both())
+    (folder / "adapter_model.safetensors").unlink()
+    edit_tensors(folder, without("lm_head"))
+    with pytest.raises(ValueError, match=r"lacks lm_head\.weight"):
+        load(both())
+
+
 def test_an_adapter_without_its_weights_is_named(copies):
     (copies / "adapter/adapter_model.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"has no adapter_model\.safetensors"):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import require_extra
 from .experts import NF4Experts, stack_names
-from .faults import some_of
+from .faults import reporting, some_of
 from .multimodal import text_uses
 from .sources import Source
 
@@ -49,14 +49,24 @@ class Adapter:
             lines = str(error).splitlines()
             cause = f"it lacks {error}" if isinstance(error, KeyError) else lines[1].strip()
             raise ValueError(f"the adapter {name} does not fit the model: {cause}") from error
-        faults = []
+        self._check_report(model, report)
+        return tuned
+
+    def into(self, model: Any, adapter_name: str | None) -> None:
+        """In place, as transformers does with an adapter in the model's own folder."""
+        self._check_experts(model)
+        with reporting():
+            report = model.load_adapter(self._source.name, adapter_name, dtype=model.dtype)
+            self._check_report(model, report)
+
+    def _check_report(self, model: Any, report: Any) -> None:
+        name, faults = self._source.name, []
         if report.unexpected_keys:
             faults.append(f"the model has no place for {some_of(report.unexpected_keys)}")
         if missing := [key for key in report.missing_keys if text_uses(model, key)]:
             faults.append(f"it lacks {some_of(missing)}")
         if faults:
             raise ValueError(f"the adapter {name} does not fit the model: {'; '.join(faults)}")
-        return tuned
 
     def _check_experts(self, model: Any) -> None:
         names = {

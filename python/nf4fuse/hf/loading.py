@@ -14,7 +14,7 @@ from .experts import dense_bytes
 from .faults import check_report, reporting
 from .multimodal import is_multimodal
 from .patching import DENSE_EXPERTS, Report, patch
-from .sources import HUB_OPTIONS, REPOSITORY_OPTIONS, Source, locate
+from .sources import HUB_OPTIONS, REPOSITORY_OPTIONS, Source, locate, without_adapter
 
 _CODE_OPTIONS = ("trust_remote_code", "code_revision")  # only the Auto classes take them
 
@@ -71,12 +71,15 @@ def _load_base(
         options = {key: value for key, value in options.items() if key not in _CODE_OPTIONS}
     if options.get("generation_config") is None:
         _check_generation_config(source)
-    with reporting():
+    with reporting(), without_adapter(source) as name:
         model, report = kind.from_pretrained(
-            source.name, config=config, output_loading_info=True, **source.options, **options
+            name, config=config, output_loading_info=True, **source.options, **options
         )
         is_lenient = options.get("ignore_mismatched_sizes")
         check_report(model, report | {"mismatched_keys": ()} if is_lenient else report)
+    if name != source.name:
+        model.name_or_path = model.config.name_or_path = source.name
+        Adapter(source).into(model, options.get("adapter_name"))
     if asked is None:
         compute_in_own_dtype(model)
     return model

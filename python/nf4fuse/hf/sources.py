@@ -1,12 +1,16 @@
 """Where a model's files are, and those of its adapter."""
 
+import contextlib
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 REPOSITORY_OPTIONS = ("revision", "subfolder")
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Source(NamedTuple):
@@ -53,6 +57,23 @@ def locate(
     if settings.get("base_model_name_or_path") == named.name and not options.get("revision"):
         named.options.update(_revision(settings))
     return named, tuned
+
+
+@contextlib.contextmanager
+def without_adapter(source: Source) -> Iterator[str]:
+    """A name for the model alone, where its folder also holds an adapter.
+
+    transformers would load both, and report on the adapter only.
+    """
+    folder = Path(source.name).absolute()
+    if not all((folder / name).exists() for name in ("config.json", _ADAPTER_CONFIG)):
+        yield source.name
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if path.name != _ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path)
+        yield links
 
 
 def _check_name(what: str, name: str) -> None:
