@@ -33,6 +33,21 @@ def prefetch(pointers: tl.tensor) -> None:
         tl.inline_asm_elementwise(PTX, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
+@triton.constexpr_function
+def selects_addresses(condition: tl.tensor, value: tl.tensor | int) -> bool:
+    is_pointer = isinstance(value, tl.tensor) and value.dtype.is_ptr()
+    return is_pointer and condition.type.is_block() and tl.target_info.is_hip()
+
+
+@triton.jit
+def select(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`tl.where`. For AMD, Triton 3.6 cannot compile one that picks a pointer for each lane."""
+    if not INTERPRETED and selects_addresses(condition, a):
+        return tl.where(condition, a.to(tl.int64), b.to(tl.int64)).to(a.dtype)
+    else:
+        return tl.where(condition, a, b)
+
+
 def opaque(number: int) -> int:
     """For a number that grows, within a tuple: there Triton ignores `do_not_specialize`.
 

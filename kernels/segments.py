@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backends.projection import Rotary, Segment
+from .portable import select
 
 
 class Layout(NamedTuple):
@@ -81,7 +82,7 @@ def pick(values: tl.tuple, segment: tl.tensor) -> tl.tensor:
     """values[segment], for an index that is known only at run time."""
     chosen = values[0]
     for i in tl.static_range(1, len(values)):
-        chosen = tl.where(segment == i, values[i], chosen)
+        chosen = select(segment == i, values[i], chosen)
     return chosen
 
 

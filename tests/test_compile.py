@@ -10,7 +10,8 @@ import torch
 
 from nf4fuse import attention, backends, fused_qkv
 from nf4fuse.backends.experts import Stack
-from nf4fuse.backends.program import Mixture
+from nf4fuse.backends.program import Mixture, Projection
+from nf4fuse.backends.projection import whole_segment
 from problems import DTYPES, Epilogue, Linear, Paged, run_ops
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -57,6 +58,17 @@ def compile_paged(arch, tokens, dtype, extras):
         extras, {}
     )
     Paged(((tokens, 2048),), dtype, 32, 8, 128, width=16, padding=0, **options).run("triton")
+    return [describe(kernel) for kernel in dict.fromkeys(launched)]
+
+
+def compile_gate(arch, tokens, dtype, nested):
+    """Its rows come from two weights in turns."""
+    launched = emulator.install(arch, execute=False)
+    bias = torch.empty(14336, dtype=dtype)
+    gate, up = (whole_segment(empty_weight(14336, 4096, nested), bias) for _ in range(2))
+    op = Projection("x", (gate._replace(activation="silu"), up), ("y",))
+    x = torch.empty(1, tokens, 4096, dtype=dtype)
+    run_ops([op], {"x": x}, {"y": (1, tokens, 14336)}, "triton")
     return [describe(kernel) for kernel in dict.fromkeys(launched)]
 
 
@@ -129,6 +141,14 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
     spill = 40 if (arch, extras) == (80, "gemma") else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
     assert_fit(outcome.result(), arch, dtype, spill)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "dtype", "nested"), [(1, BF16, False), (64, FP16, True)])
+@pytest.mark.parametrize("arch", [90, "gfx942"])
+@pytest.mark.compiles(function=compile_gate)
+def test_a_gated_product_fits(outcome, arch, tokens, dtype, nested):
+    assert_fit(outcome.result(), arch, dtype)
 
 
 @pytest.mark.parametrize(
