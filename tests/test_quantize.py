@@ -108,6 +108,7 @@ DAMAGES = {
     "holds no config.json": lambda f: (f / "config.json").unlink(),
     "lacks model.layers.2": _config(num_hidden_layers=3),
     "embed_tokens.weight has shape": _config(vocab_size=300),
+    "'SILU' is unknown": _config(hidden_act="SILU"),
     "no causal language model": lambda f: (f / "config.json").write_text('{"model_type": "vit"}'),
     "eos_token_id must be": lambda f: edit_json(f / "generation_config.json", eos_token_id="</s>"),
     "generation_config.json must be": lambda f: (f / "generation_config.json").write_text("{,}"),

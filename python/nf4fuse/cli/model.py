@@ -119,6 +119,8 @@ def naming(model: str) -> Iterator[None]:
         yield
     except Exception as error:  # each library has its own kinds for a damaged checkpoint
         reason = " ".join(str(error).split())
+        if isinstance(error, KeyError):  # its text is the key alone
+            reason = f"{reason} is unknown or missing"
         if is_out_of_memory(error):
             reason = (
                 f"it does not fit in memory; try a smaller model or another --device ({reason})"
