@@ -2,6 +2,8 @@
 
 It needs `gguf`, and `llama-cpp-python` built for this CPU:
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
+
+On a CPU with AMX, a build by GCC 12.2 crashes: that compiler drops llama.cpp's setup of the tiles.
 """
 
 import copy

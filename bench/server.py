@@ -18,6 +18,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,14 +31,13 @@ from timing import measure
 
 PROMPTS, NEW_TOKENS, REQUESTS_A_CLIENT = 16, 16, 2
 PATIENCE = 600  # seconds, for the server to start and for each reply
+NO_SHORTCUTS = "--no-prefix-cache", "--draft-tokens", "0"  # these prompts recur, and are random
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serving(name: str, device: torch.device, size: int | None) -> Iterator[str]:
-    flags = ["--port", "0", "--dtype", "float32", "--device", str(device)]
-    flags += ["--no-prefix-cache", "--draft-tokens", "0"]  # these prompts recur, and are random
-    flags += ["--micro-batch-size", str(size)] if size else []
+def serving(name: str, device: torch.device, *others: str) -> Iterator[str]:
+    flags = ["--port", "0", "--dtype", "float32", "--device", str(device), *others]
     env = {key: value for key, value in os.environ.items() if key != "NF4FUSE_API_KEY"}
     with tempfile.NamedTemporaryFile() as log:
         program = [sys.executable, "-m", "nf4fuse", "serve", name, *flags]
@@ -53,11 +53,15 @@ def serving(name: str, device: torch.device, size: int | None) -> Iterator[str]:
                 process.kill()
 
 
-def ask(url: str, prompts: Prompts) -> Prompts:
-    body = {"prompts": prompts, "tokens_to_generate": NEW_TOKENS, "top_k": 1}
-    request = urllib.request.Request(f"{url}/api", json.dumps(body).encode(), method="PUT")
+def put(url: str, body: dict[str, Any]) -> Any:
+    request = urllib.request.Request(url, json.dumps(body).encode(), method="PUT")
     with _OPENER.open(request, timeout=PATIENCE) as response:
-        wholes = json.load(response)["tokens"]
+        return json.load(response)
+
+
+def ask(url: str, prompts: Prompts, **fields: Any) -> Prompts:
+    body = {"prompts": prompts, "tokens_to_generate": NEW_TOKENS, "top_k": 1} | fields
+    wholes = put(f"{url}/api", body)["tokens"]
     return [whole[len(prompt) :] for prompt, whole in zip(prompts, wholes, strict=True)]
 
 
@@ -151,7 +155,8 @@ def main() -> None:
         parser.error(str(error))
     device, machine = command.start(args, __doc__)
     size, counts = args.micro_batch_size, sorted({1, *args.clients})
-    with serving(args.model, device, size) as url:
+    flags = ["--micro-batch-size", str(size)] if size else []
+    with serving(args.model, device, *NO_SHORTCUTS, *flags) as url:
         rows = race(contenders(args.model, device, size, url, counts), args.seconds)
     if args.json:
         results.save(args.json, machine, rows)

@@ -247,6 +247,16 @@ def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_pa
         server.Contender(lambda prompts: [[1]], 2, [([[5]], [[2]])])()
 
 
+@pytest.mark.slow
+def test_the_evaluation_benchmark_refuses_other_scores(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
+    evaluation = importlib.import_module("evaluation")
+    found = {name: lambda pairs: [len(a + b) for a, b in pairs] for name in "ab"}
+    assert len(evaluation.race("own shots, phrases", found, 2, 2)) == 2
+    with pytest.raises(ArithmeticError, match="c differs"):
+        evaluation.race("own shots, letters", found | {"c": lambda pairs: [0] * len(pairs)}, 2, 2)
+
+
 def test_the_engines_benchmark_counts_the_calls_of_a_block(monkeypatch):
     pytest.importorskip("bitsandbytes")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")

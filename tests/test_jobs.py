@@ -1,10 +1,13 @@
 """`score` and `generate` on files, and resuming them, within one process."""
 
 import contextlib
+import errno
 import json
+import math
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -307,3 +310,67 @@ def test_a_file_is_read_no_further_than_its_window(run, monkeypatch):
     monkeypatch.setattr(job.records, "read_records", endless)
     run(stop_after=3)
     assert endless.count == 8
+
+
+def texts():
+    return [json.loads(line)["text"] for line in OUTPUT.read_text().splitlines()]
+
+
+def test_the_sampling_flags_are_the_arguments_of_generate(run, byte_model):
+    pytest.importorskip("llguidance", reason="needs llguidance: install nf4fuse[schema]")
+    options = {"min_p": 0.1, "repetition_penalty": 3, "presence_penalty": -2}
+    options |= {"frequency_penalty": 1, "json_schema": '{"type": "string"}'}
+    Path("schema.json").write_text(options["json_schema"], "utf-16")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    both = nf4fuse.load(byte_model), tiny.byte_tokenizer()
+    made = nf4fuse.generate(*both, PROMPTS, max_new_tokens=4, temperature=1, seed=3, **options)
+    run(*flags, stop_after=2)
+    assert "--min-p from 0.1 to 0.2" in run(*flags, "--min-p=0.2", code=1)
+    assert "--json-schema from" in run(*flags, "--json-schema={}", code=1)
+    run(*flags, "--json-schema=schema.json")
+    assert texts() == [each.text for each in made]
+    assert "must be a JSON object or a file, got 'x'" in run("--json-schema=x", code=1)
+
+
+def test_the_models_own_settings_are_named_or_applied(run, byte_model):
+    folder = shutil.copytree(byte_model, "model")
+    tiny.edit_json(Path(folder, "generation_config.json"), repetition_penalty=0.1)
+    (line,) = [line for line in run(model=folder).splitlines() if "warning" in line]
+    assert "repetition_penalty=0.1" in line and "--generation-config" in line
+    plain = texts()
+    assert "warning" not in run("--overwrite", "--generation-config", model=folder)
+    applied = texts()
+    assert "warning" not in run("--overwrite", "--repetition-penalty=0.1", model=folder)
+    assert texts() == applied != plain
+
+
+def test_messages_are_read_as_by_the_server(run):
+    write(["a\nb"])
+    run("--chat")
+    expected = texts()
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    write([json.dumps({"messages": [{"role": "user", "content": parts, "tool_calls": math.nan}]})])
+    run("--chat", "--overwrite")
+    assert texts() == expected
+
+
+def test_the_output_is_json_whatever_numbers_the_input_has(run):
+    write(['{"text": "a", "b": NaN, "c": [-Infinity, 1e999, "NaN"]}'])
+    run()
+    row = json.loads(OUTPUT.read_text(), parse_constant=pytest.fail)
+    assert row["input"] == {"b": None, "c": [None, None, "NaN"]}
+
+
+def test_a_disk_that_fills_in_the_final_sort(run, uninterrupted):
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert re.search(r"cannot write out.jsonl: No space.*\.partial.*can resume", run(code=1))
+    run()
+    assert (run.batches, OUTPUT.read_bytes()) == (0, uninterrupted)
+
+
+def test_a_guessed_format_is_announced_also_if_it_then_fails(run):
+    Path("in").write_text("id,question\n1,a\n")
+    assert "in is read as text" in run("--input", "in")
+    Path("in").write_text("id,text\n1,a,b\n")
+    (line,) = run("--input", "in", "--overwrite", code=1).splitlines()
+    assert "has 3 cells" in line and "is read as CSV" in line

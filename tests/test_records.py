@@ -1,6 +1,7 @@
 """Input files as people save them."""
 
 import codecs
+import gzip
 import io
 import json
 import re
@@ -52,7 +53,7 @@ def read(tmp_path, monkeypatch):
     return read
 
 
-@pytest.mark.filterwarnings("ignore:standard input is read as CSV")
+@pytest.mark.filterwarnings("ignore:standard input is read as")
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_of_saving_gives_the_clean_prompts(read, name, saved):
@@ -96,9 +97,45 @@ def test_fields_formats_and_encodings_can_be_named(read):
     assert read("a.jsonl", line, field="Q") == [("c", {"text": "b", "Prompt": [1, 2]})]
     assert read("a.jsonl", line, format="text") == [(line, {})]
     assert read("a.txt", "é".encode("cp1252"), encoding="cp1252") == [("é", {})]
-    assert read("-", "text, and more\n") == [("text, and more", {})]
+    with pytest.warns(UserWarning, match="is read as text"):
+        assert read("-", "text, and more\n") == [("text, and more", {})]
     with pytest.warns(UserWarning, match="looks like jsonl, but is read as text"):
         assert read("a.txt", line) == [(line, {})]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_gzip_is_read(read, name):
+    data = gzip.compress(SAVED["utf-16"](FILES[name]))
+    assert read(f"{name}.GZ", data) == read(name, FILES[name])
+    for damaged in (data[:-9], data[:10] + b"\xff" + data[11:], FILES[name]):
+        with pytest.raises(ValueError, match=f"{name}.gz is no whole gzip file"):
+            read(f"{name}.gz", damaged)
+
+
+@pytest.mark.parametrize(
+    ("content", "taken"), [("id,question\n1,a\n", "text"), (JSONL, "JSON Lines"), (table(), "CSV")]
+)
+def test_a_guess_is_announced(read, content, taken, recwarn):
+    for name in ("-", "prompts.dat"):
+        read(name, content)
+        assert re.search(f"is read as {taken}.*--format", str(recwarn.pop().message))
+    read("-", content, format="text")
+    assert not recwarn
+
+
+def test_a_quote_that_joins_the_rows_of_a_lone_column_is_pointed_out(read, recwarn):
+    content = 'prompt\n"Stop\nhere\na 12"\n'
+    read("a.csv", content)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="line 2 of a.tsv has a quote that makes one prompt of 3"):
+        read("a.tsv", content)
+
+
+def test_a_chat_reads_messages_where_a_line_has_no_prompt(read):
+    lines = '{"messages": [1], "id": 2}\n{"messages": [3], "text": "a"}\n'
+    assert read("a.jsonl", lines, chats=True) == [([1], {"id": 2}), ("a", {"messages": [3]})]
+    with pytest.raises(ValueError, match="--chat reads the messages"):
+        read("a.jsonl", lines)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -114,6 +151,14 @@ def test_an_empty_file_has_no_prompts(read, name):
         ("a.txt", "ab".encode("utf-16")[:-1], "a.txt, at or after line 1, is not utf-16"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3 of a.jsonl is not JSON"),
         ("a.json", '[{"text": "a"}]', "JSON Lines has one object on each line"),
+        *(
+            (name, json.dumps([{"text": "a"}] * 3, indent=2), "it begins a JSON array")
+            for name in ("a.json", "-")
+        ),
+        ("-", '{\n  "text": "a"\n}', "it begins an indented JSON object"),
+        ("a.parquet", b"PAR1\x15", "a.parquet is a Parquet file"),
+        ("a.XLSX", b"PK\x03\x04", "a.XLSX is an Excel workbook"),
+        ("a.jsonl.zst", b"(\xb5/\xfd", "is compressed, and not by gzip"),
         ("a.jsonl", '{"q": "a"}', "line 1 of a.jsonl has no field 'prompt' or 'text' among ['q']"),
         ("a.jsonl", '{"TEXT": "a", "Text": "b"}', "has more than one field"),
         ("a.jsonl", "[" * 10**5, "line 1 of a.jsonl is nested"),
@@ -137,6 +182,7 @@ def test_an_empty_file_has_no_prompts(read, name):
     ],
     ids=lambda value: str(value)[:24],
 )
+@pytest.mark.filterwarnings("ignore:standard input is read as")
 def test_a_broken_line_is_named(read, name, content, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         read(name, content)

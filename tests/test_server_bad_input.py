@@ -12,6 +12,8 @@ from serving import good, serving
 
 API, TEXT, CHAT = "PUT /api", "POST /v1/completions", "POST /v1/chat/completions"
 USER = {"role": "user", "content": "a"}
+TOOL = {"type": "function", "function": {"name": "f"}}
+DEEP = json.loads("[" * 200 + "]" * 200)
 GOOD = {
     API: {"prompts": ["a"], "tokens_to_generate": 2},
     TEXT: {"prompt": "a", "max_tokens": 2},
@@ -66,13 +68,42 @@ CASES = [
     (TEXT, {"guided_json": {}}, "guided_json is not supported"),
     (CHAT, {"messages": []}, "messages: List should have at least 1 item"),
     (CHAT, {"messages": [USER, "a"]}, "messages[1]: should be an object"),
-    (CHAT, {"messages": [USER, {"role": "tool", "content": "a"}]}, "messages[1].role"),
+    (CHAT, {"messages": [USER, {"role": "function", "content": "a"}]}, "messages[1].role"),
     (CHAT, {"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages[0].content"),
     (CHAT, {"messages": [USER | {"content": "\ud800"}]}, "messages[0].content must be valid UTF-8"),
     (CHAT, {"messages": [USER] * 9, "max_tokens": None}, "past the model's context"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0] must be a function with a name"),
+    (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
+    (CHAT, {"tool_choice": "required"}, "tools has no function for the tool_choice 'required'"),
+    (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice must be 'none', 'auto',"),
+    (CHAT, {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "no function"),
+    (CHAT, {"messages": [USER, {"role": "assistant"}]}, "messages[1].content must be a string"),
+    *(
+        (CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}}, f"kwargs may not set {name}")
+        for name in ("chat_template", "messages", "conversation", "tokenize", "eos_token")
+    ),
+    (CHAT, {"chat_template_kwargs": {"a": DEEP}}, "past the limit of 65536 bytes as indented"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "exclude each other"),
+    (TEXT, {"presence_penalty": 2.5}, "presence_penalty must be from -2 to 2, got 2.5"),
+    (CHAT, {"frequency_penalty": -3}, "frequency_penalty must be from -2 to 2, got -3"),
+    (API, {"repetition_penalty": 0}, "repetition_penalty must be positive"),
+    (API, {"beam_width": 2, "repetition_penalty": 2}, "repetition_penalty cannot be combined"),
+    (CHAT, {"response_format": {"type": "json_object"}, "continue_final_message": True}, "cannot"),
+    (TEXT, {"min_p": 1.5}, "min_p must be from 0 to 1, got 1.5"),
+    (TEXT, {"min_tokens": 3}, "min_tokens of 3 is above the limit of 2 new tokens"),
+    (TEXT, {"logit_bias": {"259": 1}}, "logit_bias has '259', which is no id among 259"),
+    (TEXT, {"logit_bias": {"-1": 1}}, "logit_bias has '-1'"),
+    (TEXT, {"logit_bias": {"5": 101}}, "from -100 to 100, got 101 for 5"),
+    (TEXT, {"logit_bias": {"5": math.nan}}, "from -100 to 100, got nan for 5"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type: should be"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema is required"),
+    (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "format.schema is not"),
+    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "cannot be combined"),
+    (TEXT, {"prompt": [5] * 60, "echo": True, "logprobs": 20, "n": 8}, "10416 new or scored"),
+    ("POST /tokenize", {"prompt": "é" * 2**15 + "a"}, "65537 bytes, past the limit of 65536"),
+    ("PUT /tokenize", {"prompts": ["a", "a" * 70000]}, "prompts[1] has 70000 bytes"),
+    ("PUT /detokenize", {"seqs": [[5] * 70000]}, "seqs[0] has 70000 ids, past the limit"),
     (CHAT, {"messages": [USER | {"prefix": True}]}, "messages[0].prefix is not supported"),
-    (CHAT, {"stream_options": {"x": math.nan}}, "stream_options.x is not supported"),
     (CHAT, {"model": "\ud800"}, "model: should be a valid string"),
     (API, {"prompts": [[5, 999]], "add_BOS": True}, "the id 999 at position 1,"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
@@ -86,7 +117,8 @@ CASES = [
 @pytest.fixture(scope="module")
 def client():
     model = tiny.dense(max_position_embeddings=64)
-    with serving(model, micro_batch_size=4, max_prompts=8, max_body_bytes=2**18) as client:
+    limits = {"max_body_bytes": 2**18, "max_text_bytes": 2**16, "max_reply_tokens": 10_000}
+    with serving(model, micro_batch_size=4, max_prompts=8, **limits) as client:
         yield client
 
 
@@ -146,6 +178,21 @@ def test_a_client_that_sends_all_before_it_reads_gets_its_413(client):
     response = send(client, API, b" " * 2**24)
     assert response.status_code == 413
     assert "262144 bytes" in response.json()["message"]
+
+
+def test_a_prompt_past_the_context_has_openais_code(client):
+    long = {TEXT: {"prompt": "a" * 63}, CHAT: {"messages": [USER | {"content": "a" * 9999}]}}
+    for route, change in long.items():
+        error = send(client, route, GOOD[route] | change).json()["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert "prompt is too long" in error["message"]
+    assert send(client, TEXT, {"prompt": ""}).json()["error"]["code"] is None
+
+
+def test_a_body_of_brackets_is_refused_before_it_is_parsed(client, monkeypatch):
+    monkeypatch.setattr("nf4fuse.server.bodies._MOST_BRACKETS", 0)
+    message = send(client, API, {"prompts": [[]] * 2**14}).json()["message"]
+    assert message == "the body has 16386 brackets, past the limit of 16384"
 
 
 def test_a_wrong_route_lists_the_right_ones(client):

@@ -88,6 +88,34 @@ def test_line_breaks_stop_or_are_prevented(client, model):
             assert all(text.startswith("a:") and ":\n" not in text for text in reply["text"])
 
 
+def test_the_options_of_openais_routes_apply(client):
+    assert client.api(["a"], logit_bias={ids_of("z")[0]: 100})["text"] == ["azzzz"]
+
+
+def test_a_stop_token_ends_greedy_text(client, model):
+    with scripted(model, ids_of("ab\ncd")):
+        reply = client.api(["a"], stop_token=ids_of("\n")[0])
+    assert (reply["text"], reply["tokens"]) == (["ab"], [ids_of("ab\n")])
+
+
+@pytest.mark.parametrize("is_watched", [False, True], ids=["engine", "transformers"])
+def test_one_token_past_the_context_can_be_scored(byte_model, is_watched):
+    model, ids = nf4fuse.load(byte_model, device_map="cpu"), list(range(5, 70))
+    logprobs, is_greedy = solo_odds(tiny.stock(byte_model), ids)
+    scoring = {"tokens_to_generate": 0, "logprobs": True}
+    with tiny.watching(model) if is_watched else tiny.counting(), serving(model) as client:
+        reply = client.api([ids, ids[:9], ids], **scoring)
+        body = {"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 1}
+        echoed = good(client.post("/v1/completions", json=body))
+        assert client.put("/api", json={"prompts": [[*ids, 5]]} | scoring).status_code == 400
+        assert client.post("/v1/completions", json=body | {"max_tokens": 1}).status_code == 400
+    assert reply["tokens"] == [ids, ids[:9], ids] and reply["is_max_logprobs"][2] == is_greedy
+    found = echoed["choices"][0]["logprobs"]["token_logprobs"][1:]
+    for each in (reply["logprobs"][0], reply["logprobs"][2], found):
+        assert each == pytest.approx(logprobs, abs=5e-3)
+    assert (echoed["usage"]["prompt_tokens"], echoed["usage"]["completion_tokens"]) == (65, 0)
+
+
 def test_beam_search_takes_any_number_of_prompts(client, model):
     end = solo_tokens(model, PROMPTS[0], 2)[-1]
     with tiny.watching(model) as seen:

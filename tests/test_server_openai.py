@@ -185,10 +185,82 @@ def test_drafts_and_prefixes_change_no_reply(byte_model):
     assert replies[0] == replies[1] and replies[0][0]["finish_reason"] == "stop"
 
 
+def test_penalties_and_min_p_are_those_of_generate(client, model):
+    usual = {"temperature": 1, "seed": 3, "presence_penalty": -1, "frequency_penalty": 0.4}
+    extra = {"repetition_penalty": 1.5, "min_p": 0.3}
+    (expected,) = nf4fuse.generate(model, TOKENIZER, ["ab"], max_new_tokens=16, **usual, **extra)
+    assert complete(client, "ab", extra_body=extra, **usual).choices[0].text == expected.text
+    assert complete(client, "ab", **usual).choices[0].text != expected.text
+
+
+def test_a_bias_changes_the_token_and_not_its_logprob(client, model):
+    (token,), (best,) = ids_of("z"), solo_tokens(model, [5], 1)
+    (choice,) = complete(client, [5], logit_bias={token: 100}, max_tokens=3, logprobs=0).choices
+    assert choice.text == "zzz"
+    expected = solo_odds(model, [5, token, token, token])[0]
+    assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
+    (choice,) = complete(client, [5], logit_bias={best: -100}, max_tokens=1, logprobs=2).choices
+    second = solo_logits(model, [5])[-1].log_softmax(0).topk(2).values[1].item()
+    assert choice.logprobs.token_logprobs == [pytest.approx(second, abs=1e-3)]
+
+
+@pytest.mark.parametrize(
+    ("extra", "stop", "ending"),
+    [
+        ({}, None, ("", 1, "stop")),
+        ({"min_tokens": 3}, None, ("zzz", 4, "stop")),
+        ({"ignore_eos": True}, None, ("", 6, "length")),
+        ({"min_tokens": 6}, "z", ("zzzzzz", 6, "length")),
+    ],
+)
+def test_min_tokens_and_ignore_eos(client, extra, stop, ending):
+    options = {"logit_bias": {2: 100, ids_of("z")[0]: 50}, "max_tokens": 6, "stop": stop}
+    reply = complete(client, "a", extra_body=extra, **options)
+    (choice,) = reply.choices
+    assert (choice.text, reply.usage.completion_tokens, choice.finish_reason) == ending
+
+
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(client, model):
+    with scripted(model, ids_of("abcdef")):
+        reply = complete(client, "a", stop=["bc", "de"], extra_body={"min_tokens": 2})
+    assert reply.choices[0].text == "bc"
+
+
+def test_fields_that_cannot_change_the_answer_are_taken(client):
+    options = {"include_usage": True, "continuous_usage_stats": True, "include_obfuscation": True}
+    extra = {"ignore_eos": True, "max_completion_tokens": 3, "store": True, "service_tier": "flex"}
+    bias = {ids_of("z")[0]: 100}
+    chunks = complete(
+        client, "ab", stream=True, stream_options=options, logit_bias=bias, extra_body=extra
+    )
+    assert [chunk.usage.total_tokens for chunk in chunks] == [3, 4, 5, 5]
+
+
+def test_part_of_a_character_has_its_bytes(client, model):
+    with scripted(model, ids_of(":€")):
+        found = chat(client, max_tokens=3, logprobs=True, top_logprobs=1).choices[0].logprobs
+    assert [each.bytes for each in found.content] == [[byte] for byte in "€".encode()]
+    assert found.content[0].top_logprobs[0].bytes == [0xE2]
+
+
+def test_a_reply_in_many_chunks_is_the_same(client, monkeypatch):
+    options = {"echo": True, "logprobs": 2, "n": 3, "max_tokens": 2}
+    whole = complete(client, "abc", **options)
+    monkeypatch.setattr("nf4fuse.server.bodies._CHUNK_BYTES", 50)
+    assert complete(client, "abc", **options).choices == whole.choices
+
+
+def test_a_chats_default_length_keeps_within_the_limit_of_a_reply(model):
+    with serving(model, max_reply_tokens=20) as client:
+        body = {"messages": MESSAGES, "n": 4, "ignore_eos": True}
+        usage = good(client.post("/v1/chat/completions", json=body))["usage"]
+    assert usage["completion_tokens"] == 20
+
+
 def test_the_client_shows_what_is_refused(client):
     with pytest.raises(openai.BadRequestError) as caught:
-        complete(client, "a", presence_penalty=0.5)
-    assert caught.value.body["message"] == "presence_penalty is not supported, got 0.5"
+        complete(client, "a", suffix="b")
+    assert caught.value.body["message"] == "suffix is not supported, got 'b'"
     assert caught.value.type == "invalid_request_error"
 
 

@@ -91,3 +91,22 @@ def test_every_name_argument_and_flag_is_still_there(release, capsys):
             for place, p in enumerate(parameters)
         }
         assert {re.sub(r"^(\d|\*) ", r"\1", each) for each in old} <= new, name
+
+
+@pytest.mark.parametrize("flag", ["--min-p=0.5", "--presence-penalty=1", "--generation-config"])
+def test_a_new_sampling_flag_stops_an_old_job_by_name(flag, tmp_path, monkeypatch, capsys):
+    release, words = COMMANDS[0]
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    assert main([*words, "--device", "cpu", flag]) == 1
+    assert f"{flag.split('=')[0]} from" in capsys.readouterr().err
+
+
+@every_release
+def test_a_flags_abbreviations_are_still_unambiguous(release, capsys):
+    for name, flags in json.loads((release / "interface.json").read_text()).items():
+        starts = {flag[:end] for flag in flags or () for end in range(3, len(flag))}
+        for start in starts if name.startswith("nf4fuse ") else ():
+            if sum(flag.startswith(start) for flag in flags) == 1:
+                with pytest.raises(SystemExit):
+                    main([name.split()[1], start, "--help"])
+                assert "ambiguous" not in capsys.readouterr().err, (name, start)

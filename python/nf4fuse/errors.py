@@ -18,6 +18,10 @@ class FallbackWarning(UserWarning):
     """The result is right, but slower code than our kernels computed it."""
 
 
+class ContextLengthError(ValueError):
+    """A prompt is past the model's context. The server gives it a code, for clients to react."""
+
+
 class _AllocationError(MemoryError, RuntimeError):
     """torch's own is a RuntimeError, which callers may be catching."""
 

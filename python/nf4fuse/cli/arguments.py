@@ -1,6 +1,7 @@
 """Every command's flags. Nothing heavy is imported here, so that --help answers at once."""
 
 import argparse
+import os
 from typing import Any
 
 from .. import __version__
@@ -10,6 +11,8 @@ _SERVER_LIMITS = {
     "--max-body-bytes": (2**25, "of a request"),
     "--max-prompts": (4096, "in one request"),
     "--max-queue": (16384, "prompts that wait"),
+    "--max-text-bytes": (2**21, "of one text to tokenize"),
+    "--max-reply-tokens": (3_000_000, "new or scored, with their alternatives"),
 }
 
 
@@ -30,14 +33,23 @@ def parser() -> argparse.ArgumentParser:
 def _generate(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_mutually_exclusive_group(required=True)
     sources.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
+    # Abbreviations that scripts may use, and that later flags would make ambiguous.
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
+    sources.add_argument("--p", "--pr", dest="prompt", action="extend", nargs="+", **hidden)
     _job(parser, sources)
     add = parser.add_argument
     add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
-    # Abbreviations of it that scripts may use, and that other flags would make ambiguous.
-    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, help=argparse.SUPPRESS)
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="and among those that add up to P")
+    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, **hidden)
+    add("--mi", dest="micro_batch_size", type=int, **hidden)
+    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="and among those that add up to P")
+    add("--min-p", type=float, metavar="P", help="and those at least P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="X", help="as in transformers; 1 is off")
+    add("--presence-penalty", type=float, metavar="X", help="as at OpenAI, from -2 to 2")
+    add("--frequency-penalty", type=float, metavar="X", help="likewise")
+    add("--json-schema", metavar="SCHEMA", help="that each answer follows: JSON, or its file")
+    _generation_config(parser)
     add("--seed", type=int, metavar="N", help="default: a new one for each job")
     add("--stop", action="append", metavar="TEXT", help="ends a completion; may be repeated")
     _drafts(parser)
@@ -70,7 +82,8 @@ def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
-    _model(parser)
+    _model(parser, names_adapters=True)
+    _generation_config(parser)
     _batches(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, so this machine only")
@@ -110,10 +123,15 @@ def _dry_run(parser: Any) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def _model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+def _model(
+    parser: argparse.ArgumentParser, optional: bool = False, names_adapters: bool = False
+) -> None:
     _config(parser, optional)
-    add = parser.add_argument
-    add("--adapter", help="a LoRA adapter to put on the model")
+    add, meaning = parser.add_argument, "a LoRA adapter to put on the model"
+    if names_adapters:
+        meaning += "; or NAME=PATH, repeated, for requests to pick by their `model`"
+        parser.set_defaults(named_adapters={})
+    add("--adapter", action=_Adapter, help=meaning)
     add("--no-quantize", action="store_true", help="run a float checkpoint as it is")
     add("--quantize-experts", action="store_true", help="make float experts NF4 too")
 
@@ -143,6 +161,31 @@ def _drafts(parser: argparse.ArgumentParser) -> None:
         "the most that a row guesses ahead; 0 is off; default: adaptive on a CPU, off on a GPU"
     )
     parser.add_argument("--draft-tokens", type=int, metavar="N", help=meaning)
+
+
+def _generation_config(parser: argparse.ArgumentParser) -> None:
+    meaning = "sampling settings that are left out come from the model's own"
+    parser.add_argument("--generation-config", action="store_true", help=meaning)
+
+
+class _Adapter(argparse.Action):
+    """One plain adapter; or, where the command has `named_adapters`, any number with names."""
+
+    def __call__(self, _parser: Any, args: Any, value: Any, _flag: Any = None) -> None:
+        named = getattr(args, "named_adapters", None)
+        is_plain = named is None or "=" not in value or os.path.exists(value)
+        if args.adapter is not None or (is_plain and named):
+            several = "`nf4fuse serve` takes several, each as NAME=PATH"
+            raise ValueError(
+                f"--adapter is given more than once, and not all have names; {several}"
+            )
+        if named is None or is_plain:
+            args.adapter = value
+            return
+        name, _, path = value.partition("=")
+        if not name or not path or name in named:
+            raise ValueError(f"--adapter needs a name of its own and a path, got {value!r}")
+        args.named_adapters = named | {name: path}
 
 
 def _device(text: str) -> Any:

@@ -1,12 +1,15 @@
 """`nf4fuse generate`: the continuation of each prompt."""
 
 import argparse
+import dataclasses
+import hashlib
 from collections.abc import Mapping
 
 from ..engine.api import completion_of
+from ..engine.grammar import Grammar
 from ..engine.prompts import PromptReader
 from ..engine.rows import Row
-from ..engine.sampling import Sampler, Sampling, checked_seed
+from ..engine.sampling import OPTIONS, Sampler, Sampling, checked_seed
 from ..engine.text import checked_stops
 from ..errors import positive_int
 from ..jobs.computing import Computation
@@ -14,11 +17,13 @@ from ..jobs.fields import Record
 from ..jobs.link import rank_and_count
 from ..jobs.outputs import PlainText
 from . import job
+from .sampling import all_options, given_options, read_schema
 
 
 def run(args: argparse.Namespace) -> None:
     new_tokens = positive_int("--max-new-tokens", args.max_new_tokens)
-    sampling = Sampling.checked(args.temperature, args.top_k, args.top_p)
+    given = given_options(args)
+    schema = None if args.json_schema is None else read_schema(args.json_schema)
     seed = None if args.seed is None else checked_seed(args.seed)
     stops = checked_stops(args.stop)
     prompts = args.prompt and [
@@ -28,17 +33,27 @@ def run(args: argparse.Namespace) -> None:
     screen = PlainText() if prompts and args.output is None else None
     streams = rank_and_count()[1] == 1
 
-    def new_row(reader: PromptReader, name: str, prompt: list[int], seed: int, index: int) -> Row:
-        return reader.row(name, prompt, Sampler(sampling, seed, index), stops)
-
     def preview(rows: Mapping[int, Row]) -> None:
         if screen and streams and (row := rows.get(screen.next_index)):
             screen.preview(row.text.certain)
 
-    computation = Computation(new_row, lambda row: vars(completion_of(row)), preview)
-    settings = {
-        "the command": "generate", "--max-new-tokens": new_tokens, "--stop": sorted(stops),
-        "--temperature": sampling.temperature, "--top-k": sampling.top_k, "--top-p": sampling.top_p,
-        "--seed": seed,
-    }  # fmt: skip
-    job.run(args, job.Command(settings, computation, new_tokens, seed, prompts, screen))
+    def set_up(reader: PromptReader) -> job.Setup:
+        sampling = Sampling.checked(**all_options(args, reader.model, given, Sampling()))
+        if schema:
+            grammar = Grammar("--json-schema", schema, reader.tokenizer, reader.model.vocabulary)
+            sampling = dataclasses.replace(sampling, grammar=grammar)
+
+        def new_row(reader: PromptReader, name: str, ids: list[int], seed: int, index: int) -> Row:
+            return reader.row(name, ids, Sampler(sampling, seed, index), stops)
+
+        settings = {
+            "the command": "generate", "--max-new-tokens": new_tokens, "--stop": sorted(stops),
+            **{f"--{name.replace('_', '-')}": getattr(sampling, name) for name in OPTIONS},
+            "--seed": seed, "--generation-config": args.generation_config,
+            "--json-schema": schema and hashlib.sha256(schema.encode()).hexdigest()[:16],
+        }  # fmt: skip
+        return job.Setup(
+            settings, Computation(new_row, lambda row: vars(completion_of(row)), preview)
+        )
+
+    job.run(args, job.Command(set_up, new_tokens, seed, prompts, screen))

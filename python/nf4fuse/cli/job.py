@@ -7,10 +7,12 @@ import itertools
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..engine.chats import ChatTemplate
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.runner import Limits
@@ -20,15 +22,19 @@ from ..jobs.computing import Batch, Computation, compute
 from ..jobs.fields import Record
 from ..jobs.fingerprint import fingerprint
 from ..jobs.journal import Journal
-from ..jobs.outputs import JsonLines, Output
+from ..jobs.outputs import Item, JsonLines, Output
 from . import chat
 from . import model as model_arguments
 from .progress import Progress
 
 
-class Command(NamedTuple):
-    settings: dict[str, Any]  # of its own, as far as they change the rows
+class Setup(NamedTuple):
+    settings: dict[str, Any]  # the command's own, as far as they change the rows
     computation: Computation
+
+
+class Command(NamedTuple):
+    set_up: Callable[[PromptReader], Setup]  # once the model is loaded
     new_tokens: int = 0
     seed: int | None = None
     prompts: Sequence[Record] | None = None  # in place of --input
@@ -54,12 +60,15 @@ def _lead(
 ) -> None:
     progress = Progress(command.new_tokens > 0, args.micro_batch_size)
     source = command.prompts or records.read_records(
-        args.input, args.format, args.field, args.encoding, progress.note_share_read
+        args.input, args.format, args.field, args.encoding, progress.note_share_read, args.chat
     )
     windows = tasks.windows(source, args.micro_batch_size)
-    windows = itertools.chain([next(windows, [])], windows)  # a bad file fails before the loading
-    reader = _load(args, command)
-    settings = _settings(args, command, reader) if count > 1 or type(output) is Journal else {}
+    first, notes = _first_window(windows)  # a bad file fails before the loading
+    windows, reader = itertools.chain([first], windows), _load(args, command)
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+    setup = command.set_up(reader)
+    settings = _settings(args, setup, reader) if count > 1 or type(output) is Journal else {}
     tuning: dict[str, Any] = {"--micro-batch-size": reader.size, "--token-budget": reader.budget}
     tuning |= {"--max-cache-bytes": args.max_cache_bytes, "device": reader.model.device.type}
     tuning["--draft-tokens"] = args.draft_tokens
@@ -82,21 +91,34 @@ def _lead(
         output.add(items, rows)
         progress.note_batch(task.prompts if reader.runner.pads else (), rows)
 
-    encode = functools.partial(chat.encode, reader, args.chat)
+    encode = functools.partial(
+        chat.encode, reader, ChatTemplate(reader.tokenizer) if args.chat else None
+    )
     left = tasks.tasks(windows, reader, encode, output, progress.note_window)
     work = ranks.Work(_shared(settings, reader), left, request, record)
     with progress.shown(bar=args.output is not None or not (command.screen or sys.stdout.isatty())):
-        leader.run(work, functools.partial(compute, command.computation, reader))
+        leader.run(work, functools.partial(compute, setup.computation, reader))
     output.finish(progress.rows_read)
     print(f"{progress}; {model_arguments.describe(reader.runner)}", file=sys.stderr)
+
+
+def _first_window(windows: Iterator[list[Item]]) -> tuple[list[Item], list[str]]:
+    """With its warnings held back, so that a job which cannot start says all in one line."""
+    with warnings.catch_warnings(record=True) as notes:
+        try:
+            return next(windows, []), [str(note.message) for note in notes]
+        except ValueError as error:
+            held = "".join(f" ({note.message})" for note in notes[:1])
+            raise ValueError(f"{error}{held}") from error
 
 
 def _prepare_to_follow(
     args: argparse.Namespace, command: Command
 ) -> tuple[ranks.Settings, ranks.Compute]:
     reader = _load(args, command)
-    settings = _shared(_settings(args, command, reader), reader)
-    return settings, functools.partial(compute, command.computation, reader)
+    setup = command.set_up(reader)
+    settings = _shared(_settings(args, setup, reader), reader)
+    return settings, functools.partial(compute, setup.computation, reader)
 
 
 def _load(args: argparse.Namespace, command: Command) -> PromptReader:
@@ -110,9 +132,9 @@ def _load(args: argparse.Namespace, command: Command) -> PromptReader:
     return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens, args.chat)
 
 
-def _settings(args: argparse.Namespace, command: Command, reader: PromptReader) -> dict[str, Any]:
+def _settings(args: argparse.Namespace, setup: Setup, reader: PromptReader) -> dict[str, Any]:
     """Working files hold these, so a key keeps its name and its meaning."""
-    return command.settings | {
+    return setup.settings | {
         "the model's files": fingerprint(filter(None, model_arguments.sources(args))),
         "--dtype": str(reader.model.inner.dtype).removeprefix("torch."),
         "--no-quantize": args.no_quantize,
@@ -129,7 +151,7 @@ def _shared(settings: dict[str, Any], reader: PromptReader) -> ranks.Settings:
 def _output(args: argparse.Namespace, command: Command) -> Iterator[Output]:
     if args.output in (None, "-"):
         screen = command.screen if args.output is None else None
-        yield screen or JsonLines(sys.stdout.buffer)
+        yield screen or JsonLines(sys.stdout.buffer, "standard output")
         return
     path = Path(args.output)
     if path.is_dir() or args.output.endswith(os.sep) or not path.parent.is_dir():
@@ -139,7 +161,7 @@ def _output(args: argparse.Namespace, command: Command) -> Iterator[Output]:
     # A pipe or a device takes rows as they come. /dev/stdout may lead to a file, and is one too.
     if (path.exists() and not path.is_file()) or args.output.startswith(("/dev/std", "/dev/fd/")):
         with path.open("ab") as file:
-            yield JsonLines(file)
+            yield JsonLines(file, args.output)
     else:
         target = Path(os.path.realpath(path)) if path.is_symlink() else path
         with contextlib.closing(Journal(target, args.overwrite)) as journal:

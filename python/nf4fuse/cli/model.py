@@ -88,15 +88,16 @@ def describe(runner: Runner) -> str:
     return f"kernels: {kernels}; runner: {runner.name}"
 
 
-def load_tokenizer(args: argparse.Namespace) -> Any:
+def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any:
     """An adapter's own if it has one, since it may add tokens or a chat template."""
     base, adapter = sources(args)
+    adapter = named or adapter
     from transformers import AutoTokenizer
     from transformers.utils.logging import disable_progress_bar
 
     if not sys.stderr.isatty():  # a log would get every state of the loading bar
         disable_progress_bar()
-    with naming(args.model):
+    with naming(named.name if named else args.model):
         source = adapter if adapter and adapter.file("tokenizer_config.json") else base
         missing = FileNotFoundError(
             f"the tokenizer is missing: {source.name} has no tokenizer.json"

@@ -12,7 +12,8 @@ from . import job
 
 
 def run(args: argparse.Namespace) -> None:
-    job.run(args, job.Command({"the command": "score"}, Computation(_row, _result)))
+    setup = job.Setup({"the command": "score"}, Computation(_row, _result))
+    job.run(args, job.Command(lambda _: setup))
 
 
 def _row(reader: PromptReader, name: str, prompt: list[int], _seed: int, _index: int) -> Row:

@@ -8,30 +8,41 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from ..engine.model import Model
 from ..engine.runner import Runner
+from ..engine.sampling import Sampling
 from ..errors import require_extra
+from ..hf.sources import Source, locate
 from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
 from . import throughput
 from .arguments import KEY_VARIABLE
+from .sampling import all_options
 
 _TRIAL_TEXT = "Hello, world"
+# The model's thread needs the GIL back after each kernel. Beside a thread that builds a large
+# reply, it would wait Python's usual 5 ms each time.
+_SWITCH_SECONDS = 0.0005
 
 
 def run(args: argparse.Namespace) -> None:
     if args.throughput:
-        if args.adapter or args.no_quantize:
+        if args.adapter or args.named_adapters or args.no_quantize:
             raise ValueError("a dry run times a plain NF4 block; omit --adapter and --no-quantize")
         return throughput.run(args)
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "transformers")
     from ..server.running import Server, bind
-    from ..server.service import Service, Settings
+    from ..server.service import NamedAdapter, Service, Settings
 
-    model_arguments.check_sizes(args, "max_prompts", "max_queue", "max_body_bytes")
+    model_arguments.check_sizes(
+        args, "max_prompts", "max_queue", "max_body_bytes", "max_text_bytes", "max_reply_tokens"
+    )
+    if args.model in args.named_adapters:
+        raise ValueError(f"--adapter needs another name than the model's, got {args.model!r}")
     if not 0 <= args.port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, got {args.port}")
     key = _api_key(args)
@@ -41,21 +52,55 @@ def run(args: argparse.Namespace) -> None:
         if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
-        model = Model(model_arguments.load_model(args, must_be_finite=True), args.max_length)
-        with model_arguments.naming(args.model):  # the tokenizer may be another model's
-            (ids,) = tokenize(tokenizer, [_TRIAL_TEXT])
-            checked_ids(f"the tokenizer's {_TRIAL_TEXT!r}", ids, model.vocabulary - 1)
+        adapters, sources = list[NamedAdapter](), dict[str, Source]()
+        for number, (name, path) in enumerate(args.named_adapters.items()):
+            # PEFT takes no dots, and finds an adapter's tensors by a part of their names.
+            source = sources[inner := f"named{number:06}"] = _locate_adapter(args.model, path)
+            has_own = source.file("tokenizer_config.json")
+            own = model_arguments.load_tokenizer(args, source) if has_own else tokenizer
+            adapters.append(NamedAdapter(name, inner, own))
+        model = _load_model(args, sources)
+        for name, _, own in [(args.model, None, tokenizer), *adapters]:
+            _check_tokenizer(name, own, model)
         shortcuts = args.draft_tokens, not args.no_prefix_cache
-        service = Service(
-            model, tokenizer, Settings(args.model, *batches, key, *limits, *shortcuts)
-        )
+        sizes = args.max_text_bytes, args.max_reply_tokens
+        settings = Settings(args.model, *batches, key, *limits, *shortcuts, *sizes)
+        options = all_options(args, model, {}, Sampling(temperature=1.0))
+        service = Service(model, tokenizer, settings, adapters, options)
         _warm_up(service.runner)
         server = Server(service, bound)
         _log_to_stderr()
         _stop_on_signals(server.stop)
         how = model_arguments.describe(service.runner)
         print(f"serving {args.model} at {server.url}; {how}", file=sys.stderr)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         server.run()
+
+
+def _locate_adapter(model: str, path: str) -> Source:
+    with model_arguments.naming(path):
+        base, adapter = locate(model, path)
+        if (revision := base.options.get("revision", "main")) != "main":
+            raise ValueError(f"it needs revision {revision} of its base, so it cannot share it")
+    assert adapter
+    return adapter
+
+
+def _load_model(args: argparse.Namespace, adapters: dict[str, Source]) -> Model:
+    module = model_arguments.load_model(args, must_be_finite=True)
+    if adapters:
+        from ..hf.named_adapters import add_named
+
+        with model_arguments.naming(args.model):
+            module = add_named(module, adapters)
+    return Model(module, args.max_length, list(adapters))
+
+
+def _check_tokenizer(name: str, tokenizer: Any, model: Model) -> None:
+    """It may be another model's."""
+    with model_arguments.naming(name):
+        (ids,) = tokenize(tokenizer, [_TRIAL_TEXT])
+        checked_ids(f"the tokenizer's {_TRIAL_TEXT!r}", ids, model.vocabulary - 1)
 
 
 @torch.inference_mode()

@@ -1,13 +1,15 @@
 """`score` and `generate`: they check every prompt, and then hand them to the scheduler."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..errors import positive_int
-from ..packing.prompts import Prompt, as_list
+from ..packing.prompts import Prompt, as_list, check_tokenizer
+from .generation_config import with_generation_config
+from .grammar import Grammar, checked_schema
 from .model import Model
 from .prompts import PromptReader
 from .rows import Row
@@ -16,6 +18,17 @@ from .runners import open_runner
 from .sampling import Sampler, Sampling, checked_seed
 from .scheduler import Scheduler
 from .text import checked_stops
+
+
+class _Unset(float):
+    """A default that can be told from the same number, given by a caller."""
+
+
+class _UnsetInt(int):
+    pass
+
+
+_ZERO, _ONE, _NO_TOP_K = _Unset(0), _Unset(1), _UnsetInt(0)
 
 
 @dataclass(frozen=True)
@@ -74,9 +87,15 @@ def generate(
     micro_batch_size: int | None = None,
     token_budget: int | None = None,
     max_new_tokens: int = 64,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
+    temperature: float = _ZERO,
+    top_k: int = _NO_TOP_K,
+    top_p: float = _ONE,
+    min_p: float = _ZERO,
+    repetition_penalty: float = _ONE,
+    presence_penalty: float = _ZERO,
+    frequency_penalty: float = _ZERO,
+    json_schema: dict[str, Any] | str | None = None,
+    generation_config: bool = False,
     stop: str | Sequence[str] = (),
     seed: int | None = None,
     max_length: int | None = None,
@@ -89,6 +108,11 @@ def generate(
 
     Args:
         temperature: 0 is greedy.
+        min_p, repetition_penalty: as in transformers.
+        presence_penalty, frequency_penalty: as at OpenAI, from -2 to 2.
+        json_schema: a dict or its JSON. Each text is then a value that it accepts, unless it is cut
+            short. It needs the `schema` extra.
+        generation_config: the sampling settings that are left out come from the model's own.
         stop: strings that end a completion.
         seed: with a prompt's index, it fixes that prompt's random stream. None takes one from
             torch's generator.
@@ -96,9 +120,26 @@ def generate(
             None adapts on a CPU, and is off on a GPU.
     """
     count = positive_int("max_new_tokens", max_new_tokens)
-    sampling, stops = Sampling.checked(temperature, top_k, top_p), checked_stops(stop)
+    options = {
+        "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p,
+        "repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }  # fmt: skip
+    given = {k: v for k, v in options.items() if not isinstance(v, (_Unset, _UnsetInt))}
+    sampling, stops = Sampling.checked(**given), checked_stops(stop)
     if stops and tokenizer is None:
         raise TypeError("stop strings need a tokenizer")
+    if not isinstance(generation_config, bool):
+        raise TypeError(f"generation_config must be a bool, got {type(generation_config).__name__}")
+    wrapped = Model(model, max_length)
+    if generation_config:
+        sampling = Sampling.checked(**with_generation_config(wrapped, given))
+    if json_schema is not None:
+        check_tokenizer(tokenizer)
+        grammar = checked_schema("json_schema", json_schema)
+        sampling = replace(
+            sampling, grammar=Grammar("json_schema", grammar, tokenizer, wrapped.vocabulary)
+        )
     if seed is None:
         seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
     seed = checked_seed(seed)
@@ -109,7 +150,7 @@ def generate(
         row.text.let_lag()
         return row
 
-    rows = _run(Model(model, max_length), tokenizer, prompts, limits, count, new_row)
+    rows = _run(wrapped, tokenizer, prompts, limits, count, new_row)
     return list(map(completion_of, rows))
 
 

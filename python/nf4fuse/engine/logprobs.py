@@ -10,6 +10,7 @@ from torch import Tensor
 from .transfer import to_device, to_host
 
 CHUNK_LOGITS = 2**23  # 32 MB in float32
+_CPU_CHUNK_LOGITS = 2**19  # they stay in the cache, and their memory is not mapped anew
 
 
 class Measured(NamedTuple):
@@ -25,12 +26,16 @@ def measure(logits: Tensor, tokens: Tensor | list[int], alternatives: int) -> Me
     """`logits` is [tokens, vocabulary]."""
     if not isinstance(tokens, Tensor):
         tokens = to_device(torch.tensor(tokens), logits.device)
-    parts, step = [], max(1, CHUNK_LOGITS // logits.shape[1])
+    most = min(_CPU_CHUNK_LOGITS, CHUNK_LOGITS) if logits.is_cpu else CHUNK_LOGITS
+    parts, step = [], max(1, most // logits.shape[1])
     for chunk, targets in zip(logits.split(step), tokens.split(step), strict=True):
         # One tensor gives both, as clients compare a token's value with the best for equality.
         logprobs = (chunk := chunk.float()).log_softmax(1)
-        top = logprobs.topk(min(alternatives, logits.shape[1]))
-        parts.append((logprobs.gather(1, targets[:, None])[:, 0], chunk.argmax(1) == targets, *top))
+        best = top = chunk.max(1, keepdim=True).indices
+        if alternatives != 1:  # lm-eval asks for one
+            top = logprobs.topk(min(alternatives, logits.shape[1])).indices
+        values = logprobs.gather(1, targets[:, None])[:, 0]
+        parts.append((values, best[:, 0] == targets, logprobs.gather(1, top), top))
     return Measured(*(to_host(torch.cat(column)) for column in zip(*parts, strict=True)))
 
 

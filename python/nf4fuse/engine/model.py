@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,9 +24,16 @@ _NOT_CAUSAL = ("cpmant", "prophetnet", "reformer", "xlnet")
 
 
 class Model:
-    """`module` is what the caller gave, and `inner` the transformers model within any wrappers."""
+    """`module` is what the caller gave, and `inner` the transformers model within any wrappers.
 
-    def __init__(self, module: Any, max_length: int | None = None) -> None:
+    `adapters` are the keys of hf/named_adapters.py, for a module that is ours to switch.
+    """
+
+    def __init__(
+        self, module: Any, max_length: int | None = None, adapters: Sequence[str] = ()
+    ) -> None:
+        self.adapters = None, *adapters  # None is the module as it was given
+        self.adapter: str | None = None
         self.module, self.inner = module, _causal_model(module)
         self.config = self.inner.config.get_text_config(decoder=True)
         parts = list(module.modules())  # once: a walk takes as long as a small model's step
@@ -84,6 +91,13 @@ class Model:
         if new_tokens and not self.may_pad_left:
             return "length", length
         return self.rope.kind(length, length + max(new_tokens - 1, 0))
+
+    def activate(self, adapter: str | None) -> None:
+        if adapter != self.adapter:
+            from ..hf.named_adapters import activate
+
+            activate(self.module, adapter)
+            self.adapter = adapter
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

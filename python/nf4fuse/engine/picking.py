@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .beams import Candidates
 from .logprobs import Measured, measure
+from .processors import processed
 from .rows import Row
 from .sampling import draw
 from .transfer import to_device, to_host, wait
@@ -24,8 +25,11 @@ def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
     Returns, for each row, the slot whose past it now continues. That is its own, except for beams.
     """
     live = {slot: row for slot, row in enumerate(rows) if row.is_live}
-    largest, tokens = logits.max(1)
-    _sample(live, logits, tokens)
+    if (scores := processed(live, logits)) is logits:
+        largest, tokens = logits.max(1)
+    else:  # a ban could hide a logit that is not finite
+        largest, tokens = logits.amax(1), scores.max(1).indices
+    _sample(live, scores, tokens)
     measured: dict[int, tuple[Measured, slice]] = {}
     for slots in _grouped(live, lambda row: row.logprobs and (row.alternatives,)):
         found = measure(_take(logits, slots), _take(tokens, slots), live[slots[0]].alternatives)
@@ -90,16 +94,12 @@ def pick_drafted(
 
 
 def _sample(live: dict[int, Row], logits: Tensor, tokens: Tensor) -> None:
-    """Replaces the greedy tokens of rows that sample, or that may not have theirs."""
-    for slot, row in live.items():
-        if row.banned_after and row.last_token in row.banned_after:
-            tokens[slot] = row.allowed(logits[slot]).argmax()
+    """Replaces the greedy tokens of rows that sample."""
     step = max(1, _LOGITS_A_DRAW[not logits.is_cpu] // logits.shape[1])
     for alike in _grouped(live, lambda row: None if row.search else row.sampler.settings):
         for slots in (alike[first : first + step] for first in range(0, len(alike), step)):
             try:
-                allowed = torch.stack([live[slot].allowed(logits[slot]) for slot in slots])
-                drawn = draw([live[slot].sampler for slot in slots], allowed)
+                drawn = draw([live[slot].sampler for slot in slots], _take(logits, slots))
                 tokens[_index(slots, tokens)] = drawn.to(tokens.device)
             except Exception as error:  # a second try would draw their random numbers twice
                 for slot in slots:
@@ -125,7 +125,7 @@ def _take(tensor: Tensor, slots: list[int]) -> Tensor:
 
 def _candidates(rows: Sequence[Row], logits: Tensor) -> Candidates:
     assert rows[0].search
-    logprobs = torch.stack(list(map(Row.allowed, rows, logits.float().log_softmax(1))))
+    logprobs = processed(dict(enumerate(rows)), logits.float().log_softmax(1))
     return rows[0].search.candidates([row.tokens for row in rows], logprobs, rows[0].end_ids)
 
 

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from .beams import Search
 from .logprobs import Logprobs
 from .sampling import Sampler
 from .text import Text
-from .transfer import to_device
+
+_NO_IDS = np.empty(0, np.int64)
 
 
 @dataclass(eq=False)
@@ -26,9 +26,11 @@ class Row:
     sampler: Sampler
     text: Text
     search: Search | None = None  # shared by a prompt's beams. It has the results, and they do not.
-    banned_after: Mapping[int, Tensor] = field(default_factory=dict)  # ids, by the token before
+    banned_after: Mapping[int, np.ndarray] = field(default_factory=dict)  # ids, by the token before
     logprobs: Logprobs | None = None  # of the new tokens, if it is given
     scores_prompt: bool = False  # into `prompt_logprobs`. Only then may there be no new tokens.
+    adapter: str | None = None  # one of the model's named ones
+    finishes_prompt: bool = False  # its one new token is the last of the prompt that is scored
 
     tokens: list[int] = field(default_factory=list)
     prompt_logprobs: Logprobs = field(default_factory=Logprobs)
@@ -69,9 +71,24 @@ class Row:
         return self.alternatives if self.awaits_scoring else None
 
     @property
+    def has_processors(self) -> bool:
+        """Whether anything may change the logits of its next token."""
+        own = self.sampler.sampling
+        is_early = len(self.tokens) < own.min_tokens
+        return bool(own.logit_bias or own.penalizes or own.grammar or is_early or self.banned_after)
+
+    @property
+    def banned(self) -> np.ndarray:
+        """The ids that may not come next."""
+        ids = self.banned_after.get(self.last_token, _NO_IDS)
+        if len(self.tokens) < self.sampler.sampling.min_tokens:
+            return np.concatenate([ids, np.fromiter(self.end_ids, np.int64)])
+        return ids
+
+    @property
     def needs_logits(self) -> bool:
         """Whether its next token takes more than knowing the likeliest one."""
-        return bool(self.sampler.settings or self.search or self.logprobs or self.banned_after)
+        return bool(self.sampler.settings or self.search or self.logprobs or self.has_processors)
 
     def between(self, start: int, end: int) -> list[int]:
         """Its tokens at those positions."""
@@ -86,20 +103,17 @@ class Row:
         except Exception as error:
             self.error = error
 
-    def allowed(self, scores: Tensor) -> Tensor:
-        banned = self.banned_after.get(self.last_token)
-        if banned is None:
-            return scores
-        return scores.index_fill(0, to_device(banned, scores.device), -torch.inf)
-
     def add(self, token: int) -> None:
         self.tokens.append(token)
         if token not in self.end_ids:
-            self.text.add(token)
-        if token in self.end_ids or self.text.has_stopped:
+            self.sampler.add(token)
+            self.text.add(token, may_stop=len(self.tokens) > self.sampler.sampling.min_tokens)
+        if token in self.end_ids or self.text.has_stopped or self.sampler.is_complete:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_new_tokens:
             self.finish_reason = "length"
+        if self.finish_reason:
+            self.sampler.finish()
 
     def end_scoring(self) -> None:
         """Once `prompt_logprobs` is whole."""
@@ -107,6 +121,13 @@ class Row:
             self.fail_as_not_finite()
         elif not self.max_new_tokens:
             self.finish_reason = "length"
+
+    def finish_prompt(self) -> None:
+        """Once the scheduler is done with a row that `finishes_prompt`."""
+        self.prompt, self.tokens, self.finish_reason = self.prompt + self.tokens, [], "length"
+        if self.logprobs:
+            self.prompt_logprobs = self.prompt_logprobs.then(self.logprobs)
+            self.logprobs = Logprobs(self.alternatives)
 
     def fail_as_not_finite(self) -> None:
         message = f"the model's logits for {self.name} are not finite; try a wider dtype"
@@ -126,9 +147,9 @@ class Group:
         return all([row.is_live for row in self.rows])
 
     @property
-    def isolation(self) -> "Request | None":
-        """Only groups for which this is the same may share a step."""
-        return self.request if self.request.is_suspect else None
+    def isolation(self) -> "tuple[Request | None, str | None]":
+        """Only groups for which this is equal may share a step."""
+        return self.request if self.request.is_suspect else None, self.rows[0].adapter
 
 
 class Request:

@@ -29,38 +29,42 @@ class Text:
 
     def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
-        self._longest_stop = max(map(len, stops), default=0)
         self._behind, self._open = prompt, list[int]()  # open: no whole characters yet
         self._closed = ""  # the text of all tokens before the open ones
         self.whole = ""  # so far, and without a stop string
         self.has_stopped = False
-        self._may_lag, self._unread = False, list[int]()
+        self._may_lag, self._unread = False, list[tuple[int, bool]]()
+        self._skips_special = True
 
     def let_lag(self) -> None:
         """Leaves decoding to `catch_up`, unless a stop string could end the row."""
         self._may_lag = not self._stops
 
-    def add(self, token: int) -> None:
+    def keep_special_tokens(self) -> None:
+        """For a parser, whose marks they are."""
+        self._skips_special = False
+
+    def add(self, token: int, may_stop: bool = True) -> None:
         if self._tokenizer is not None:
-            self._unread.append(token)
+            self._unread.append((token, may_stop))
         if not self._may_lag:
             self.catch_up()
 
     def catch_up(self) -> None:
         while self._unread:
-            self._read(self._unread.pop(0))
+            self._read(*self._unread.pop(0))
 
-    def _read(self, token: int) -> None:
-        searched = max(0, len(self._closed) - self._longest_stop)
-        if not self._decode([token]) and (special := self._decode([token], skip_special=False)):
+    def _read(self, token: int, may_stop: bool) -> None:
+        searched = len(self._closed) + 1  # a stop string must end here or later
+        if not self._decode([token]) and (special := decode(self._tokenizer, [token], False)):
             # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.
             if any(special in stop for stop in self._stops):
                 self.whole = self._closed = self.whole + special
                 self._behind, self._open = self._open or self._behind, []
         else:
             self._extend(token)
-        places = [at for stop in self._stops if (at := self.whole.find(stop, searched)) >= 0]
-        if places:
+        found = (self.whole.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
+        if may_stop and (places := [at for at in found if at >= 0]):
             self.whole, self.has_stopped = self.whole[: min(places)], True
 
     @property
@@ -86,5 +90,5 @@ class Text:
         if new and not new.endswith(UNFINISHED):
             self._closed, self._behind, self._open = self.whole, self._open, []
 
-    def _decode(self, ids: list[int], skip_special: bool = True) -> str:
-        return decode(self._tokenizer, ids, skip_special)
+    def _decode(self, ids: list[int]) -> str:
+        return decode(self._tokenizer, ids, self._skips_special)

@@ -1,7 +1,9 @@
 """Puts a PEFT adapter on a model: all of it, or an error that names what does not fit."""
 
+import contextlib
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,24 +34,21 @@ class Adapter:
         """Whether it was made on a multimodal checkpoint's language model, loaded by itself."""
         return any(key.startswith("base_model.model.model.layers.") for key in self._shapes)
 
-    def onto(self, model: Any) -> Any:
+    def onto(self, model: Any, key: str = "default") -> Any:
         from peft import PeftModel
 
         self._check_experts(model)
         self._add_tokens(model)
-        name, options = self._source
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
-                tuned = PeftModel.from_pretrained(model, name, **options)
-                report = tuned.load_adapter(name, "default", **options)  # only this one gives it
-        except (KeyError, RuntimeError) as error:  # for a tensor that is missing, or a wrong shape
-            if not re.search("size mismatch", str(error)) and isinstance(error, RuntimeError):
-                raise
-            lines = str(error).splitlines()
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else lines[1].strip()
-            raise ValueError(f"the adapter {name} does not fit the model: {cause}") from error
-        self._check_report(model, report)
+        with self._loading():
+            tuned = PeftModel.from_pretrained(model, self._source.name, key, **self._source.options)
+        return self.beside(tuned, key)  # again, since only that gives a report
+
+    def beside(self, tuned: Any, key: str) -> Any:
+        """Adds it to a PeftModel."""
+        self._check_experts(tuned)
+        with self._loading():
+            report = tuned.load_adapter(self._source.name, key, **self._source.options)
+        self._check_report(tuned.get_base_model(), report)
         return tuned
 
     def into(self, model: Any, adapter_name: str | None) -> None:
@@ -58,6 +57,19 @@ class Adapter:
         with reporting():
             report = model.load_adapter(self._source.name, adapter_name, dtype=model.dtype)
             self._check_report(model, report)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys")
+                yield
+        except (KeyError, RuntimeError) as error:  # for a tensor that is missing, or a wrong shape
+            if not re.search("size mismatch", str(error)) and isinstance(error, RuntimeError):
+                raise
+            name, lines = self._source.name, str(error).splitlines()
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else lines[1].strip()
+            raise ValueError(f"the adapter {name} does not fit the model: {cause}") from error
 
     def _check_report(self, model: Any, report: Any) -> None:
         name, faults = self._source.name, []

@@ -27,5 +27,8 @@ def to_record(name: str, values: dict[str, Any], fields: Collection[str]) -> Rec
     if len(found) != 1:
         wanted, known = " or ".join(map(repr, fields)), reprlib.repr(list(values))
         count = "more than one" if found else "no"
-        raise ValueError(f"{name} has {count} field {wanted} among {known}; --field names another")
+        advice = "--field names another"
+        if not found and find(values, ["messages"]):
+            advice = f"--chat reads the messages of JSON Lines, and {advice}"
+        raise ValueError(f"{name} has {count} field {wanted} among {known}; {advice}")
     return Record(name, values.pop(found[0]), values)

@@ -14,13 +14,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .outputs import InOrder, Item, Output, Row, json_line
+from .outputs import InOrder, Item, Output, Row, json_line, writing
 
 VERSION = 1
 _START = b'{"nf4fuse_job": '
 _MAX_HEADER_BYTES = 2**24
 # What a header that lacks a key ran with.
-_OLDER_SETTINGS = {"--quantize-experts": False}
+_OLDER_SETTINGS = {
+    "--quantize-experts": False, "--min-p": 0.0, "--repetition-penalty": 1.0,
+    "--presence-penalty": 0.0, "--frequency-penalty": 0.0, "--json-schema": None,
+    "--generation-config": False,
+}  # fmt: skip
 _OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None}
 
 
@@ -95,11 +99,12 @@ class Journal(Output):
                 yield entry
 
     def _write(self, data: bytes) -> None:
-        try:
+        with self._writing(self.path):
             while data:
                 data = data[self._file.write(data) :]
-        except OSError as error:
-            raise OSError(f"cannot write {self.path}: {error.strerror}") from error
+
+    def _writing(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        return writing(path, f"; the finished rows are in {self.path}, so the job can resume")
 
     def _changed(self, what: str) -> ValueError:
         return ValueError(
@@ -113,7 +118,8 @@ class Journal(Output):
             header = {"nf4fuse_job": VERSION, "settings": settings, "tuning": tuning, "seed": seed}
             self._write(json_line(header))
             return seed
-        if change := differences(_OLDER_SETTINGS | self._header["settings"], settings):
+        older = {key: value for key, value in _OLDER_SETTINGS.items() if key in settings}
+        if change := differences(older | self._header["settings"], settings):
             raise self._changed(f"the job has changed ({change})")
         if change := differences(_OLDER_TUNING | self._header["tuning"], tuning):
             message = f"the job has changed ({change}), so the rows to come may round otherwise"
@@ -157,7 +163,7 @@ class Journal(Output):
             raise self._changed(f"the input has become shorter, with {count} prompts,")
         ready, order = self.path.with_name(f"{self.path.name}.sorted"), InOrder()
         try:
-            with ready.open("wb") as file:
+            with self._writing(self.output), ready.open("wb") as file:
                 for entry in self._entries():
                     file.writelines(map(json_line, order.release([entry.row])))
                 file.flush()
@@ -169,9 +175,10 @@ class Journal(Output):
                     f"{self.output} exists; run the job again with --overwrite to replace it with "
                     f"the rows in {self.path}"
                 )
-            if self.output.exists():
-                shutil.copymode(self.output, ready)
-            ready.replace(self.output)
+            with self._writing(self.output):
+                if self.output.exists():
+                    shutil.copymode(self.output, ready)
+                ready.replace(self.output)
         finally:
             ready.unlink(missing_ok=True)
         self._is_finished = True

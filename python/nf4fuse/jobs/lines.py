@@ -1,11 +1,14 @@
 """The numbered lines of a file or of standard input."""
 
 import codecs
+import gzip
 import io
 import itertools
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 MAX_LINE_BYTES = 16 * 2**20
 # UTF-32's marks come first, since one of them starts with UTF-16's.
@@ -13,12 +16,25 @@ _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
 }  # fmt: skip
+# What a file with such a suffix is, which no encoding makes text.
+_NOT_TEXT = {
+    ".parquet": "a Parquet file", **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls"), "an Excel workbook"),
+    **dict.fromkeys((".ods", ".numbers"), "a spreadsheet"), ".docx": "a Word document",
+    ".pdf": "a PDF document", **dict.fromkeys((".zip", ".tar", ".tgz", ".7z"), "an archive"),
+    **dict.fromkeys((".bz2", ".xz", ".zst"), "compressed, and not by gzip"),
+}  # fmt: skip
 
 Lines = Iterator[tuple[int, str]]
 
 
 def describe(path: str) -> str:
     return "standard input" if path == "-" else path
+
+
+def suffix_of(path: str) -> str:
+    """That of its content, under any compression."""
+    return Path(path.lower().removesuffix(".gz")).suffix
 
 
 def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> Lines:
@@ -32,14 +48,21 @@ def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> L
         yield from _decode(sys.stdin.buffer, describe(path), encoding)  # type: ignore[arg-type]
         return
     with open(path, "rb") as file:
+        if kind := _NOT_TEXT.get(suffix := suffix_of(path)):
+            advice = "save its prompts as text, JSON Lines or CSV"
+            raise ValueError(f"{path} is {kind}, and nf4fuse reads no {suffix}; {advice}")
         size = os.fstat(file.fileno()).st_size if file.seekable() else 0
-        for line in _decode(file, path, encoding):
-            if size:
-                on_share(min(file.tell() / size, 1))
-            yield line
+        content = gzip.GzipFile(fileobj=file) if path.lower().endswith(".gz") else file
+        try:
+            for line in _decode(content, path, encoding):
+                if size:
+                    on_share(min(file.tell() / size, 1))
+                yield line
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} is no whole gzip file: {error}") from None
 
 
-def _decode(file: io.BufferedReader, source: str, encoding: str) -> Lines:
+def _decode(file: io.BufferedReader | gzip.GzipFile, source: str, encoding: str) -> Lines:
     start = file.peek(4)
     encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
     # Bad bytes become surrogates. An error from the decoder would not tell their line.
@@ -48,6 +71,7 @@ def _decode(file: io.BufferedReader, source: str, encoding: str) -> Lines:
     except LookupError:
         raise ValueError(f"--encoding must name a text encoding, got {encoding!r}") from None
     advice = f"is not {encoding} text; save it as UTF-8, or name its encoding with --encoding"
+    advice += ". If it is compressed or no text at all, unpack or convert it"
     try:
         for number in itertools.count(1):
             try:

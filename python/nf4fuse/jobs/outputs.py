@@ -1,8 +1,9 @@
 """Rows come in any order. These put them back into the input's."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from .fields import Record
@@ -19,10 +20,23 @@ class Item(NamedTuple):
 
 
 def json_line(value: Any) -> bytes:
-    text = _BREAKS.sub(
-        lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False)
-    )
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # Python reads and writes NaN and Infinity, and JSON has only null for them
+        return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    text = _BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes JSON's escape
+
+
+@contextlib.contextmanager
+def writing(name: object, advice: str = "") -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OSError(f"cannot write {name}: {error.strerror or error}{advice}") from error
 
 
 class InOrder:
@@ -63,12 +77,13 @@ class Output:
 
 
 class JsonLines(Output):
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._order = file, InOrder()
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name, self._order = file, name, InOrder()
 
     def add(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
-        self._file.writelines(map(json_line, self._order.release(rows)))
-        self._file.flush()
+        with writing(self._name):
+            self._file.writelines(map(json_line, self._order.release(rows)))
+            self._file.flush()
 
 
 class PlainText(Output):

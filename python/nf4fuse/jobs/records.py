@@ -6,16 +6,20 @@ import re
 import reprlib
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from . import tables
 from .fields import Record, find, to_record
-from .lines import describe, read_lines
+from .lines import describe, read_lines, suffix_of
 
 _SUFFIXES = {".txt": "text", ".csv": "csv", ".tsv": "csv"}
 _SUFFIXES |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
 _FIELDS = ("prompt", "text")
+_MEANINGS = {
+    "text": "text, a prompt on each line",
+    "jsonl": "JSON Lines",
+    "csv": "CSV with a header",
+}
 _MAX_DEPTH = 100  # far below where Python's own JSON writer would fail
 
 
@@ -25,6 +29,7 @@ def read_records(
     field: str | None = None,
     encoding: str = "utf-8",
     on_share: Callable[[float], None] = lambda share: None,
+    chats: bool = False,
 ) -> Iterator[Record]:
     """`path` may be "-". Blank lines are skipped."""
     source, lines = describe(path), read_lines(path, encoding, on_share)
@@ -35,23 +40,25 @@ def read_records(
     fields: Sequence[str] = _FIELDS if field is None else (field,)
     format = format or _format(path, _guess(first[1], fields))
     if format == "csv":
-        yield from tables.read_table(lines, source, fields)
+        yield from tables.read_table(lines, source, fields, suffix_of(path) == ".csv")
         return
     if format == "text" and field is not None:
         raise ValueError(f"--field needs JSON Lines or CSV, and {source} is text; pass --format")
+    if chats and field is None:
+        fields = *fields, "messages"
     for number, line in lines:
         if not line.strip():
             continue
         name, text = f"line {number} of {source}", line.removesuffix("\n")
         record = Record(name, text, {}) if format == "text" else _json_record(name, text, fields)
-        if find(record.others, fields[1:]):  # this file's "text" is no stand-in for its "prompt"
-            fields = fields[:1]
+        # Where a line has both, this file's "text" is no stand-in for its "prompt".
+        fields = [fields[0], *(each for each in fields[1:] if not find(record.others, [each]))]
         yield record
 
 
 def _guess(first: str, fields: Collection[str]) -> str:
     """The format that a first line suggests."""
-    if re.match(r'\s*(\[\s*)?\{\s*"', first):
+    if re.match(r'\s*((\[\s*)?\{\s*"|[\[{]\s*\{?\s*$)', first):  # or a document, to be refused
         return "jsonl"
     cells = [cell.strip(' "\n') for cell in re.split(f"[{tables.SEPARATORS}]", first[:4096])]
     # As in "text, and more".
@@ -63,12 +70,13 @@ def _guess(first: str, fields: Collection[str]) -> str:
 
 
 def _format(path: str, guess: str) -> str:
-    by_suffix = _SUFFIXES.get(Path(path).suffix.lower())
+    by_suffix = _SUFFIXES.get(suffix_of(path))
     if by_suffix == "text" and guess != "text":
         message = f"{path} looks like {guess}, but is read as text; --format {guess} changes that"
         warnings.warn(message, stacklevel=1)
-    elif by_suffix is None and guess == "csv":
-        message = f"{describe(path)} is read as CSV with a header; --format text changes that"
+    elif by_suffix is None:
+        others = " or ".join(f"--format {each}" for each in _MEANINGS if each != guess)
+        message = f"{describe(path)} is read as {_MEANINGS[guess]}; {others} changes that"
         warnings.warn(message, stacklevel=1)
     return by_suffix or guess
 
@@ -76,6 +84,10 @@ def _format(path: str, guess: str) -> str:
 def _json_record(name: str, text: str, fields: Collection[str]) -> Record:
     too_deep = ValueError(f"{name} is nested more than {_MAX_DEPTH} deep")
     advice = "JSON Lines has one object on each line"
+    if text.lstrip().startswith("["):
+        advice = f"it begins a JSON array, and {advice}, as `jq -c '.[]'` writes them"
+    elif text.strip() == "{":
+        advice = f"it begins an indented JSON object, and {advice}, as `jq -c` writes them"
     try:
         values = json.loads(text)
     except RecursionError:

@@ -15,7 +15,10 @@ HINT = re.compile(r"sep=(.)\n")  # Excel's own first line
 _NO_SEPARATOR = "\0"  # no line has one
 
 
-def read_table(lines: Lines, source: str, fields: Collection[str]) -> Iterator[Record]:
+def read_table(
+    lines: Lines, source: str, fields: Collection[str], is_csv: bool
+) -> Iterator[Record]:
+    """Unless its suffix says that it `is_csv`, a lone column may be one of TSV."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     first = next(lines)
     if hint := HINT.fullmatch(first[1]):
@@ -34,6 +37,7 @@ def read_table(lines: Lines, source: str, fields: Collection[str]) -> Iterator[R
     keys = [key or f"column {number}" for number, key in enumerate(keys, 1)]
     if len(set(keys)) < len(keys):
         raise ValueError(f"the header on {name} has a name twice: {reprlib.repr(keys)}")
+    has_warned = False
     for name, cells in rows:
         if len(cells) < len(keys) or any(cell.strip() for cell in cells[len(keys) :]):
             raise ValueError(
@@ -46,6 +50,12 @@ def read_table(lines: Lines, source: str, fields: Collection[str]) -> Iterator[R
                 f"{name} has a quoted cell with tabs and line breaks; is its quote a stray one?"
             )
             warnings.warn(message, stacklevel=1)
+        elif separator == _NO_SEPARATOR and not (is_csv or has_warned) and "\n" in cells[0]:
+            has_warned, count = True, cells[0].count("\n") + 1
+            message = (
+                f"{name} has a quote that makes one prompt of {count} lines; is it a stray one?"
+            )
+            warnings.warn(f"{message} Later ones get no warning", stacklevel=1)
         yield to_record(name, dict(zip(keys, cells, strict=False)), fields)
 
 

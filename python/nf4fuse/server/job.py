@@ -26,6 +26,7 @@ class Job(Request):
     def __init__(self, groups: Sequence[list[Row]], streams: bool = False) -> None:
         super().__init__(sorted(groups, key=lambda group: -group[0].length))
         self.groups, self.rows = groups, [row for group in groups for row in group]
+        self.prompt_tokens = sum(len(row.prompt) + row.finishes_prompt for row in self.rows)
         self._streams, self._loop = streams, asyncio.get_running_loop()
         self._news: asyncio.Queue[list[Delta] | HTTPException | None] = asyncio.Queue()
         self._open = {row: _nothing_yet(number) for number, row in enumerate(self.rows)}
@@ -39,6 +40,9 @@ class Job(Request):
 
     def note(self, rows: Sequence[Row]) -> None:
         """The worker calls it after each step, with the rows that were in it."""
+        for row in rows:
+            if row.finishes_prompt and row.finish_reason:
+                row.finish_prompt()
         deltas = [delta for row in rows if self._streams and (delta := self._delta(row))]
         for row in rows:
             if row.finish_reason:

@@ -1,5 +1,8 @@
 """`PUT /api`, the text generation route of Megatron-LM."""
 
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Request, Response
@@ -13,13 +16,17 @@ from ..engine.sampling import Sampler, Sampling
 from ..packing.packer import check_budget
 from ..packing.prompts import check_text
 from . import bodies
+from .sampling import sampling_of
+from .served import Served
 from .service import Service, seed_or_random
 
 MAX_BEAM_WIDTH = 64
 _RETIRED = {"max_len": "tokens_to_generate", "sentences": "prompts"}
 
 
-class Body(bodies.Body):
+class Body(bodies.SamplingBody):
+    model: Any = None
+    model_name: Any = None  # as OpenGPTX's client calls it
     prompts: list[Any] = []  # noqa: RUF012, for pydantic copies it
     tokens_to_generate: int = Field(64, ge=0)
     logprobs: bool = False
@@ -42,26 +49,26 @@ class Body(bodies.Body):
 async def answer(service: Service, request: Request) -> Response:
     body = await service.read(request, Body)
     request.state.is_quiet = body.no_log
-    job = await service.start(request, lambda: _groups(service, body))
+    served = service.served(body.model or body.model_name)
+    job = await service.start(request, lambda: _groups(service, served, body))
     async for _ in job.deltas():
         pass
-    return await bodies.reply(lambda: _reply(service, body, [group[0] for group in job.groups]))
+    return await bodies.reply(_reply(served, body, [group[0] for group in job.groups]))
 
 
-def _groups(service: Service, body: Body) -> list[list[Row]]:
+def _groups(service: Service, served: Served, body: Body) -> list[list[Row]]:
     _check(body)
     if body.beam_width:
         _check_beams(service, body, body.beam_width)
     service.check_prompts("prompts", body.prompts, body.beam_width or 1)
-    reader, seed = service.reader(body.tokens_to_generate), seed_or_random(body.random_seed)
-    decay = body.top_p_decay or 1.0, body.top_p_bound
-    sampling = Sampling(body.temperature, body.top_k, body.top_p or 1.0, *decay)
+    reader, seed = service.reader(served, body.tokens_to_generate), seed_or_random(body.random_seed)
+    sampling = _sampling(service, body, reader)
     stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
-    banned = service.vocabulary.newlines_by_colon if body.prevent_newline_after_colon else {}
+    banned = served.vocabulary.newlines_by_colon if body.prevent_newline_after_colon else {}
     groups = []
     for index, prompt in enumerate(body.prompts):
         name, sampler = f"prompts[{index}]", Sampler(sampling, seed, index)
-        ids = _read(service, reader, name, prompt, body.add_BOS)
+        ids = _read(served, reader, name, prompt, body.add_BOS)
         rows = [reader.row(name, ids, sampler, stops) for _ in range(body.beam_width or 1)]
         search = None
         if body.beam_width:
@@ -73,10 +80,22 @@ def _groups(service: Service, body: Body) -> list[list[Row]]:
             row.search, row.banned_after = search, banned
             if body.logprobs:
                 row.scores_prompt, row.logprobs = True, Logprobs()
-            if search and body.stop_token is not None:
-                row.end_ids = frozenset([body.stop_token])
+            if body.ignore_eos:
+                row.end_ids = frozenset()
+            if body.stop_token is not None:  # for beams, it replaces the model's end tokens
+                row.end_ids = frozenset([body.stop_token, *(() if search else row.end_ids)])
         groups.append(rows)
     return groups
+
+
+def _sampling(service: Service, body: Body, reader: PromptReader) -> Sampling:
+    sampling = sampling_of(body, service.usual_sampling, reader)
+    if body.beam_width:
+        return Sampling()
+    top_p, decay = sampling.top_p or 1.0, body.top_p_decay or 1.0
+    return dataclasses.replace(
+        sampling, top_p=top_p, top_p_decay=decay, top_p_bound=body.top_p_bound
+    )
 
 
 def _check(body: Body) -> None:
@@ -98,49 +117,61 @@ def _check(body: Body) -> None:
 def _check_beams(service: Service, body: Body, width: int) -> None:
     if (size := service.settings.micro_batch_size) and width > size:
         raise ValueError(f"beam_width of {width} is above the micro-batch size of {size}")
-    for option in ("logprobs", "stop_on_eol", "stop_on_double_eol"):
-        if getattr(body, option):
+    plain = Body.model_construct()
+    for option in (
+        "logprobs",
+        "stop_on_eol",
+        "stop_on_double_eol",
+        *bodies.SamplingBody.model_fields,
+    ):
+        if getattr(body, option) != getattr(plain, option):
             raise ValueError(f"{option} cannot be combined with beam_width")
     if body.stop_token is not None and not 0 <= body.stop_token < service.model.vocabulary:
         limit = f"the vocabulary of {service.model.vocabulary} tokens"
         raise ValueError(f"stop_token is {body.stop_token}, outside {limit}")
 
 
-def _read(
-    service: Service, reader: PromptReader, name: str, prompt: Any, add_bos: bool
-) -> list[int]:
+def _read(served: Served, reader: PromptReader, name: str, prompt: Any, add_bos: bool) -> list[int]:
     if not add_bos:
         return reader.read(name, prompt)
-    if service.end_of_document is None:
+    if served.end_of_document is None:
         raise ValueError("add_BOS needs an end-of-document token, and this model has none")
     if isinstance(prompt, str) and prompt:  # it stands in for the tokenizer's own start token
-        check_text(name, prompt, service.tokenizer)
+        check_text(name, prompt, served.tokenizer)
         prompt = reader.read_text(name, prompt, special_tokens=False)
     elif prompt:
         prompt = reader.read(name, prompt)  # so that an error counts the caller's positions
-    return reader.read(name, [service.end_of_document, *prompt])
+    return reader.read(name, [served.end_of_document, *prompt])
 
 
-def _reply(service: Service, body: Body, rows: list[Row]) -> dict[str, Any]:
-    vocabulary = service.vocabulary
-    reply: dict[str, Any] = {"text": [], "segments": [], "tokens": []}
-    for prompt, row in zip(body.prompts, rows, strict=True):
-        for new in [beam.tokens for beam in row.search.best] if row.search else [row.tokens]:
-            tokens = row.prompt + new
-            segments, shown = vocabulary.segments(tokens), len(tokens)
-            if new and new[-1] in row.end_ids:
-                shown -= 1
-            if isinstance(prompt, str):  # as it came, whatever the tokenizer makes of it
-                reply["text"].append(prompt + "".join(segments[len(row.prompt) : shown]))
-            else:
-                reply["text"].append(vocabulary.decode(tokens[body.add_BOS : shown]))
-            reply["segments"].append(segments)
-            reply["tokens"].append(tokens)
+def _reply(served: Served, body: Body, rows: list[Row]) -> dict[str, Any]:
+    """Its lists are built as they are sent."""
+    vocabulary = served.vocabulary
+    entries = [
+        (prompt, row, new)
+        for prompt, row in zip(body.prompts, rows, strict=True)
+        for new in ([beam.tokens for beam in row.search.best] if row.search else [row.tokens])
+    ]
+
+    def text(prompt: Any, row: Row, new: list[int]) -> str:
+        tokens = row.prompt + new
+        shown = len(tokens) - bool(new and new[-1] in row.end_ids)
+        if isinstance(prompt, str):  # as it came, whatever the tokenizer makes of it
+            return prompt + "".join(vocabulary.segments(tokens)[len(row.prompt) : shown])
+        return vocabulary.decode(tokens[body.add_BOS : shown])
+
+    def found() -> Iterator[Logprobs]:
+        return (row.prompt_logprobs.then(row.logprobs) for row in rows if row.logprobs)
+
+    reply: dict[str, Any] = {
+        "text": itertools.starmap(text, entries),
+        "segments": (vocabulary.segments(row.prompt + new) for _, row, new in entries),
+        "tokens": (row.prompt + new for _, row, new in entries),
+    }
     if body.beam_width:
         return reply | {"scores": [b.score for r in rows if r.search for b in r.search.best]}
     reply["logprobs"] = reply["is_max_logprobs"] = None
     if body.logprobs:
-        found = [row.prompt_logprobs.then(row.logprobs) for row in rows if row.logprobs]
-        reply["logprobs"] = [list(map(bodies.finite, each.values)) for each in found]
-        reply["is_max_logprobs"] = [each.is_greedy for each in found]
+        reply["logprobs"] = (list(map(bodies.finite, each.values)) for each in found())
+        reply["is_max_logprobs"] = (each.is_greedy for each in found())
     return reply

@@ -3,22 +3,24 @@
 import asyncio
 import reprlib
 import secrets
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.rows import Row
 from ..engine.runner import Limits
 from ..engine.runners import open_runner
+from ..engine.sampling import Sampling
 from . import bodies
 from .bodies import Schema
 from .job import Job
-from .vocabulary import Vocabulary
+from .served import Served
 from .worker import Worker
 
 
@@ -34,12 +36,27 @@ class Settings:
     max_cache_bytes: int | None = None
     draft_tokens: int | None = None
     shares_prefixes: bool = True
+    max_text_bytes: int = sys.maxsize
+    max_reply_tokens: int = sys.maxsize
+
+
+class NamedAdapter(NamedTuple):
+    name: str
+    key: str  # among the model's `adapters`
+    tokenizer: Any
 
 
 class Service:
-    def __init__(self, model: Model, tokenizer: Any, settings: Settings) -> None:
-        self.model, self.tokenizer, self.settings = model, tokenizer, settings
-        self.vocabulary = Vocabulary(tokenizer, model.vocabulary)
+    """`options` are the sampling settings of a request that gives none."""
+
+    def __init__(
+        self, model: Model, tokenizer: Any, settings: Settings,
+        adapters: Sequence[NamedAdapter] = (), options: Mapping[str, Any] | None = None,
+    ) -> None:  # fmt: skip
+        self.model, self.settings = model, settings
+        self.base = Served(settings.name, model, tokenizer, None)
+        self.adapters = {a.name: Served(a.name, model, a.tokenizer, a.key) for a in adapters}
+        self.usual_sampling = Sampling.checked(**{"temperature": 1.0, **(options or {})})
         sizes = settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes
         limits = Limits(*sizes, settings.draft_tokens, settings.shares_prefixes)
         self.runner = open_runner(model, limits)
@@ -47,16 +64,18 @@ class Service:
         self.started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks weakly
 
-    @property
-    def end_of_document(self) -> int | None:
-        own: int | None = self.tokenizer.eos_token_id
-        return min(self.model.end_ids, default=None) if own is None else own
+    def served(self, name: Any) -> Served:
+        """What a request's `model` names. Anything but an adapter's name means the base."""
+        return self.adapters.get(name, self.base) if isinstance(name, str) else self.base
 
     async def read(self, request: Request, schema: type[Schema]) -> Schema:
         return await bodies.read(request, schema, self.settings.max_body_bytes)
 
-    def reader(self, new_tokens: int, chats: bool = False) -> PromptReader:
-        return PromptReader(self.runner, self.tokenizer, new_tokens, chats)
+    def reader(self, served: Served, new_tokens: int, chats: bool = False) -> PromptReader:
+        reader = PromptReader(self.runner, served.tokenizer, new_tokens, chats)
+        reader.adapter, reader.most_bytes = served.adapter, self.settings.max_text_bytes
+        reader.scores_past_context = True  # lm-eval's clients cut their prompts to that
+        return reader
 
     def check_prompts(self, field: str, prompts: Sequence[Any], copies: int) -> None:
         """What can be refused before any is tokenized. `copies` counts samples or beams."""
@@ -81,12 +100,27 @@ class Service:
         self, request: Request, prepare: Callable[[], list[list[Row]]], streams: bool = False
     ) -> Job:
         job = Job(await bodies.checked(prepare), streams)
+        self._check_reply(job.rows)
         self.worker.submit(job)
         request.state.job = job
         watcher = asyncio.create_task(self._cancel_when_gone(request, job))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         return job
+
+    def _check_reply(self, rows: Sequence[Row]) -> None:
+        """New tokens and log-probabilities are held until the reply is sent."""
+        count, limit = 0, self.settings.max_reply_tokens
+        for row in rows:
+            count += (row.max_new_tokens + row.scores_prompt * len(row.prompt)) * (
+                1 + row.alternatives
+            )
+        if count > limit:
+            raise HTTPException(
+                400,
+                f"the reply could have {count} new or scored tokens, with their alternatives, past "
+                f"the limit of {limit}; ask for fewer, or raise the server's --max-reply-tokens",
+            )
 
     async def _cancel_when_gone(self, request: Request, job: Job) -> None:
         """The server also reports a disconnect once the reply is sent, however that went."""

@@ -1,12 +1,13 @@
 """The text of single tokens, and of sequences as clients want to see them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from ..engine.grammar import byte_tokenizer
 from ..engine.text import UNFINISHED, decode
 from ..packing.prompts import tokenize
 
@@ -25,11 +26,22 @@ class Vocabulary:
         self._anchor_length = len(self.decode(self._anchor))
         self.piece = functools.cache(lambda token: self._within_text([token]))
 
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        return tokenize(self._tokenizer, [text], special_tokens)[0]
+
     def decode(self, ids: Sequence[int]) -> str:
         return decode(self._tokenizer, ids, skip_special=False)
 
+    def bytes_of(self, token: int) -> bytes | None:
+        """Also for part of a character, if llguidance can read the tokenizer."""
+        if UNFINISHED not in (piece := self.piece(token)):
+            return piece.encode()
+        return bytes(self._by_bytes.decode_bytes([token])) if self._by_bytes else None
+
     def segments(self, ids: Sequence[int]) -> list[str]:
         """A string for each token. A character that spans tokens is in the last of them."""
+        if UNFINISHED not in "".join(pieces := list(map(self.piece, ids))):
+            return pieces
         segments = list[str]()
         while (start := len(segments)) < len(ids):
             count, text = 1, self.piece(ids[start])
@@ -43,8 +55,10 @@ class Vocabulary:
 
     def offsets(self, ids: Sequence[int], text: str, start: int) -> list[int]:
         """Where each token begins in its text, which may lack special tokens or a first space."""
-        offsets, at = [], 0
-        for segment in self.segments(ids):
+        offsets, at, segments = [], 0, self.segments(ids)
+        if "".join(segments) == text:
+            return list(itertools.accumulate(map(len, segments), initial=start))[:-1]
+        for segment in segments:
             offsets.append(start + at)
             forms = (segment, segment.removeprefix(" "), "")
             at += len(next(form for form in forms if text.startswith(form, at)))
@@ -61,15 +75,22 @@ class Vocabulary:
         return ids
 
     @functools.cached_property
-    def newlines_by_colon(self) -> dict[int, Tensor]:
+    def newlines_by_colon(self) -> dict[int, np.ndarray]:
         """For each token that ends in a colon, all those that begin with a line break."""
         pieces = list(enumerate(map(self.piece, range(self._size))))
         newlines = [token for token, piece in pieces if piece.startswith(("\n", "\r\n"))]
         colons = [token for token, piece in pieces if piece.endswith(":")]
-        return dict.fromkeys(colons, torch.tensor(newlines, dtype=torch.int64))
+        return dict.fromkeys(colons, np.array(newlines, np.int64))
+
+    @functools.cached_property
+    def _by_bytes(self) -> Any:
+        try:
+            return byte_tokenizer(self._tokenizer, self._size)
+        except (ImportError, ValueError):
+            return None
 
     def _encode(self, text: str) -> list[int]:
-        return tokenize(self._tokenizer, [text], special_tokens=False)[0]
+        return self.encode(text, special_tokens=False)
 
     def _within_text(self, ids: Sequence[int]) -> str:
         return self.decode([*self._anchor, *ids])[self._anchor_length :]

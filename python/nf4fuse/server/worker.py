@@ -6,6 +6,7 @@ import threading
 import torch
 from fastapi import HTTPException
 
+from ..engine.grammar import SchemaError
 from ..engine.rows import Row
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
@@ -61,13 +62,15 @@ class Worker:
 
     def _report(self, job: Job, rows: list[Row]) -> None:
         if failed := next((row for row in rows if row.error), None):
-            if isinstance(error := failed.error, DeviceMemoryError):
+            if isinstance(error := failed.error, SchemaError):
+                reason = str(error)
+            elif isinstance(error, DeviceMemoryError):
                 reason = f"{failed.name} failed: the server ran {error.with_flags()}"
                 _log.error("%s", reason)
             else:
                 reason = f"{failed.name} failed: {type(error).__name__}: {error}"
                 _log.error("the model failed", exc_info=error)
-            self.cancel(job, HTTPException(500, reason))
+            self.cancel(job, HTTPException(400 if isinstance(error, SchemaError) else 500, reason))
             for row in rows:  # a traceback holds the step's tensors
                 row.is_cancelled, row.error = True, None
         else:

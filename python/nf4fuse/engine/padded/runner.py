@@ -18,6 +18,7 @@ from ..runner import MOST_BATCHES, Limits, Load, Room, Runner
 from .batch import PaddedBatch
 
 _WARM_TOKENS = 512  # well past the last size that has kernels of its own
+_ADAPTER_TURN = 16  # steps. Switching adapters has every block described anew.
 
 
 class TransformersRunner(Runner):
@@ -34,6 +35,7 @@ class TransformersRunner(Runner):
         # Reading prompts takes far longer than a step. So that a stream of new requests does not
         # stall the running ones, those then get as many seconds.
         self._owed = 0.0
+        self._turn = 0  # steps since running batches last switched adapters
 
     def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
         rows, most = self.limits.size or beams, self.cached_tokens
@@ -75,7 +77,7 @@ class TransformersRunner(Runner):
         if rows := self._new_rows(running):
             self._chosen = [PaddedBatch(self.model, rows, self.limits.size)]
         else:
-            self._chosen = [self._batches.popleft()]
+            self._chosen = [self._next_batch()]
             for other in list(self._batches):
                 if self._may_join(other, groups):
                     self._batches.remove(other)
@@ -88,6 +90,7 @@ class TransformersRunner(Runner):
         for other in others:
             batch.absorb(other)
         is_new = batch.is_new
+        self.model.activate(batch.rows[0].adapter)
         load, seconds = batch.step(), time.perf_counter() - start
         self._owed = seconds * bool(self._batches) if is_new else self._owed - seconds
         if any(row.is_live for row in batch.rows):
@@ -96,6 +99,14 @@ class TransformersRunner(Runner):
 
     def release(self, group: Group) -> None:
         self._batches = deque(b for b in self._batches if any(row.is_live for row in b.rows))
+
+    def _next_batch(self) -> PaddedBatch:
+        active, batch = self.model.adapter, self._batches[0]
+        if self._turn < _ADAPTER_TURN:
+            batch = next((b for b in self._batches if b.rows[0].adapter == active), batch)
+        self._turn = self._turn + 1 if batch.rows[0].adapter == active else 0
+        self._batches.remove(batch)
+        return batch
 
     def _new_rows(self, running: Sequence[Group]) -> list[Row]:
         if self._owed > 0 or not all(batch.may_pause for batch in self._batches):

@@ -13,7 +13,7 @@ from ...hf.describe_model import Description
 from ...hf.layers import UnsupportedError
 from ...torch_compat import is_any_autocast_on
 from ..model import Model
-from . import step
+from . import step as steps
 from .pasts import Pasts
 from .pool import Layout, Pool, pages_for
 from .screen import ScreenedStep
@@ -35,8 +35,12 @@ class Cache:
             raise UnsupportedError(model.module, "is called under autocast")
         if len(set(rope.switches)) > 1 or model.context > (rope.dynamic_from or model.context):
             raise UnsupportedError(model.module, "has rotary tables that depend on a row's length")
-        with rope.lock:
-            self._described = Description(model.module, model.inner, model.context)
+        self._descriptions: dict[str | None, Description] = {}
+        for adapter in reversed(model.adapters):
+            model.activate(adapter)
+            with rope.lock:
+                self._descriptions[adapter] = Description(model.module, model.inner, model.context)
+        self._described = self._descriptions[None]
         self.backend = _backend(model, self._described)
         self.vocabulary = self._described.vocabulary
         self.switch = rope.switches[0] if rope.switches else model.context
@@ -57,8 +61,17 @@ class Cache:
         self.length = 0  # the longest row that the program takes
         self.pool: Pool | None = None
         self.pasts: Pasts | None = None
-        self.step: step.Step | None = None
-        self.screened: ScreenedStep | None = None
+        self.adapter: str | None = None  # whose step runs next
+        self.steps: dict[str | None, steps.Step] = {}  # by adapter, all on the one pool
+        self._screened: dict[str | None, ScreenedStep] = {}
+
+    @property
+    def step(self) -> steps.Step:
+        return self.steps[self.adapter]
+
+    @property
+    def screened(self) -> ScreenedStep | None:
+        return self._screened.get(self.adapter)
 
     def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
         """With no size named, a row may set out for more tokens than fit. Most end long before."""
@@ -81,11 +94,11 @@ class Cache:
     def reserve(self, length: int, pages: int) -> None:
         """Makes the pool large enough for that many pages, within its limit. It must be empty."""
         pages = max(1, min(max(min(pages, self._usual), self.layout.need(length)), self._largest))
-        if self.step and self.pool and length <= self.length and pages <= self.pool.count:
+        if self.steps and self.pool and length <= self.length and pages <= self.pool.count:
             return
         pages = max(pages, self.pool.count if self.pool else 0)
         length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
-        self.pool = self.pasts = self.step = self.screened = None  # two are never held at once
+        self.pool, self.pasts, self.steps, self._screened = None, None, {}, {}  # never two at once
         is_open_ended = self._model.device.type == "cpu" and not self._most_bytes
         most_unused = _MOST_UNUSED_BYTES // self.layout.page_bytes if is_open_ended else pages
         try:
@@ -96,12 +109,17 @@ class Cache:
         # The tables' width decides how keys are split, and so the bits. It must not depend on
         # earlier rows.
         width = pages_for(self._model.context)
-        self.step = step.build(self._described, self.backend, pool, rotary, length, width)
-        self.pool, self.length = pool, length
+        built: dict[str | None, steps.Step] = {}
+        heads: dict[int, cpu.Screen] = {}
+        for adapter, described in self._descriptions.items():
+            beside = next(iter(built.values()), None)
+            own = steps.build(described, self.backend, pool, rotary, length, width, beside=beside)
+            built[adapter] = own
+            if self.backend is cpu and ScreenedStep.serves(described):
+                assert isinstance(own, steps.DirectStep)
+                self._screened[adapter] = ScreenedStep(described, own, heads)
+        self.pool, self.steps, self.length = pool, built, length
         self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
-        if self.backend is cpu and ScreenedStep.serves(self._described):
-            assert isinstance(self.step, step.DirectStep)
-            self.screened = ScreenedStep(self._described, self.step)
 
     def reserve_share(self, rows: int) -> None:
         """For that many rows of any length, as far as the usual share goes."""

@@ -98,9 +98,11 @@ class Pasts:
         if not self._prefixes:
             return None
         ids = row.between(0, row.length)
-        return self._prefixes.find(ids, self._first_angle(row), row.scored_alternatives)
+        return self._prefixes.find(
+            ids, (row.adapter, self._first_angle(row)), row.scored_alternatives
+        )
 
     def _offer(self, row: Row, past: Past) -> None:
         if self._prefixes:
             scores = (row.alternatives, row.prompt_logprobs) if row.scores_prompt else None
-            self._prefixes.add(past.ids, past.first_angle, past.tables, scores)
+            self._prefixes.add(past.ids, (row.adapter, past.first_angle), past.tables, scores)

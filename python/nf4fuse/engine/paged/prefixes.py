@@ -8,7 +8,7 @@ import bisect
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,14 +66,17 @@ class Prefix(NamedTuple):
 
 
 class Prefixes:
-    """`first_angle` tells rotary tables apart. `alternatives` is None, unless a row is scored."""
+    """Rows share only within a `kind`: their adapter and their rotary table.
+
+    `alternatives` is None, unless a row is scored.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._roots = pool, defaultdict[int, _Node](_Node)
+        self._pool, self._roots = pool, defaultdict[Hashable, _Node](_Node)
 
-    def find(self, ids: list[int], first_angle: int, alternatives: int | None) -> Prefix | None:
+    def find(self, ids: list[int], kind: Hashable, alternatives: int | None) -> Prefix | None:
         """The last of the tokens is left to read, for its logits. So is the last scored one."""
-        node, path, length = self._roots[first_angle], list[_Node](), 0
+        node, path, length = self._roots[kind], list[_Node](), 0
         while length == len(path) * PAGE_TOKENS:
             node, count = node.nearest(tuple(ids[length : length + PAGE_TOKENS]), alternatives)
             path.append(node)
@@ -91,11 +94,11 @@ class Prefixes:
         return None
 
     def add(
-        self, ids: list[int], first_angle: int, tables: np.ndarray,
+        self, ids: list[int], kind: Hashable, tables: np.ndarray,
         scores: tuple[int, Logprobs] | None,
     ) -> None:  # fmt: skip
         """Keeps a row's pages, which hold those tokens. The row may go on to fill the last one."""
-        node = self._roots[first_angle]
+        node = self._roots[kind]
         for start, pages in zip(range(0, len(ids), PAGE_TOKENS), tables.T.tolist(), strict=False):
             own = tuple(ids[start : start + PAGE_TOKENS])
             node = self._child(node, own, pages)

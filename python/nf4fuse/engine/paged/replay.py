@@ -78,7 +78,7 @@ class ReplayedStep:
     ) -> None:  # fmt: skip
         self._program, self._like, self._vocabulary = program, like, vocabulary
         self._tables, self._table_width = tables, table_width
-        self._workspace, self._buckets = Workspace(like.device), dict[Sizes, Bucket]()
+        self.workspace, self._buckets = Workspace(like.device), dict[Sizes, Bucket]()
         self._capture = graph_capturer(like.device) if graphs else None
 
     def run(self, inputs: Inputs) -> Tensor:
@@ -109,10 +109,10 @@ class ReplayedStep:
         """Runs a step in a new bucket. That compiles its kernels, which a capture may not do."""
         (tokens, rows, wanted), tables = sizes, self._tables
         shapes = [(tokens,), (tokens,), (wanted,), (rows + 1,), (rows,)]
-        logits = self._workspace.get("logits", (1, wanted, self._vocabulary), self._like.dtype)
+        logits = self.workspace.get("logits", (1, wanted, self._vocabulary), self._like.dtype)
         bucket = Bucket([*shapes, (tables, rows, self._table_width), (tables, tokens)], logits)
         bucket.fill(inputs)
-        bucket.works = self._program.record(self._workspace, bucket.inputs, (logits,))
+        bucket.works = self._program.record(self.workspace, bucket.inputs, (logits,))
         self._buckets[sizes] = bucket
         if self._capture and rows == tokens:
             try:

@@ -19,6 +19,8 @@ from .pool import Pool, pages_for
 from .step import Inputs, Run, flatten
 
 CPU_STEP, GPU_STEP = StepSize(64, 256, 2**25), StepSize(256, 2048, 2**28)
+# Where all rows are being scored, none waits for a token, and a longer step is a little faster.
+_CPU_SCORING_FACTOR = 2
 CPU_DRAFT_TOKENS = 15
 # What a further token adds to a step of one token. A GPU's is not measured.
 CPU_TOKEN_COST, GPU_TOKEN_COST = 0.2, 0.05
@@ -73,8 +75,8 @@ class Engine(Runner):
         rows, tokens, logits = self.step_size
         tokens = min(tokens + rows, self.limits.budget or tokens + rows)
         wanted = max(1, logits // self.cache.vocabulary) + rows
-        assert self.cache.step
-        return self.cache.step.warm_ups(tokens, rows, wanted)
+        steps = self.cache.steps.values()
+        return [work for step in steps for work in step.warm_ups(tokens, rows, wanted)]
 
     def _arguments_to_lower(self, generates: bool) -> str:
         """A step has the memory that the cache leaves."""
@@ -93,11 +95,14 @@ class Engine(Runner):
         layout, number, spare = self.cache.layout, next(self._steps), 0
         if layout.slides:
             spare = self.pool.count - sum(layout.need(r.length) for g in running for r in g.rows)
-        plan = self._plan = Plan(self.pasts, self.step_size, self.cache.vocabulary, spare)
+        size = self.step_size
+        if self.is_batch_invariant and all([group.rows[0].awaits_scoring for group in running]):
+            size = size._replace(prompt_tokens=_CPU_SCORING_FACTOR * size.prompt_tokens)
+        plan = self._plan = Plan(self.pasts, size, self.cache.vocabulary, spare)
         chosen = list[Group]()
         for group in sorted(running, key=lambda group: self._last_steps.get(group, -1)):
             if chosen and (
-                len(group.rows) > plan.rows_left or group.isolation is not chosen[0].isolation
+                len(group.rows) > plan.rows_left or group.isolation != chosen[0].isolation
             ):
                 continue
             runs, waits = plan.add(group)
@@ -112,6 +117,7 @@ class Engine(Runner):
     def run(self) -> Load:
         assert self._plan
         plan, self._plan = self._plan, None
+        self.cache.adapter = plan.pieces[0].row.adapter
         runs, picking, scoring, offset = [], list[Piece](), list[tuple[Row, range]](), 0
         last_tokens, guessed_tokens, scored_tokens = list[int](), list[int](), list[int]()
         for piece in plan.pieces:
@@ -164,7 +170,6 @@ class Engine(Runner):
 
     def _compute(self, inputs: Inputs, rows: list[Row]) -> Tensor | list[int]:
         """The wanted logits; or, if all are for those rows, perhaps just the best tokens."""
-        assert self.cache.step
         if self.cache.screened and rows and not any([row.needs_logits for row in rows]):
             steps_left = max([row.max_new_tokens - len(row.tokens) for row in rows])
             if tokens := self.cache.screened.argmax(inputs, steps_left):

@@ -17,10 +17,13 @@ _MISSES, _PAUSE = 3, 32  # after so many steps in a row that needed the head, so
 
 
 class ScreenedStep:
-    """The copy is made when it is first wanted, and ends with the step, so it is never stale."""
+    """The copy is made when it is first wanted, and ends with the step, so it is never stale.
 
-    def __init__(self, model: Parts, whole: DirectStep) -> None:
-        self._model, self._whole = model, whole
+    `heads` has the copies by their heads' addresses, for the steps of several adapters to share.
+    """
+
+    def __init__(self, model: Parts, whole: DirectStep, heads: dict[int, cpu.Screen]) -> None:
+        self._model, self._whole, self._heads = model, whole, heads
         self._steps, self._misses, self._paused_until = 0, 0, 0.0
         self._parts: tuple[DirectStep, cpu.Screen, Program] | None = None
 
@@ -78,4 +81,6 @@ class ScreenedStep:
         ops = [*blocks, Normalize(product.x, "normed", product.norm)]
         body = DirectStep(cpu.prepare(ops, Inputs._fields, ["normed"]), weight, weight.shape[1])
         head = cpu.prepare([product._replace(norm=None), *rest], [product.x], ["logits"])
-        return body, cpu.Screen(weight, bias, cap), head
+        if (address := weight.data_ptr()) not in self._heads:
+            self._heads[address] = cpu.Screen(weight, bias, cap)
+        return body, self._heads[address], head

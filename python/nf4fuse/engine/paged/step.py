@@ -81,9 +81,12 @@ def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
 
 def build(
     model: Parts, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int,
-    table_width: int, graphs: bool = True,
+    table_width: int, graphs: bool = True, beside: Step | None = None,
 ) -> Step:  # fmt: skip
-    """For rows of up to `length` tokens, whose tables have at most `table_width` pages."""
+    """For rows of up to `length` tokens, whose tables have at most `table_width` pages.
+
+    It shares its scratch memory with the step `beside`, so the two must never run at once.
+    """
     program = _prepare(model, backend, pool, rotary, length)
     if backend in (cpu, reference):
         return DirectStep(program, model.like, model.vocabulary)
@@ -92,7 +95,10 @@ def build(
 
     assert isinstance(program, TritonProgram)
     tables = len(pool.layout.windows)
-    return ReplayedStep(program, model.like, model.vocabulary, tables, table_width, graphs)
+    step = ReplayedStep(program, model.like, model.vocabulary, tables, table_width, graphs)
+    if isinstance(beside, ReplayedStep):
+        step.workspace = beside.workspace
+    return step
 
 
 def _prepare(

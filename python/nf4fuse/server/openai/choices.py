@@ -4,11 +4,12 @@ from typing import Any
 
 from ...engine.logprobs import Logprobs
 from ...engine.rows import Row
-from ...engine.text import UNFINISHED
 from ..bodies import finite
 from ..job import Delta
 from ..vocabulary import Vocabulary
+from .calls import Reader
 from .requests import Chat, Completion
+from .tools import Tools
 
 Choice = dict[str, Any]
 
@@ -56,11 +57,20 @@ class Completions:
 class Chats:
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, vocabulary: Vocabulary, body: Chat) -> None:
-        self._vocabulary, self._key = vocabulary, "delta" if body.stream else "message"
+    def __init__(self, vocabulary: Vocabulary, body: Chat, tools: Tools) -> None:
+        self._vocabulary, self._streams, self._new_reader = vocabulary, body.stream, tools.reader
+        self._readers: dict[int, Reader] = {}  # of the rows that have begun and not ended
 
     def choice(self, row: Row, delta: Delta) -> Choice:
-        message = {"role": "assistant"} if delta.tokens.start == 0 else {}
+        message: dict[str, Any] = {"role": "assistant"} if delta.tokens.start == 0 else {}
+        message["content"] = delta.text
+        if self._new_reader:
+            reader = self._readers.pop(delta.number, None) or self._new_reader(row.prompt)
+            message |= self._with_calls(reader, delta)
+            if not delta.finish_reason:
+                self._readers[delta.number] = reader
+            elif reader.count and delta.finish_reason == "stop":
+                delta = delta._replace(finish_reason="tool_calls")
         logprobs = None
         if row.logprobs is not None:
             found = row.logprobs[delta.tokens]
@@ -70,12 +80,23 @@ class Chats:
                 for token, logprob, others in entries
             ]
             logprobs = {"content": content}
-        return {self._key: message | {"content": delta.text}} | _common(delta, logprobs)
+        return {"delta" if self._streams else "message": message} | _common(delta, logprobs)
+
+    def _with_calls(self, reader: Reader, delta: Delta) -> dict[str, Any]:
+        found = reader.read(delta.text, delta.finish_reason)
+        if not found.calls:
+            return found.texts
+        for call in () if self._streams else found.calls:
+            del call["index"]
+        return found.texts | {"content": found.texts["content"] or None, "tool_calls": found.calls}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        piece = self._vocabulary.piece(token)
-        encoded = None if UNFINISHED in piece else list(piece.encode())
-        return {"token": piece, "logprob": finite(logprob), "bytes": encoded}
+        piece, raw = self._vocabulary.piece(token), self._vocabulary.bytes_of(token)
+        return {
+            "token": piece,
+            "logprob": finite(logprob),
+            "bytes": None if raw is None else [*raw],
+        }
 
 
 def _common(delta: Delta, logprobs: Any) -> Choice:

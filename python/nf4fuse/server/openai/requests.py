@@ -1,47 +1,59 @@
-"""The bodies of requests, and the rows that they ask for."""
+"""The bodies of requests, and which of their other fields may be ignored."""
 
 import reprlib
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from ...engine.logprobs import Logprobs
-from ...engine.prompts import PromptReader
-from ...engine.rows import Row
-from ...engine.sampling import Sampler, Sampling
-from ...engine.text import checked_stops
-from ...packing.prompts import check_text
-from ..bodies import Body
-from ..service import Service, seed_or_random
+from ..bodies import Body, SamplingBody
 
 MAX_ALTERNATIVES = 20
-MAX_STOP_CHARACTERS = 4096  # of all stops together; the worker searches for each at every step
+MAX_MESSAGES = 2**16
 
-# They only label a request.
-_IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+# They cannot change the answer: labels, and hints on billing, caching and speed.
+_IGNORED = (
+    "user", "metadata", "safety_identifier", "request_id", "session_id", "chat_id", "id", "store",
+    "service_tier", "priority", "prompt_cache_key", "prompt_cache_retention", "cache_prompt",
+    "cache_control", "keep_alive", "prediction", "parallel_tool_calls", "usage",
+)  # fmt: skip
+# Likewise in a message, where clients send back what they made of a reply.
+_IGNORED_IN_MESSAGES = ("id", "cache_control", "annotations", "parsed", "provider_specific_fields")
 # Options that are not built, each with the values at which it would do nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,), "presence_penalty": (0,), "repetition_penalty": (1,), "min_p": (0,),
-    "logit_bias": ({},), "suffix": ("",), "store": (False,), "modalities": (["text"],),
-    "tools": ([],), "tool_choice": ("none", "auto"), "functions": ([],),
-    "function_call": ("none", "auto"), "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"), "reasoning_effort": ("none",), "verbosity": ("medium",),
+    "suffix": ("",), "modalities": (["text"],), "tools": ([],), "tool_choice": ("none", "auto"),
+    "functions": ([],), "function_call": ("none", "auto"), "reasoning_effort": ("none",),
+    "verbosity": ("medium",), "echo": (False,), "best_of": (1,), "stop_token_ids": ([],),
+    "skip_special_tokens": (True,), "use_beam_search": (False,), "length_penalty": (1,),
+    "typical_p": (1,),
 }  # fmt: skip
 
 
 class StreamOptions(Body):
+    """Any others are ignored, as they only shape the stream."""
+
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Options(Body):
-    model: str = Field("", max_length=4096)  # any name means the one model
+class JsonSchema(Body):
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Options(SamplingBody):
+    model: str = Field("", max_length=4096)  # an adapter's name; any other means the base
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # vLLM's clients turn it off with -1
     seed: int | None = None
     stop: Any = ()
+    max_completion_tokens: int | None = Field(None, ge=1)
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -64,108 +76,62 @@ class Completion(Options):
         return [self.prompt] if self.is_single else self.prompt
 
 
+class _Closed(Body):
+    """Its other fields are dropped."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Called(_Closed):
+    name: str
+    arguments: Any = "{}"
+
+
+class Call(_Closed):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Called
+
+
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Any
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
     name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # its other name
+    tool_calls: list[Call] | None = Field(None, fail_fast=True, max_length=MAX_MESSAGES)
+    tool_call_id: str | None = None
 
 
 class Chat(Options):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    tools: list[Any] = Field(default_factory=list)  # templates get them as they came
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
-def completion_rows(service: Service, body: Completion) -> list[list[Row]]:
-    _check_extras(body)
-    if body.best_of not in (None, body.n):
-        raise ValueError(f"best_of is not supported, unless it equals n; got {body.best_of}")
-    service.check_prompts("prompt", body.prompts, body.n)
-    reader = service.reader(body.max_tokens)
-    names = ["prompt"] if body.is_single else [f"prompt[{i}]" for i in range(len(body.prompt))]
-    ids = list(map(reader.read, names, body.prompts))
-    groups = _rows(reader, body, names, ids, body.logprobs)
-    for (row,) in groups:
-        row.scores_prompt = (body.echo and body.logprobs is not None) or not body.max_tokens
-    return groups
-
-
-def chat_rows(service: Service, body: Chat) -> list[list[Row]]:
-    _check_extras(body)
-    if not service.tokenizer.chat_template:
-        raise ValueError("messages need a chat template, and this model has none")
-    if body.top_logprobs and not body.logprobs:
-        raise ValueError(f"top_logprobs of {body.top_logprobs} needs logprobs to be true")
-    service.check_prompts("messages", [""], body.n)
-    messages = [_plain(service, f"messages[{i}]", each) for i, each in enumerate(body.messages)]
-    asked = body.max_completion_tokens or body.max_tokens
-    reader = service.reader(asked or 1)
-    ids = reader.read_chat("messages", messages)
-    reader = service.reader(asked or reader.most_new_tokens(len(ids)), chats=True)
-    return _rows(reader, body, ["messages"], [ids], body.top_logprobs if body.logprobs else None)
-
-
-def _rows(
-    reader: PromptReader,
-    body: Options,
-    names: Sequence[str],
-    prompts: Sequence[list[int]],
-    alternatives: int | None,
-) -> list[list[Row]]:
-    stops = checked_stops(_without_empty(body.stop))
-    if (size := sum(map(len, stops))) > MAX_STOP_CHARACTERS:
-        raise ValueError(f"stop has {size} characters, past the limit of {MAX_STOP_CHARACTERS}")
-    for stop in stops:
-        check_text("stop", stop, reader.tokenizer)
-    sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p)
-    seed, groups = seed_or_random(body.seed) % 2**64, list[list[Row]]()
-    for name, prompt in zip(names, prompts, strict=True):
-        for _ in range(body.n):
-            row = reader.row(name, prompt, Sampler(sampling, seed, len(groups)), stops)
-            row.logprobs = None if alternatives is None else Logprobs(alternatives)
-            groups.append([row])
-    return groups
-
-
-def _without_empty(stop: Any) -> Any:
-    """Clients send an empty string to mean no stop."""
-    stops = [stop] if isinstance(stop, str) else stop
-    return [each for each in stops if each != ""] if isinstance(stops, list) else stops
-
-
-def _check_extras(body: Options) -> None:
+def check_extras(body: Options) -> None:
     for name, value in (body.model_extra or {}).items():
         if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
             raise ValueError(f"{name[:64]} is not supported, got {reprlib.repr(value)}")
-    _check_inner_extras("stream_options", body.stream_options)
 
 
-def _check_inner_extras(name: str, inner: Body) -> None:
-    """Empty ones are neutral. Clients send a reply's message back with many of them."""
-    for field, value in (inner.model_extra or {}).items():
-        if value:
+def checked_message(name: str, message: Message) -> dict[str, Any]:
+    """Its known fields. Empty ones are neutral: clients send a reply back with many of them."""
+    extras = message.model_extra or {}
+    for field, value in extras.items():
+        if value and field not in _IGNORED_IN_MESSAGES:
             raise ValueError(f"{name}.{field[:64]} is not supported, got {reprlib.repr(value)}")
-
-
-def _plain(service: Service, name: str, message: Message) -> dict[str, str]:
-    """As chat templates take it."""
-    _check_inner_extras(name, message)
-    content = message.content
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        found = reprlib.repr(content)
-        raise TypeError(f"{name}.content must be a string or a list of text parts, got {found}")
-    plain = {"role": "system" if message.role == "developer" else message.role, "content": content}
-    if message.name:
-        plain["name"] = message.name
-    for field, text in plain.items():
-        if text:
-            check_text(f"{name}.{field}", text, service.tokenizer)
-    return plain
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
+    fields = {field: value for field, value in message if value and field not in extras}
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            {"id": call.id or "", "type": call.type, "function": dict(call.function)}
+            for call in message.tool_calls
+        ]
+    return fields | {"content": message.content}

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
@@ -11,54 +11,64 @@ from fastapi.responses import StreamingResponse
 
 from .. import bodies
 from ..job import Delta, Job
+from ..served import Served
 from ..service import Service
 from . import requests
 from .choices import Chats, Choice, Completions
+from .rows import answer_schema, chat_rows, completion_rows
+from .tools import plan_tools
 
 
 async def complete(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Completion)
-    job = await service.start(request, lambda: requests.completion_rows(service, body), body.stream)
-    return await _Reply(service, body, job, Completions(service.vocabulary, body)).send(request)
+    served = service.served(body.model)
+    job = await service.start(request, lambda: completion_rows(service, served, body), body.stream)
+    return await _Reply(served, body, job, Completions(served.vocabulary, body)).send(request)
 
 
 async def chat(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Chat)
-    job = await service.start(request, lambda: requests.chat_rows(service, body), body.stream)
-    return await _Reply(service, body, job, Chats(service.vocabulary, body)).send(request)
+    served = service.served(body.model)
+    tools = await bodies.checked(lambda: plan_tools(served, body, answer_schema(body)))
+    job = await service.start(request, lambda: chat_rows(service, served, body, tools), body.stream)
+    return await _Reply(served, body, job, Chats(served.vocabulary, body, tools)).send(request)
 
 
 async def models(service: Service, _request: Request) -> Response:
-    return await bodies.reply(lambda: {"object": "list", "data": [_card(service)]})
+    cards = [_card(service, served) for served in (service.base, *service.adapters.values())]
+    return await bodies.reply({"object": "list", "data": cards})
 
 
-async def one_model(service: Service, _request: Request) -> Response:
-    return await bodies.reply(lambda: _card(service))
+async def one_model(service: Service, request: Request) -> Response:
+    return await bodies.reply(_card(service, service.served(request.path_params["name"])))
 
 
-def _card(service: Service) -> dict[str, Any]:
-    card = {"id": service.settings.name, "object": "model", "created": service.started}
-    return card | {"owned_by": "nf4fuse", "max_model_len": service.model.context}
+def _card(service: Service, served: Served) -> dict[str, Any]:
+    card = {"id": served.name, "object": "model", "created": service.started}
+    card |= {"owned_by": "nf4fuse", "max_model_len": service.model.context}
+    return card | ({"parent": service.base.name} if served.adapter else {})
 
 
 class _Reply:
     def __init__(
-        self, service: Service, body: requests.Options, job: Job, form: Completions | Chats
+        self, served: Served, body: requests.Options, job: Job, form: Completions | Chats
     ) -> None:
         self._body, self._job, self._form = body, job, form
         self._head = {
             "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
             "object": form.chunk_kind if body.stream else form.kind,
             "created": int(time.time()),
-            "model": service.settings.name,
+            "model": served.name,
         }
+        self._read = job.prompt_tokens // body.n
+        self._sent = 0  # new tokens in the chunks so far
 
     async def send(self, request: Request) -> Response:
         if self._body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
             return StreamingResponse(self._events(request), 200, headers, "text/event-stream")
         (deltas,) = [deltas async for deltas in self._job.deltas()]
-        return await bodies.reply(lambda: self._with_usage(list(map(self._choice, deltas))))
+        return await bodies.reply(self._with_usage(map(self._choice, deltas)))
 
     async def _events(self, request: Request) -> AsyncIterator[bytes]:
         try:
@@ -76,16 +86,23 @@ class _Reply:
         return self._form.choice(self._job.rows[delta.number], delta)
 
     def _chunk(self, delta: Delta) -> bytes:
-        return _event(self._head | {"choices": [self._choice(delta)]})
+        chunk = self._head | {"choices": [self._choice(delta)]}
+        self._sent += delta.tokens.stop - delta.tokens.start
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._counts(self._sent)
+        return _event(chunk)
 
-    def _with_usage(self, choices: list[Choice]) -> dict[str, Any]:
+    def _with_usage(self, choices: Iterable[Choice]) -> dict[str, Any]:
         rows, n = self._job.rows, self._body.n
-        read, made = sum(len(row.prompt) for row in rows) // n, sum(len(row.tokens) for row in rows)
         # A prompt counts once, so what its samples share among themselves does not count.
         cached = sum(min(r.cached_tokens for r in rows[i : i + n]) for i in range(0, len(rows), n))
-        usage: dict[str, Any] = {"prompt_tokens": read, "completion_tokens": made}
-        usage |= {"total_tokens": read + made, "prompt_tokens_details": {"cached_tokens": cached}}
+        usage = self._counts(sum(len(row.tokens) for row in rows))
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return self._head | {"choices": choices, "usage": usage}
+
+    def _counts(self, made: int) -> dict[str, Any]:
+        read = self._read
+        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
 def _event(content: Any) -> bytes:

@@ -1,0 +1,50 @@
+"""The flags that say how tokens are picked."""
+
+import argparse
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..engine.generation_config import stated_options, with_generation_config
+from ..engine.grammar import checked_schema
+from ..engine.model import Model
+from ..engine.sampling import OPTIONS, Sampling
+from ..jobs.lines import MAX_LINE_BYTES
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in OPTIONS if (value := getattr(args, name)) is not None}
+    Sampling.checked(**given)
+    return given
+
+
+def all_options(
+    args: argparse.Namespace, model: Model, given: Mapping[str, Any], usual: Sampling
+) -> dict[str, Any]:
+    """With the model's own if they are asked for. If not, it says what they would have changed."""
+    if args.generation_config:
+        return with_generation_config(model, given)
+    stated = {name: value for name, value in stated_options(model).items() if name not in given}
+    if unused := [f"{k}={v}" for k, v in stated.items() if v != getattr(usual, k)]:
+        message = (
+            f"the model's own settings, {', '.join(unused)}, need --generation-config to apply"
+        )
+        warnings.warn(message, stacklevel=1)
+    return dict(given)
+
+
+def read_schema(value: str) -> str:
+    """The grammar of --json-schema, which is a JSON object or a file that holds one."""
+    if value.lstrip().startswith("{") and not os.path.exists(value):
+        return checked_schema("--json-schema", value)
+    try:
+        with Path(value).open("rb") as file:
+            data = file.read(MAX_LINE_BYTES + 1)
+    except OSError as error:
+        found = f"{value[:100]!r}: {error.strerror}"
+        raise ValueError(f"--json-schema must be a JSON object or a file, got {found}") from None
+    if len(data) > MAX_LINE_BYTES:
+        raise ValueError(f"the schema in {value} is longer than the limit of 16 MiB")
+    return checked_schema(f"the schema in {value}", data)

@@ -1,0 +1,66 @@
+"""Several LoRA adapters on one base, of which one or none is active at a time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .adapters import Adapter
+from .faults import some_of
+from .patching import patch
+from .sources import Source
+
+# With any other, PEFT takes part of the base's weights out while it loads the adapter.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def add_named(model: Any, sources: Mapping[str, Source]) -> Any:
+    """The model with each adapter under its key, and none active."""
+    if hasattr(model, "peft_config"):
+        raise ValueError("named adapters need a plain base, and this model has an adapter already")
+    base, tuned = dict(model.named_parameters(remove_duplicate=False)), model
+    for key, source in sources.items():
+        adapter = Adapter(source)
+        if reason := _why_it_cannot_share(source, base):
+            raise ValueError(f"the adapter {source.name} cannot share its base: {reason}")
+        tuned = adapter.onto(model, key) if tuned is model else _beside(adapter, tuned, key, source)
+    if getattr(model, "is_quantized", False):
+        patch(tuned.eval())
+    activate(tuned, None)
+    return tuned.eval()
+
+
+def activate(model: Any, key: str | None) -> None:
+    if key is None:
+        model.base_model.disable_adapter_layers()
+    else:
+        model.base_model.enable_adapter_layers()
+        model.set_adapter(key, inference_mode=True)
+
+
+def _beside(adapter: Adapter, tuned: Any, key: str, source: Source) -> Any:
+    try:
+        return adapter.beside(tuned, key)
+    except ValueError as error:  # such as where one copies a layer that another has a LoRA on
+        raise ValueError(f"{source.name} cannot join the adapters before it: {error}") from error
+
+
+def _why_it_cannot_share(source: Source, base: Mapping[str, torch.Tensor]) -> str | None:
+    """Loading it must leave the base's own answers as they are."""
+    from peft import LoraConfig, PeftConfig, load_peft_weights
+
+    config = PeftConfig.from_pretrained(source.name, **source.options)
+    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+        return "it is no plain LoRA"
+    if config.layer_replication:
+        return "it repeats layers"
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        return f"its init_lora_weights is {config.init_lora_weights!r}"
+    changed, copies = [], [f".{name}." for name in config.modules_to_save or ()]
+    for key, tensor in load_peft_weights(source.name, "cpu", **source.options).items():
+        own = base.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
+        if own is None or (own.shape == tensor.shape and any(name in key for name in copies)):
+            continue
+        if not torch.equal(own.cpu(), tensor.to(own.dtype)):
+            changed.append(key)
+    return f"it changes the base's {some_of(changed)}" if changed else None
