@@ -50,6 +50,8 @@ class Run {
     p.gate = optional(op.gate, B, T, K);
     p.segments[0].addend = optional(op.residual, B, T, p.segments[0].weight.rows);
     if (op.cos != kAbsent) set_rotary(p, angles(op.cos, op.doubled), angles(op.sin, op.doubled));
+    Tensor like = p.x;
+    if (op.is_partial) like.dtype = DType::kFloat32;
     for (int i = 0; i < p.num_segments; i++) {
       Segment& segment = p.segments[i];
       const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
@@ -58,7 +60,7 @@ class Run {
         segment.out = i == p.num_segments - 2 ? op.cache.keys : op.cache.values;
         segment.slots = slots(op.cache, B, T);
       } else {
-        segment.out = heads_for(op.outs[i], p.x, T, heads, D);
+        segment.out = heads_for(op.outs[i], like, T, heads, D);
       }
     }
     project(p, machine_);
@@ -128,14 +130,24 @@ class Run {
     r.residual = optional(op.residual, B, T, K);
     r.factors = optional(op.factors, B, T, 1);
     r.out = rows_for(op.out, r.x, T, K);
+    map_rows(r);
+    replaced_.clear();
+  }
 
-    const int threads = B * T > 1 && B * T * K >= kParallelValues ? machine_.threads : 1;
-    const int64_t size = B * T > 0 ? round_up(K, 16) : 0;
-    const Buffer<float> scratch(2 * size * threads);
-    parallel_for(B * T, threads, [&](int64_t token, int thread) {
-      float* own = scratch.data() + 2 * size * thread;
-      machine_.kernels->map_row(r, token, own, own + size);
-    });
+  void operator()(const AllReduceOp& op) {
+    Rowwise r{};
+    r.x = floats(op.x);
+    r.scale = 1;
+    const int64_t B = r.x.shape[0], T = r.x.shape[1], K = r.x.shape[2];
+    // Only the run's own memory is sure to be contiguous, and free to be written.
+    require(memory_[op.x] && r.x.dtype == DType::kFloat32, "an all-reduce",
+            "must follow a partial projection");
+    Tensor like = r.x;
+    like.dtype = floats(op.like).dtype;
+    r.residual = optional(op.residual, B, T, K);
+    r.out = rows_for(op.out, like, T, K);
+    if (B * T > 0) op.add_up(static_cast<float*>(r.x.data), B * T * K);
+    map_rows(r);
     replaced_.clear();
   }
 
@@ -156,6 +168,17 @@ class Run {
 
  private:
   static const int32_t* at(const Tensor& indices) { return static_cast<int32_t*>(indices.data); }
+
+  void map_rows(const Rowwise& r) const {
+    const int64_t tokens = r.out.shape[0] * r.out.shape[1], K = r.out.shape[2];
+    const int threads = tokens > 1 && tokens * K >= kParallelValues ? machine_.threads : 1;
+    const int64_t size = tokens > 0 ? round_up(K, 16) : 0;
+    const Buffer<float> scratch(2 * size * threads);
+    parallel_for(tokens, threads, [&](int64_t token, int thread) {
+      float* own = scratch.data() + 2 * size * thread;
+      machine_.kernels->map_row(r, token, own, own + size);
+    });
+  }
 
   Tensor floats(int name) const {
     const Value& value = values_[name];

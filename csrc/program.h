@@ -3,6 +3,7 @@
 // Whoever builds a Program checks its weights, once. `run` checks all that a call can change.
 #pragma once
 
+#include <functional>
 #include <variant>
 #include <vector>
 
@@ -26,8 +27,9 @@ struct Pages {
 struct ProjectionOp {
   Projection projection;  // a segment's `out` has only its heads and their size
   int x, gate, residual, cos, sin, outs[kMaxSegments];
-  Pages cache;           // if it has keys, the last two segments go there
-  bool doubled = false;  // cos and sin hold every angle twice
+  Pages cache;              // if it has keys, the last two segments go there
+  bool doubled = false;     // cos and sin hold every angle twice
+  bool is_partial = false;  // its output is float32
 };
 
 struct AttentionOp {
@@ -53,8 +55,16 @@ struct MixtureOp {
   int x, logits, residual, out;
 };
 
+struct AllReduceOp {
+  std::function<void(float* values, int64_t count)> add_up;  // over the ranks, in place
+  int x, like, residual, out;
+};
+
+using Op =
+    std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp, MixtureOp, AllReduceOp>;
+
 struct Program {
-  std::vector<std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp, MixtureOp>> ops;
+  std::vector<Op> ops;
   int names;
 };
 

@@ -1,6 +1,7 @@
 // Turns the ops of backends/program.py into a Program, and binds its values for a call.
 #pragma once
 
+#include <cstring>
 #include <list>
 #include <map>
 
@@ -62,6 +63,8 @@ class PreparedProgram {
       program_.ops.emplace_back(GivenAttentionOp{number_of(op["q"]), number_of(op["out"])});
     } else if (kind == "Mixture") {
       program_.ops.emplace_back(to_mixture(op));
+    } else if (kind == "AllReduce") {
+      program_.ops.emplace_back(to_all_reduce(op));
     } else {
       program_.ops.emplace_back(to_rowwise(op, kind));
     }
@@ -80,6 +83,7 @@ class PreparedProgram {
     op.x = number_of(fields["x"]);
     op.gate = optional_number_of(fields["gate"]);
     op.residual = optional_number_of(fields["residual"]);
+    op.is_partial = fields.get<bool>("is_partial");
     op.cos = op.sin = kAbsent;
     if (const py::object rotary = fields["rotary"]; !rotary.is_none()) {
       op.cos = number_of(Fields(rotary)["cos"]);
@@ -172,6 +176,20 @@ class PreparedProgram {
     m.activation = to_activation(fields.get<std::string>("activation"));
     require(m.activation != Activation::kNone, "the experts", "need an activation");
     return op;
+  }
+
+  // Python gets a copy, since a transfer that has failed may hold on to its memory.
+  AllReduceOp to_all_reduce(const Fields& fields) {
+    const auto add_up = [function = fields["add_up"]](float* values, int64_t count) {
+      py::gil_scoped_acquire acquire;
+      const size_t size = count * sizeof(float);
+      const py::bytearray copy(reinterpret_cast<char*>(values), size);
+      function(copy);
+      require(copy.size() == size, "an all-reduce", "has changed its size");
+      std::memcpy(values, PyByteArray_AsString(copy.ptr()), size);
+    };
+    return {add_up, number_of(fields["x"]), number_of(fields["like"]),
+            optional_number_of(fields["residual"]), number_of(fields["out"])};
   }
 
   RowwiseOp to_rowwise(const Fields& fields, const std::string& kind) {

@@ -191,7 +191,8 @@ def _through_scratch(
 
     steps = *segments[1:], first.bias, first.addend, first.clip, first.norm, first.slots, rotary
     nothing_follows = all(step is None for step in steps)
-    direct = nothing_follows and outs[0].shape == (B, 1, T, rows) and outs[0].is_contiguous()
+    is_alike = outs[0].shape == (B, 1, T, rows) and outs[0].dtype is x.dtype
+    direct = nothing_follows and is_alike and outs[0].is_contiguous()
     y = outs[0].view(B * T, rows) if direct else queue.scratch("product", (B * T, rows), x.dtype)
     queue.call(_multiply, x.view(B * T, K), dense.T, y)
     if not direct:

@@ -273,8 +273,8 @@ def test_working_files_that_are_not_ours_to_use_stay_as_they_are(run):
 
 def test_a_working_file_of_version_1_opens(run):
     """It must do so in every later release. Its row is marked, to show that it is not run again."""
+    from nf4fuse.hf.fingerprint import fingerprint
     from nf4fuse.hf.sources import Source
-    from nf4fuse.jobs.fingerprint import fingerprint
 
     write(["é", "b"])
     settings = {

@@ -1,10 +1,9 @@
-"""Jobs in real processes, alone and as two ranks on loopback, killed with SIGKILL."""
+"""Commands in real processes on loopback: as replicas or as one split model, and killed."""
 
 import datetime
-import multiprocessing
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,31 +11,40 @@ from pathlib import Path
 import pytest
 import torch
 
+import tiny
 from nf4fuse.cli import job, main
-from nf4fuse.jobs import link
+from nf4fuse.cli import ranks as cli_ranks
+from nf4fuse.distributed import world
+from nf4fuse.engine.paged.step import DirectStep
+from ranks import CONTEXT, ENV, environments, free_port
 
 OUTPUT, WORKING = Path("out.jsonl"), Path("out.jsonl.partial")
-ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-# Processes are forked from one that has done the slow imports.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["nf4fuse.cli", "transformers.models.llama.modeling_llama"])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+SPLIT = ["--tensor-parallel", "2"]
 
 
 def command(arguments, env, log, blow):
-    """The command, in a process that sends itself `blow` on taking a batch, once two are done."""
+    """The command, in a process that sends itself `blow` on taking a batch, once two are done.
+
+    A rank that only holds a share takes no batches, and does so at its 20th step.
+    """
     os.environ.update(env)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     torch.set_num_threads(1)
-    compute, done = job.compute, []
+    os.dup2(os.open("stdin", os.O_RDWR | os.O_CREAT), 0)
+    compute, run, done, steps = job.compute, DirectStep.run, [], []
+    sys.stdin, cli_ranks._GRACE_SECONDS = os.fdopen(0), 1
+
+    if "SILENCE" in env:
+        world.SILENCE = datetime.timedelta(seconds=8)
+
+    def step(self, inputs):
+        steps.append(None)
+        if len(steps) == 20 and blow and "--tensor-parallel" in arguments and int(env["RANK"]) % 2:
+            os.kill(os.getpid(), blow)
+        return run(self, inputs)
 
     def doomed(batches):
         for batch in batches:
-            link.SILENCE = datetime.timedelta(seconds=4)
             if len(done) >= 2 and blow:
                 os.kill(os.getpid(), blow)
             yield batch
@@ -46,7 +54,7 @@ def command(arguments, env, log, blow):
             done.append(result)
             yield result
 
-    job.compute = counted
+    job.compute, DirectStep.run = counted, step
     sys.exit(main(arguments))
 
 
@@ -67,9 +75,9 @@ def start():
     processes = []
 
     def start(*ranks):
-        env = ENV | {"MASTER_PORT": free_port(), "WORLD_SIZE": str(len(ranks))}
-        for rank, (arguments, blow) in enumerate(ranks):
-            given = arguments, env | {"RANK": str(rank)}, f"{rank}.log", blow
+        for rank, env in enumerate(environments(len(ranks))):
+            env |= {"SILENCE": "short"} if signal.SIGSTOP in (blow for _, blow in ranks) else {}
+            given = ranks[rank][0], env, f"{rank}.log", ranks[rank][1]
             processes.append(CONTEXT.Process(target=command, args=given, name=f"{rank}.log"))
             processes[-1].start()
         return processes[-len(ranks) :]
@@ -129,3 +137,90 @@ def test_ranks_with_different_settings_run_nothing(task, start):
     assert first == (1, "nf4fuse: error: rank 1 differs from rank 0: --top-k from 0 to 2")
     assert second[0] == 1
     assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
+def test_a_lost_share_ends_the_job_and_any_ranks_resume_it(task, start, victim):
+    arguments, expected = task
+    split = [*arguments, *SPLIT]
+    ranks = start(*((split, signal.SIGKILL if rank == victim else None) for rank in (0, 1)))
+    code, last_line = ending(ranks[1 - victim])
+    assert code == 1
+    assert last_line.startswith(f"nf4fuse: error: rank {victim} has stopped or cannot be reached")
+    assert 6 <= rows_kept() < 120
+    assert main(arguments) == 0
+    assert OUTPUT.read_bytes() == expected
+
+
+@pytest.mark.slow
+def test_more_ranks_form_replicas_of_the_split_model(task, start):
+    arguments, expected = task
+    endings = list(map(ending, start(*[([*arguments, *SPLIT], None)] * 4)))
+    assert [code for code, _ in endings] == [0] * 4
+    assert "runner: engine, split over 2 ranks" in endings[0][1]
+    assert OUTPUT.read_bytes() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], SPLIT])
+def test_a_rank_is_missed_while_standard_input_is_idle(task, start, flags):
+    os.mkfifo("stdin")
+    first, second = start(*[(["score", task[0][1], "--input", "-", *flags], None)] * 2)
+    with Path("stdin").open("w") as pipe:  # more than it holds, so rank 0 has begun to read
+        pipe.write("\n" * 2**17)
+    second.kill()
+    code, last_line = ending(first)
+    assert (code, last_line[:34]) == (1, "nf4fuse: error: rank 1 has stopped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([SPLIT, []], "rank 1 differs from rank 0: --tensor-parallel from 2 to 1"),
+        ([SPLIT, [*SPLIT, "--top-k", "2"]], "rank 1 differs from rank 0: --top-k from None to 2"),
+        ([SPLIT] * 3, "--tensor-parallel must divide the count of ranks, which is 3, got 2"),
+        ([["--tensor-parallel", "3"]] * 3, "cannot be split over 3 ranks: model.layers.0.self_"),
+    ],
+)
+def test_every_rank_names_why_there_is_no_split(task, start, flags, message):
+    for code, last_line in map(ending, start(*(([*task[0], *own], None) for own in flags))):
+        assert code == 1 and message in last_line
+    assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("command", ["generate --prompt a", "score --input -", "serve"])
+def test_a_split_needs_torchrun(command, capsys):
+    assert main([*command.split()[:1], "model", *command.split()[1:], *SPLIT]) == 1
+    assert "which is 1, got 2; start the program with torchrun" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("end", [pytest.param("SIGTERM", marks=pytest.mark.slow), "a lost rank"])
+def test_a_split_server_answers_as_a_whole_one(byte_model, tmp_path, monkeypatch, start, end):
+    from nf4fuse import generate, load
+    from serving import TOKENIZER, Client, good, until
+
+    monkeypatch.chdir(tmp_path)
+    tiny.add_lora(tiny.stock(byte_model)).save_pretrained("lora")
+    arguments = ["serve", str(byte_model), "--port", "0", "--device", "cpu", "--adapter", "a=lora"]
+    first, second = start(*[([*arguments, *SPLIT], None)] * 2)
+    log = Path(first.name)
+    until(lambda: log.exists() and "serving" in log.read_text())
+    with Client(
+        base_url=re.search("http://[0-9.:]+", log.read_text())[0], trust_env=False
+    ) as client:
+        for name, adapter in (("base", None), ("a", "lora")):
+            whole = load(byte_model, adapter=adapter, device_map="cpu")
+            body = {"model": name, "prompt": ["abc", "de"], "max_tokens": 6, "temperature": 0}
+            choices = good(client.post("/v1/completions", json=body))["choices"]
+            expected = generate(whole, TOKENIZER, body["prompt"], max_new_tokens=6)
+            assert [each["text"] for each in choices] == [each.text for each in expected]
+    assert "serving" not in Path(second.name).read_text()
+    if end == "SIGTERM":
+        second.terminate()
+        first.terminate()
+        assert ending(first)[0] == ending(second)[0] == 0
+    else:
+        second.kill()
+        code, last_line = ending(first)
+        assert (code, last_line[:34]) == (1, "nf4fuse: error: rank 1 has stopped")

@@ -13,7 +13,7 @@ import torch
 
 from nf4fuse import NF4Weight
 from nf4fuse.backends import cpu, program
-from nf4fuse.hf.experts import nf4_class, quantize_stack, stack_names
+from nf4fuse.hf.experts import nf4_class, quantize_parameter, stack_names
 
 for _module in ("bitsandbytes", "accelerate", "transformers"):
     pytest.importorskip(_module, reason=f"needs {_module}: install nf4fuse[hf]")
@@ -226,7 +226,7 @@ def with_nf4_experts(model):
         if names := stack_names(module):
             module.__class__ = nf4_class(type(module))
             for name in names:
-                setattr(module, name, quantize_stack(getattr(module, name), False))
+                setattr(module, name, quantize_parameter(getattr(module, name), False))
     return model
 
 

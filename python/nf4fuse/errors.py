@@ -127,6 +127,12 @@ def check_room(length: int, tokens: int, capacity: int | None) -> None:
         )
 
 
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Names the settings that differ. It goes by the keys of `old`, so `new` may have more."""
+    changed = [key for key in old if old[key] != new.get(key)]
+    return "; ".join(f"{key} from {old[key]!r} to {new.get(key)!r}" for key in changed)
+
+
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise ImportError(f"{', '.join(missing)} not found: pip install 'nf4fuse[{extra}]'")

@@ -1,7 +1,8 @@
 """The C++ back end. The binding reads the descriptions by their fields' names, and checks them."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from ..nf4 import NF4Weight
 from ..torch_compat import without_subclasses
 from .attention import AttentionOptions, checked_length
 from .experts import Stack
-from .program import Op
+from .program import AllReduce, Op
 from .projection import Rotary, Segment
 
 _C.introduce(Tensor)
@@ -56,14 +57,18 @@ class GivenAttention(NamedTuple):
 
 
 class Program:
-    """All of its ops are one native call, without the GIL."""
+    """All of its ops are one native call, which takes the GIL only for an AllReduce."""
 
     def __init__(
         self, ops: Sequence[Op | GivenAttention], inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
         self.ops = ops
+        native = [
+            op._replace(add_up=functools.partial(_add_up, op)) if isinstance(op, AllReduce) else op
+            for op in ops
+        ]
         with without_subclasses():
-            self._native = _C.Program(tuple(ops), tuple(inputs), tuple(outputs))
+            self._native = _C.Program(tuple(native), tuple(inputs), tuple(outputs))
 
     def run(
         self,
@@ -72,6 +77,11 @@ class Program:
         attended: tuple[Tensor, Tensor, AttentionOptions] | tuple[()] = (),
     ) -> None:
         self._native.run(inputs, outputs, attended, threads.count(), WINOGRAD)
+
+
+def _add_up(op: AllReduce, memory: Any) -> None:
+    """The native code knows no torch, so it hands over a bytearray."""
+    op.add_up(torch.frombuffer(memory, dtype=torch.float32))
 
 
 class Screen:

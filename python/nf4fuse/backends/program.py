@@ -12,7 +12,7 @@ They read these int32 values, whose first dimension counts the cache's page tabl
     slots    [tables, T]         page * PAGE_TOKENS + place, where a token's key goes; -1 is nowhere
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -52,6 +52,7 @@ class Projection(NamedTuple):
     residual: str | None = None  # the first segment's addend
     rotary: Angles | None = None
     cache: Pages | None = None  # takes the last two segments, as keys and values
+    is_partial: bool = False  # its output is one rank's term of an AllReduce, and so float32
 
 
 class Attention(NamedTuple):
@@ -122,7 +123,17 @@ class Mixture(NamedTuple):
     renormalizes: bool  # the `top_k` weights are divided by their sum
 
 
-Op = Projection | Attention | Normalize | Gather | Softcap | Scale | Mixture
+class AllReduce(NamedTuple):
+    """out = the sum of x over the ranks + residual, in float32 and then rounded once"""
+
+    x: str  # from a partial Projection
+    out: str
+    like: str  # a value with the dtype of `out`
+    add_up: Callable[[Tensor], None]  # replaces a contiguous tensor with its sum over the ranks
+    residual: str | None = None
+
+
+Op = Projection | Attention | Normalize | Gather | Softcap | Scale | Mixture | AllReduce
 
 
 class FlatBatch(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import check_tensor
 from .program import (
+    AllReduce,
     Attention,
     FlatBatch,
     Gather,
@@ -64,6 +65,8 @@ class Walk:
                 self._gather(op)
             elif isinstance(op, Mixture):
                 self._mix(op)
+            elif isinstance(op, AllReduce):
+                self._all_reduce(op)
             else:
                 self._map(op)
 
@@ -84,8 +87,9 @@ class Walk:
             for table in (cos, sin):
                 _check_shape(table, (1 if len(table) == 1 else B, T, pairs))
             rotary = Rotary(cos, sin, op.rotary.interleaved)
+        like = x.new_empty(B, 0, dtype=torch.float32) if op.is_partial else x
         outs = [
-            self._heads(name, x, T, segment.heads, segment.head_dim)
+            self._heads(name, like, T, segment.heads, segment.head_dim)
             for name, segment in zip(op.outs, segments, strict=False)
         ]
         if op.cache:
@@ -117,6 +121,13 @@ class Walk:
         logits = _check_shape(self._values[op.logits], (B, T, E))
         residual = _check_shape(self._values[op.residual], x.shape)
         self._kernels.mix(x, logits, op, residual, self._heads(op.out, x, T, 1, K)[:, 0])
+
+    def _all_reduce(self, op: AllReduce) -> None:
+        check_tensor(op.x, x := self._values[op.x], (torch.float32,))
+        residual = self._optional(op.residual, x.shape)
+        out = self._heads(op.out, self._values[op.like], x.shape[1], 1, x.shape[2])[:, 0]
+        self._kernels.call(op.add_up, x)
+        self._kernels.call(_add, x, residual, out)
 
     def _map(self, op: Normalize | Scale | Softcap) -> None:
         x = self._values[op.x]
@@ -174,6 +185,10 @@ def _gather(x: Tensor, rows: Tensor, scale: float, out: Tensor) -> None:
     torch.index_select(x[0], 0, rows, out=out[0])
     if scale != 1:
         out.mul_(scale)
+
+
+def _add(x: Tensor, residual: Tensor | None, out: Tensor) -> None:
+    torch.add(x, 0 if residual is None else residual, out=out)
 
 
 def _scale(

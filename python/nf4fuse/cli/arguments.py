@@ -42,6 +42,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, **hidden)
     add("--mi", dest="micro_batch_size", type=int, **hidden)
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    add("--te", dest="temperature", type=float, **hidden)
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="and among those that add up to P")
     add("--min-p", type=float, metavar="P", help="and those at least P times as likely as the best")
@@ -60,6 +61,7 @@ def _score(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(draft_tokens=None)
     abbreviations = "--ma", "--max", "--max-"  # as in `_generate`
     parser.add_argument(*abbreviations, dest="max_length", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--t", dest="token_budget", type=int, help=argparse.SUPPRESS)
 
 
 def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
@@ -111,6 +113,7 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
 
 def _throughput(parser: argparse.ArgumentParser) -> None:
     _config(parser)
+    _tensor_parallel(parser, "also give the memory on each of N devices; default: 2, 4 and 8")
     _dry_run(parser)
 
 
@@ -154,6 +157,11 @@ def _batches(parser: argparse.ArgumentParser) -> None:
     add("--micro-batch-size", type=int, metavar="M", help="the rows of a step")
     add("--token-budget", type=int, metavar="N", help="the most tokens of the running rows")
     add("--max-cache-bytes", type=int, metavar="N", help="the most memory for keys and values")
+    _tensor_parallel(parser, "N ranks of torchrun hold the model between them")
+
+
+def _tensor_parallel(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--tensor-parallel", type=int, default=1, metavar="N", help=meaning)
 
 
 def _drafts(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,10 @@
 """The device that a command runs on."""
 
 import argparse
-import os
 
 import torch
+
+from ..distributed.world import gpu_of_this_rank
 
 
 def checked_device(text: str) -> torch.device:
@@ -14,12 +15,6 @@ def checked_device(text: str) -> torch.device:
         reason = str(error).splitlines()[0]
         raise argparse.ArgumentTypeError(f"cannot use device {text!r}: {reason}") from error
     return probe.device
-
-
-def gpu_of_this_rank() -> torch.device | None:
-    if "LOCAL_RANK" not in os.environ or not torch.cuda.is_available():
-        return None
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
 def default_device() -> torch.device:

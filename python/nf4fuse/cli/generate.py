@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 
+from ..distributed.world import rank_and_count
 from ..engine.api import completion_of
 from ..engine.grammar import Grammar
 from ..engine.prompts import PromptReader
@@ -14,7 +15,6 @@ from ..engine.text import checked_stops
 from ..errors import positive_int
 from ..jobs.computing import Computation
 from ..jobs.fields import Record
-from ..jobs.link import rank_and_count
 from ..jobs.outputs import PlainText
 from . import job
 from .sampling import all_options, given_options, read_schema
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         for index, text in enumerate(args.prompt)
     ]
     screen = PlainText() if prompts and args.output is None else None
-    streams = rank_and_count()[1] == 1
+    streams = rank_and_count()[1] == args.tensor_parallel  # then rank 0 computes every row
 
     def preview(rows: Mapping[int, Row]) -> None:
         if screen and streams and (row := rows.get(screen.next_index)):

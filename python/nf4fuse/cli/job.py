@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..distributed.world import rank_and_count
 from ..engine.chats import ChatTemplate
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.runner import Limits
 from ..engine.runners import open_runner
-from ..jobs import link, ranks, records, tasks
+from ..hf.fingerprint import fingerprint
+from ..jobs import records, replicas, tasks
 from ..jobs.computing import Batch, Computation, compute
 from ..jobs.fields import Record
-from ..jobs.fingerprint import fingerprint
 from ..jobs.journal import Journal
 from ..jobs.outputs import Item, JsonLines, Output
-from . import chat
+from . import chat, ranks
 from . import model as model_arguments
 from .progress import Progress
 
@@ -43,21 +44,19 @@ class Command(NamedTuple):
 
 def run(args: argparse.Namespace, command: Command) -> None:
     model_arguments.check_sizes(args)
-    rank, count = link.rank_and_count()
-    if count > 1:
-        link.connect()
-    if rank:
-        ranks.follow(functools.partial(_prepare_to_follow, args, command))
-    else:
-        with contextlib.closing(ranks.Leader(count)) as leader, _output(args, command) as output:
-            _lead(args, command, leader, output, count)
-    if count > 1:
-        link.disconnect()
+    with ranks.connected(args):
+        (rank, count), size = rank_and_count(), args.tensor_parallel
+        if rank % size:
+            ranks.follow(Model(model_arguments.load_model(args), args.max_length))
+        elif rank:
+            _replicate(args, command)
+        else:
+            with _output(args, command) as output:
+                _lead(args, command, output, peers=range(size, count, size))
 
 
-def _lead(
-    args: argparse.Namespace, command: Command, leader: ranks.Leader, output: Output, count: int
-) -> None:
+def _lead(args: argparse.Namespace, command: Command, output: Output, peers: range) -> None:
+    """`peers` lead the other replicas."""
     progress = Progress(command.new_tokens > 0, args.micro_batch_size)
     source = command.prompts or records.read_records(
         args.input, args.format, args.field, args.encoding, progress.note_share_read, args.chat
@@ -68,10 +67,10 @@ def _lead(
     for note in notes:
         warnings.warn(note, stacklevel=1)
     setup = command.set_up(reader)
-    settings = _settings(args, setup, reader) if count > 1 or type(output) is Journal else {}
+    settings = _settings(args, setup, reader) if peers or type(output) is Journal else {}
     tuning: dict[str, Any] = {"--micro-batch-size": reader.size, "--token-budget": reader.budget}
     tuning |= {"--max-cache-bytes": args.max_cache_bytes, "device": reader.model.device.type}
-    tuning["--draft-tokens"] = args.draft_tokens
+    tuning |= {"--draft-tokens": args.draft_tokens, "--tensor-parallel": args.tensor_parallel}
     seed = secrets.randbits(53) if command.seed is None else command.seed  # JSON holds 53 bits
     seed = output.begin(settings, tuning, seed)
 
@@ -95,10 +94,11 @@ def _lead(
         chat.encode, reader, ChatTemplate(reader.tokenizer) if args.chat else None
     )
     left = tasks.tasks(windows, reader, encode, output, progress.note_window)
-    work = ranks.Work(_shared(settings, reader), left, request, record)
+    work = replicas.Work(_shared(settings, reader), left, request, record)
     with progress.shown(bar=args.output is not None or not (command.screen or sys.stdout.isatty())):
-        leader.run(work, functools.partial(compute, setup.computation, reader))
+        replicas.lead(peers, work, functools.partial(compute, setup.computation, reader))
     output.finish(progress.rows_read)
+    ranks.dismiss(reader.model)
     print(f"{progress}; {model_arguments.describe(reader.runner)}", file=sys.stderr)
 
 
@@ -112,13 +112,12 @@ def _first_window(windows: Iterator[list[Item]]) -> tuple[list[Item], list[str]]
             raise ValueError(f"{error}{held}") from error
 
 
-def _prepare_to_follow(
-    args: argparse.Namespace, command: Command
-) -> tuple[ranks.Settings, ranks.Compute]:
+def _replicate(args: argparse.Namespace, command: Command) -> None:
     reader = _load(args, command)
     setup = command.set_up(reader)
     settings = _shared(_settings(args, setup, reader), reader)
-    return settings, functools.partial(compute, setup.computation, reader)
+    replicas.serve(settings, functools.partial(compute, setup.computation, reader))
+    ranks.dismiss(reader.model)
 
 
 def _load(args: argparse.Namespace, command: Command) -> PromptReader:
@@ -143,7 +142,7 @@ def _settings(args: argparse.Namespace, setup: Setup, reader: PromptReader) -> d
     }
 
 
-def _shared(settings: dict[str, Any], reader: PromptReader) -> ranks.Settings:
+def _shared(settings: dict[str, Any], reader: PromptReader) -> replicas.Settings:
     return settings | {"--micro-batch-size": reader.size, "--max-length": reader.model.context}
 
 

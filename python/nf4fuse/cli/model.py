@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..distributed.world import gpu_of_this_rank
 from ..engine.api import generate
 from ..engine.model import Model
 from ..engine.runner import Runner, checked_drafts
@@ -17,7 +18,6 @@ from ..errors import is_out_of_memory, positive_int, require_extra
 from ..hf.loading import load
 from ..hf.sources import Source, locate
 from ..packing.packer import checked_size
-from .devices import gpu_of_this_rank
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -48,6 +48,7 @@ def sources(args: argparse.Namespace) -> tuple[Source, Source | None]:
 def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options: Any) -> Any:
     """It has answered once, since a config may be wrong in ways that only a step shows."""
     options |= {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
+    options["tensor_parallel"] = getattr(args, "tensor_parallel", None)
     if args.no_quantize and args.quantize_experts:
         raise ValueError("--quantize-experts and --no-quantize exclude each other")
     if device := args.device or gpu_of_this_rank():
@@ -85,7 +86,8 @@ def describe(runner: Runner) -> str:
     model = runner.model
     probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)
     kernels = backends.describe(probe) if model.is_patched else "stock"
-    return f"kernels: {kernels}; runner: {runner.name}"
+    split = f", split over {model.share.group.size} ranks" if model.share else ""
+    return f"kernels: {kernels}; runner: {runner.name}{split}"
 
 
 def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any:

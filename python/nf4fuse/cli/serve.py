@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..distributed.world import rank_and_count
 from ..engine.model import Model
 from ..engine.runner import Runner
 from ..engine.sampling import Sampling
@@ -19,7 +20,7 @@ from ..errors import require_extra
 from ..hf.sources import Source, locate
 from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
-from . import throughput
+from . import ranks, throughput
 from .arguments import KEY_VARIABLE
 from .sampling import all_options
 
@@ -35,9 +36,6 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("a dry run times a plain NF4 block; omit --adapter and --no-quantize")
         return throughput.run(args)
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client", "transformers")
-    from ..server.running import Server, bind
-    from ..server.service import NamedAdapter, Service, Settings
-
     model_arguments.check_sizes(
         args, "max_prompts", "max_queue", "max_body_bytes", "max_text_bytes", "max_reply_tokens"
     )
@@ -45,6 +43,26 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--adapter needs another name than the model's, got {args.model!r}")
     if not 0 <= args.port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, got {args.port}")
+    if args.tensor_parallel == 1:  # under torchrun too, each process is a server of its own
+        return _serve(args)
+    with ranks.connected(args):
+        rank, count = rank_and_count()
+        if count != args.tensor_parallel:
+            raise ValueError(
+                f"a server has no replicas, so --tensor-parallel must be the count of ranks, which "
+                f"is {count}, got {args.tensor_parallel}"
+            )
+        if not rank:
+            return _serve(args)
+        model = _load_model(args, _adapter_sources(args))
+        _stop_on_signals(lambda: None)  # torchrun signals all, and rank 0 has requests to finish
+        return ranks.follow(model)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from ..server.running import Server, bind
+    from ..server.service import NamedAdapter, Service, Settings
+
     key = _api_key(args)
     batches = args.micro_batch_size, args.token_budget
     limits = args.max_body_bytes, args.max_prompts, args.max_queue, args.max_cache_bytes
@@ -52,10 +70,8 @@ def run(args: argparse.Namespace) -> None:
         if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
-        adapters, sources = list[NamedAdapter](), dict[str, Source]()
-        for number, (name, path) in enumerate(args.named_adapters.items()):
-            # PEFT takes no dots, and finds an adapter's tensors by a part of their names.
-            source = sources[inner := f"named{number:06}"] = _locate_adapter(args.model, path)
+        adapters, sources = list[NamedAdapter](), _adapter_sources(args)
+        for name, (inner, source) in zip(args.named_adapters, sources.items(), strict=True):
             has_own = source.file("tokenizer_config.json")
             own = model_arguments.load_tokenizer(args, source) if has_own else tokenizer
             adapters.append(NamedAdapter(name, inner, own))
@@ -75,6 +91,13 @@ def run(args: argparse.Namespace) -> None:
         print(f"serving {args.model} at {server.url}; {how}", file=sys.stderr)
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run()
+    ranks.dismiss(model)
+
+
+def _adapter_sources(args: argparse.Namespace) -> dict[str, Source]:
+    """By PEFT's keys. It takes no dots, and finds an adapter's tensors by a part of their names."""
+    paths = enumerate(args.named_adapters.values())
+    return {f"named{number:06}": _locate_adapter(args.model, path) for number, path in paths}
 
 
 def _locate_adapter(model: str, path: str) -> Source:

@@ -1,4 +1,4 @@
-"""`nf4fuse throughput`: the speed of one block, from a model's config alone."""
+"""`nf4fuse throughput`: a block's speed and the model's memory, from its config alone."""
 
 import argparse
 import json
@@ -10,16 +10,21 @@ from .. import backends
 from ..engine.model import context_length
 from ..errors import FLOAT_DTYPES, real
 from ..hf.dry_run import DryRun, Result
+from ..hf.loading import format_size
+from . import memory
 from . import model as model_arguments
 from .devices import default_device, describe_device
 
 _INFERENCE_SHARE = 0.3  # of the time
+_USUAL_DEVICES = 2, 4, 8
 
 
 @torch.no_grad()
 def run(args: argparse.Namespace) -> None:
     seconds = real("--seconds", args.seconds, positive=True)
-    model_arguments.check_flags(args, "inference_steps", "forward_steps", "forward_tokens")
+    model_arguments.check_flags(
+        args, "inference_steps", "forward_steps", "forward_tokens", "tensor_parallel"
+    )
     config = model_arguments.load_config(args)
     context = context_length(config, 0, args.max_length)
     lengths = {"--inference-steps": args.inference_steps, "--forward-tokens": args.forward_tokens}
@@ -32,6 +37,9 @@ def run(args: argparse.Namespace) -> None:
 
     with model_arguments.naming(args.model):
         dry_run = DryRun(config, dtype, device)
+        empty = memory.empty_model(config, dtype)
+    counts = _USUAL_DEVICES if args.tensor_parallel == 1 else (args.tensor_parallel,)
+    needs = [_memory(empty, context, devices) for devices in (1, *counts)]
     facts: dict[str, Any] = {
         "model": args.model, "device": describe_device(device),
         "dtype": str(dtype).removeprefix("torch."), "quantization": "nf4",
@@ -44,9 +52,32 @@ def run(args: argparse.Namespace) -> None:
     seconds *= 1 - _INFERENCE_SHARE
     forward = dry_run.forward(seconds, args.forward_steps, args.forward_tokens, context)
     if args.json:
-        print(json.dumps(facts | {"inference": inference._asdict(), "forward": forward._asdict()}))
+        phases = {"inference": inference._asdict(), "forward": forward._asdict()}
+        print(json.dumps(facts | phases | {"memory": needs}))
     else:
         _show("Forward pass", forward)
+        _show_memory(needs)
+
+
+def _memory(model: Any, tokens: int, devices: int) -> dict[str, Any]:
+    try:
+        weights, cache = memory.needed(model, tokens, devices)
+    except ValueError as error:
+        return {"devices": devices, "refused": str(error)}
+    sizes = {"weight_bytes": weights, "cache_bytes": cache, "cache_tokens": tokens}
+    return {"devices": devices, **sizes}
+
+
+def _show_memory(needs: list[dict[str, Any]]) -> None:
+    print(f"Memory of the whole model, with the cache of {needs[0]['cache_tokens']} tokens:")
+    for need in needs:
+        where = f"each of {need['devices']}" if need["devices"] > 1 else "1 device"
+        if not (text := need.get("refused")):
+            weights, cache = need["weight_bytes"], need["cache_bytes"]
+            text = "{} ({} of weights, {} of cache)".format(
+                *map(format_size, (weights + cache, weights, cache))
+            )
+        print(f"  {where:10} {text}")
 
 
 def _show(phase: str, result: Result) -> None:

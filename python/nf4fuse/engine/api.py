@@ -18,6 +18,7 @@ from .runners import open_runner
 from .sampling import Sampler, Sampling, checked_seed
 from .scheduler import Scheduler
 from .text import checked_stops
+from .together import together
 
 
 class _Unset(float):
@@ -74,9 +75,12 @@ def score(
     def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
         return reader.scoring_row(_name(index), prompt)
 
-    return list(
-        map(score_of, _run(Model(model, max_length), tokenizer, prompts, limits, 0, new_row))
-    )
+    wrapped, listed = Model(model, max_length), as_list("prompts", prompts)
+
+    def run() -> list[Score]:
+        return list(map(score_of, _run(wrapped, tokenizer, listed, limits, 0, new_row)))
+
+    return together(wrapped, listed, {"the call": "score", **limits.as_arguments()}, Score, run)
 
 
 def generate(
@@ -140,6 +144,8 @@ def generate(
         sampling = replace(
             sampling, grammar=Grammar("json_schema", grammar, tokenizer, wrapped.vocabulary)
         )
+    settings = {"the call": "generate", "max_new_tokens": count, "stop": sorted(stops), **options}
+    settings |= {"json_schema": json_schema, "generation_config": generation_config, "seed": seed}
     if seed is None:
         seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
     seed = checked_seed(seed)
@@ -150,8 +156,12 @@ def generate(
         row.text.let_lag()
         return row
 
-    rows = _run(wrapped, tokenizer, prompts, limits, count, new_row)
-    return list(map(completion_of, rows))
+    listed = as_list("prompts", prompts)
+
+    def run() -> list[Completion]:
+        return list(map(completion_of, _run(wrapped, tokenizer, listed, limits, count, new_row)))
+
+    return together(wrapped, listed, settings | limits.as_arguments(), Completion, run)
 
 
 def score_of(row: Row) -> Score:
@@ -168,11 +178,10 @@ def _name(index: int) -> str:
 
 
 def _run(
-    model: Model, tokenizer: Any, prompts: Iterable[Prompt], limits: Limits, new_tokens: int,
+    model: Model, tokenizer: Any, prompts: list[Prompt], limits: Limits, new_tokens: int,
     new_row: Callable[[PromptReader, int, list[int]], Row],
 ) -> list[Row]:  # fmt: skip
     """The finished rows, in the order of the prompts."""
-    prompts = as_list("prompts", prompts)  # first, as a generator may change the model
     with model.evaluating():
         reader = PromptReader(runner := open_runner(model, limits), tokenizer, new_tokens)
         ids = [reader.read(_name(index), prompt) for index, prompt in enumerate(prompts)]

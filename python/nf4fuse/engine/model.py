@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import positive_int, require_extra
+from ..hf.shares import share_of
 from ..torch_compat import is_compiled
 from .rope import Rope
 
@@ -35,6 +36,7 @@ class Model:
         self.adapters = None, *adapters  # None is the module as it was given
         self.adapter: str | None = None
         self.module, self.inner = module, _causal_model(module)
+        self.share = share_of(self.inner)  # if it is split over several ranks
         self.config = self.inner.config.get_text_config(decoder=True)
         parts = list(module.modules())  # once: a walk takes as long as a small model's step
         self.rope = Rope(self.inner, parts, self.config)

@@ -33,6 +33,10 @@ class Limits(NamedTuple):
         most = None if cache_bytes is None else positive_int("max_cache_bytes", cache_bytes)
         return cls(*checked_limits(size, budget), most, checked_drafts("draft_tokens", drafts))
 
+    def as_arguments(self) -> dict[str, Any]:
+        names = "micro_batch_size", "token_budget", "max_cache_bytes", "draft_tokens"
+        return dict(zip(names, self, strict=False))
+
 
 def checked_drafts(name: str, value: Any) -> int | None:
     if value is not None and integer(name, value) < 0:

@@ -15,6 +15,8 @@ def open_runner(model: Model, limits: Limits) -> Runner:
     It reads the model as it is now, so a runner serves one call, job or server.
     """
     found = _engine(model, limits)
+    if model.share and isinstance(found, str):
+        raise ValueError(f"a model that tensor_parallel has split needs the engine, but {found}")
     runner = TransformersRunner(model, limits, found) if isinstance(found, str) else found
     _log.info("runner: %s", runner.name)
     return runner

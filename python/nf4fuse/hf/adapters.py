@@ -16,6 +16,22 @@ from .multimodal import text_uses
 from .sources import Source
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+FILES = ("adapter_config.json", *_WEIGHT_FILES)
+# With any other, PEFT takes part of the base's weights out while it loads the adapter.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def why_not_plain(config: Any) -> str | None:
+    """None for the PEFT settings of a LoRA that leaves the base's layers as they are."""
+    from peft import LoraConfig
+
+    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+        return "it is no plain LoRA"
+    if config.layer_replication:
+        return "it repeats layers"
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        return f"its init_lora_weights is {config.init_lora_weights!r}"
+    return None
 
 
 class Adapter:

@@ -1,11 +1,12 @@
 """Describes a block as ops. It is the only place that knows the order of a block's steps."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..backends.program import Angles, Mixture, Normalize, Op, Projection, Scale
+from ..backends.program import AllReduce, Angles, Mixture, Normalize, Op, Projection, Scale
 from ..backends.projection import Norm, Segment, qkv_segments, whole_segment
 from ..torch_compat import children_of
 from . import reasons
@@ -13,6 +14,7 @@ from .decoders import Decoder, Wiring
 from .families import Family
 from .layers import Layers, UnsupportedError, refuse_if
 from .reasons import class_name, stock_class
+from .shares import Share, share_of
 
 
 class Block(NamedTuple):
@@ -51,7 +53,8 @@ def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -
     first_norm = _norm(block, wiring.before_attention, layers)
     qkv = describe_qkv(attention, layers, rotary)._replace(norm=first_norm)
     out = Projection("heads", (layers.linear(child(attention, family.out)),), ())
-    ops = _add(out, "x", "h", first_norm, _norm(block, wiring.after_attention, layers), wiring)
+    add = functools.partial(_add, wiring=wiring, share=share_of(block))
+    ops = add(out, "x", "h", first_norm, _norm(block, wiring.after_attention, layers))
 
     second_norm = _norm(block, wiring.before_mlp, layers)
     if is_mixture:
@@ -60,7 +63,7 @@ def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -
         return Block(attention, qkv, ops)
     up, down = _describe_mlp(mlp, row, layers)
     ops.append(up._replace(x="x" if wiring.is_parallel else "h", norm=second_norm))
-    ops += _add(down, "h", "x", second_norm, _norm(block, wiring.after_mlp, layers), wiring)
+    ops += add(down, "h", "x", second_norm, _norm(block, wiring.after_mlp, layers))
     return Block(attention, qkv, ops)
 
 
@@ -68,7 +71,7 @@ def describe_qkv(module: Any, layers: Layers, rotary: tuple[str, str] | None) ->
     family: Family = module.family
     linears = [layers.linear(child(module, name)) for name in family.qkv]
     weights, biases = [each.weight for each in linears], [each.bias for each in linears]
-    heads = count_heads(module, [weight.shape[0] for weight in weights])
+    heads = count_heads(module, family, [weight.shape[0] for weight in weights])
     segments = qkv_segments(weights, biases, *heads, family.layout, rotary is not None)
     norms = [layers.norm(child(module, n)) for n in family.norms if hasattr(module, n)] + [None] * 3
     segments = [
@@ -84,9 +87,9 @@ def describe_qkv(module: Any, layers: Layers, rotary: tuple[str, str] | None) ->
     return Projection("x", tuple(segments), ("q", "k", "v"), rotary=angles)
 
 
-def count_heads(module: Any, rows: Sequence[int]) -> tuple[int, int, int]:
+def count_heads(module: Any, family: Family, rows: Sequence[int]) -> tuple[int, int, int]:
     """The query heads, the kv heads and their size, from the rows of one weight or of three."""
-    D = getattr(module, module.family.head_dim)
+    D = getattr(module, family.head_dim)
     if len(rows) == 3:
         return rows[0] // D, rows[1] // D, D
     group = module.__dict__.get("num_key_value_groups", 1)
@@ -177,17 +180,23 @@ def _describe_mixture(mlp: Any, row: Decoder, prefix: str, layers: Layers) -> li
 
 def _add(
     last: Projection, residual: str, out: str, before: Norm | None, after: Norm | None,
-    wiring: Wiring,
+    wiring: Wiring, share: Share | None,
 ) -> list[Op]:  # fmt: skip
     """The ops that end a branch: its last projection, any norm after that, and the residual."""
+
+    def project(out: str, residual: str | None = None) -> list[Op]:
+        if share is None:
+            return [last._replace(outs=(out,), residual=residual)]
+        (segment,) = last.segments
+        own = segment._replace(bias=None) if share.group.rank else segment  # the sum has it once
+        term = last._replace(segments=(own,), outs=("term",), is_partial=True)
+        return [term, AllReduce("term", out, last.x, share.group.add_up, residual)]
+
     if before and wiring.residual_is_normed:
-        return [
-            Normalize(residual, "normed", before),
-            last._replace(outs=(out,), residual="normed"),
-        ]
+        return [Normalize(residual, "normed", before), *project(out, "normed")]
     if after:
-        return [last._replace(outs=("branch",)), Normalize("branch", out, after, residual)]
+        return [*project("branch"), Normalize("branch", out, after, residual)]
     if wiring.branch_scale != 1:
         scale = Scale("branch", out, float(wiring.branch_scale), residual=residual)
-        return [last._replace(outs=("branch",)), scale]
-    return [last._replace(outs=(out,), residual=residual)]
+        return [*project("branch"), scale]
+    return project(out, residual)

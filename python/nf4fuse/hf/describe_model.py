@@ -15,6 +15,7 @@ from .layers import Layers, UnsupportedError
 from .multimodal import LANGUAGE_MODELS, text_uses
 from .prepared import prepared
 from .reasons import class_name
+from .shares import share_of
 
 _PEFT_WRAPPERS = (
     "peft.peft_model.PeftModel",
@@ -31,8 +32,8 @@ class Description:
     """
 
     def __init__(self, module: nn.Module, inner: Any, context: int) -> None:
-        self._row, self._base = _language_model(inner)
-        self._config = self._base.config
+        self._row, self._base = language_model(inner)
+        self._config, self._share = self._base.config, share_of(inner)
         embedding = inner.get_input_embeddings()
         self.like = like = embedding.weight.new_empty(0)  # has the dtype and the device
         layers = Layers(like.dtype, like.device)
@@ -72,6 +73,8 @@ class Description:
         if self._row.logit_divisor:
             scale = 1 / getattr(self._config, self._row.logit_divisor)
             self.end = [Projection("x", (head,), ("raw",), norm), Scale("raw", "logits", scale)]
+        if self._share and self._share.group.rank:  # only rank 0 needs logits
+            self.end, self.vocabulary = [Scale("x", "logits")], len(norm.weight)
 
     def rotary_tables(self, length: int) -> dict[str, Tensor]:
         """[length, any] by name, as the model's own code gives them to a row of that length."""
@@ -84,7 +87,11 @@ class Description:
         return {name: table[0].contiguous() for name, table in tables.items()}
 
     def alibi(self, length: int) -> Alibi:
-        return self._row.alibi(self._base, length, self.like)
+        whole = self._row.alibi(self._base, length, self.like)
+        if self._share is None:
+            return whole
+        heads = self._share.heads
+        return Alibi(*(x if x is None else x[heads.start : heads.stop].clone() for x in whole))
 
     def _position_embeddings(self, length: int) -> dict[str | None, Any]:
         """What the model hands its blocks, by their type."""
@@ -151,7 +158,7 @@ def _names(layer_type: str | None) -> tuple[str, str]:
     return f"cos of {layer_type or 'all'}", f"sin of {layer_type or 'all'}"
 
 
-def _language_model(inner: Any) -> tuple[Decoder, Any]:
+def language_model(inner: Any) -> tuple[Decoder, Any]:
     """The row of its family, and the module that has the blocks."""
     kind = type(inner)
     if kind.__name__ in LANGUAGE_MODELS and kind.__module__.startswith("transformers.models."):

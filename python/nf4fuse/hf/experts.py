@@ -46,11 +46,10 @@ def read_stack(module: Any, name: str) -> Stack:
     return Stack(NF4Weight._of_parameter(parameter, (experts * N, K)), experts)
 
 
-def quantize_stack(floats: Tensor, nested: bool) -> Any:
-    """The parameter for [experts, out, in] floats."""
-    return as_parameter(
-        NF4Weight.quantize(floats.flatten(0, 1)), floats.shape, floats.dtype, nested
-    )
+def quantize_parameter(floats: Tensor, nested: bool) -> Any:
+    """The Params4bit for floats of [out, in], or of [experts, out, in]."""
+    weight = NF4Weight.quantize(floats.flatten(0, -2))
+    return as_parameter(weight, floats.shape, floats.dtype, nested)
 
 
 def as_parameter(

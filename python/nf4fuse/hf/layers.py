@@ -109,6 +109,8 @@ class Layers:
         if not isinstance(module, nn.Module):
             raise UnsupportedError(module, reasons.unknown(module))
         weight = self.weight(module) if class_name(module) in _DENSE else self._nf4(module)
+        if any((len(lora.up), lora.down.shape[1]) != tuple(weight.shape) for lora in loras):
+            raise UnsupportedError(module, "has a LoRA of another shape")
         return whole_segment(weight, self._bias(module, weight.shape[0]))._replace(loras=loras)
 
     def stack(self, experts: Any, name: str) -> Stack:

@@ -6,9 +6,11 @@ import os
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..errors import FallbackWarning, require_extra
+from ..distributed import world
+from ..errors import FallbackWarning, positive_int, require_extra
 from .adapters import Adapter
 from .experts import dense_bytes
 from .faults import check_report, reporting
@@ -25,6 +27,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     quantize: bool = True,
     quantize_experts: bool = False,
+    tensor_parallel: int | None = None,
     **from_pretrained_kwargs: Any,
 ) -> Any:
     """A causal language model in NF4, patched and in eval mode.
@@ -38,6 +41,8 @@ def load(
         adapter: a PEFT adapter to put on the model.
         quantize: False leaves a float checkpoint as it is, and so unpatched.
         quantize_experts: float experts become NF4 too. Saved, such a model needs nf4fuse.
+        tensor_parallel: this many ranks of torchrun hold the model between them. All ranks must
+            call `load`, and then make the same calls of `generate` and `score`.
     """
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     options = from_pretrained_kwargs
@@ -47,24 +52,53 @@ def load(
         raise ValueError("quantize_experts=True needs quantize=True, got False")
     base, tuned = locate(name_or_path, adapter, **options)
     options = {k: v for k, v in options.items() if k not in HUB_OPTIONS + REPOSITORY_OPTIONS}
+    splitter = _splitter(tensor_parallel, options, tuned or base)
     tuning = Adapter(tuned) if tuned else None
     as_text = bool(tuning and tuning.is_for_text_class)
-    model = _load_base(base, options, quantize, quantize_experts, as_text)
+    model = _load_base(base, options, quantize, quantize_experts, as_text, splitter)
     if tuning:
         model = tuning.onto(model)
+    if splitter:
+        from .splitting import finish
+
+        finish(model)
     if quantize or getattr(model, "is_quantized", False):
         _warn_of_stock_code(model, patch(model.eval()))
     return model.eval()
 
 
+def _splitter(size: int | None, options: dict[str, Any], source: Source) -> Any:
+    """None for a model that stays whole. `source` is the one that may hold an adapter."""
+    if size is None or (size := positive_int("tensor_parallel", size)) == 1:
+        return None
+    from .splitting import Splitter, check_adapter
+
+    world.check_size("tensor_parallel", size)
+    placed = options.get("device_map", world.gpu_of_this_rank() or "cpu")
+    try:
+        device = torch.device(placed[""] if isinstance(placed, dict) else placed)
+    except (KeyError, RuntimeError, TypeError):
+        raise ValueError(f"tensor_parallel needs one device a rank, got {placed!r}") from None
+    if device == torch.device("cuda"):
+        device = world.gpu_of_this_rank() or device
+    options["device_map"] = {"": device}
+    splitter = Splitter(size, device)
+    has_adapter = bool(source.file("adapter_config.json"))
+    splitter.group.agree({"having an adapter": has_adapter})
+    if has_adapter:
+        check_adapter(source, splitter.group)
+    return splitter
+
+
 def _load_base(
-    source: Source, options: dict[str, Any], quantize: bool, experts: bool, as_text: bool
-) -> Any:
+    source: Source, options: dict[str, Any], quantize: bool, experts: bool, as_text: bool,
+    splitter: Any,
+) -> Any:  # fmt: skip
     asked = options.pop("quantization_config", None)
     dtype = options.pop("dtype", None), options.pop("torch_dtype", None), "auto"
     config, options = _config(source, options)
     options["dtype"] = next(each for each in dtype if each is not None)
-    if (settings := _quantization(config, asked, quantize, experts, options)) is not None:
+    if (settings := _quantization(config, asked, quantize, experts, options, splitter)) is not None:
         options["quantization_config"] = settings
     kind = _model_class(config, as_text)
     if not kind.__name__.startswith("Auto"):
@@ -99,7 +133,7 @@ def _config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 
 def _quantization(
-    config: Any, asked: Any, quantize: bool, experts: bool, options: dict[str, Any]
+    config: Any, asked: Any, quantize: bool, experts: bool, options: dict[str, Any], splitter: Any
 ) -> Any:
     """The `quantization_config` to load with. One for 4 bits moves there from `config`."""
     from transformers import BitsAndBytesConfig
@@ -116,16 +150,18 @@ def _quantization(
     if isinstance(settings, dict) and settings.get("load_in_4bit"):
         settings = BitsAndBytesConfig.from_dict(settings)
     if not isinstance(settings, BitsAndBytesConfig) or not settings.load_in_4bit:
-        if experts:
+        if experts or splitter:
+            name = "quantize_experts" if experts else "tensor_parallel"
             raise ValueError(
-                f"quantize_experts needs floats or bitsandbytes' 4 bits, got {settings}"
+                f"{name} needs floats to quantize, or bitsandbytes' 4 bits, got "
+                f"{settings or 'quantize=False'}"
             )
         return asked
     if stored and asked:
         warnings.warn("the checkpoint's own quantization_config is used", stacklevel=4)
     for holder in holders:
         vars(holder).pop("quantization_config", None)
-    return request(settings, bool(stored), experts, options.get("key_mapping"))
+    return request(settings, bool(stored), experts, options.get("key_mapping"), splitter)
 
 
 def _model_class(config: Any, as_text: bool) -> Any:

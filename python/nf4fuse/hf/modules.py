@@ -29,6 +29,7 @@ from .decoders import DECODERS, Decoder, folder_of, home_of
 from .families import FAMILIES, Arguments, Family
 from .layers import Layers, cast
 from .prepared import forget, may_prepare, prepared
+from .shares import SHARE
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
 
@@ -46,6 +47,13 @@ class Fused(SeesMoves):
 
     def _before_move(self: Any) -> None:
         forget(self)  # or it would keep the tensors that `to` replaces
+
+    def _check_whole(self) -> None:
+        if SHARE in self.__dict__:
+            raise NotImplementedError(
+                "a model that tensor_parallel has split has no forward, which would give one "
+                "rank's share; use nf4fuse.generate or nf4fuse.score"
+            )
 
     def _stays_stock(self) -> bool:
         """Warns of a reason that neither the report of `patch` nor an earlier call has given."""
@@ -67,6 +75,7 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
         return reason and f"it {reason}"
 
     def forward(self, x: Tensor) -> Tensor:
+        self._check_whole()
         inputs = qkv.for_product(x, self)
         if (y := _prepared_linear(self, inputs)) is None:
             if self._stays_stock():
@@ -161,6 +170,7 @@ def _forward_like(stock_forward: Any, names: list[str]) -> Any:
     cache_name = next((name for name in names if name in _CACHE_NAMES), "cache")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_whole()
         arguments = dict(zip(names, args, strict=False), **kwargs)
         cache = arguments.pop(cache_name, None)
         if cache is None and cache_name == "cache":  # transformers takes its older name too

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from .adapters import Adapter
+from . import splitting
+from .adapters import Adapter, why_not_plain
 from .faults import some_of
 from .patching import patch
+from .shares import share_of
 from .sources import Source
-
-# With any other, PEFT takes part of the base's weights out while it loads the adapter.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def add_named(model: Any, sources: Mapping[str, Source]) -> Any:
@@ -21,9 +20,13 @@ def add_named(model: Any, sources: Mapping[str, Source]) -> Any:
     base, tuned = dict(model.named_parameters(remove_duplicate=False)), model
     for key, source in sources.items():
         adapter = Adapter(source)
+        if share := share_of(model):
+            splitting.check_adapter(source, share.group)
         if reason := _why_it_cannot_share(source, base):
             raise ValueError(f"the adapter {source.name} cannot share its base: {reason}")
         tuned = adapter.onto(model, key) if tuned is model else _beside(adapter, tuned, key, source)
+        if share:
+            splitting.finish(tuned)
     if getattr(model, "is_quantized", False):
         patch(tuned.eval())
     activate(tuned, None)
@@ -47,15 +50,11 @@ def _beside(adapter: Adapter, tuned: Any, key: str, source: Source) -> Any:
 
 def _why_it_cannot_share(source: Source, base: Mapping[str, torch.Tensor]) -> str | None:
     """Loading it must leave the base's own answers as they are."""
-    from peft import LoraConfig, PeftConfig, load_peft_weights
+    from peft import PeftConfig, load_peft_weights
 
-    config = PeftConfig.from_pretrained(source.name, **source.options)
-    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
-        return "it is no plain LoRA"
-    if config.layer_replication:
-        return "it repeats layers"
-    if config.init_lora_weights not in _PLAIN_STARTS:
-        return f"its init_lora_weights is {config.init_lora_weights!r}"
+    config: Any = PeftConfig.from_pretrained(source.name, **source.options)
+    if reason := why_not_plain(config):
+        return reason
     changed, copies = [], [f".{name}." for name in config.modules_to_save or ()]
     for key, tensor in load_peft_weights(source.name, "cpu", **source.options).items():
         own = base.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))

@@ -13,6 +13,7 @@ from .experts import dense_bytes
 from .multimodal import text_uses
 from .prepared import forget
 from .reasons import class_forward_runs, stock_class, why_not_nf4, why_not_plain_lora
+from .shares import share_of
 
 CPU_KERNEL = "support_avx512bf16_for_cpu"  # bitsandbytes' own, which repacks a weight in place
 DENSE_EXPERTS = "its experts are dense; load the model with quantize_experts=True"
@@ -84,6 +85,8 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
     _check_model(model)
+    if any(map(share_of, model.modules())):
+        raise ValueError("a model that tensor_parallel has split cannot be unpatched")
     for name, module in model.named_modules():
         state = vars(module)
         stock = stock_class(type(module))

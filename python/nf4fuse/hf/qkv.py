@@ -61,7 +61,7 @@ def project_checked(
         biases.append(layer.bias)
         addends.append(addend)
     x = for_product(hidden, layer)
-    H, G, D = count_heads(module, [weight.shape[0] for weight in weights])
+    H, G, D = count_heads(module, module.family, [weight.shape[0] for weight in weights])
 
     biases, rotary = [beside(x, bias) for bias in biases], None
     weight, bias = (weights[0], biases[0]) if len(weights) == 1 else (weights, biases)

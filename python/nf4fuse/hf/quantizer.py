@@ -13,20 +13,25 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from .experts import NF4Experts, nf4_class, quantize_stack, stack_names
+from .experts import NF4Experts, nf4_class, quantize_parameter, stack_names
 from .faults import some_of, wrong_shape
+from .splitting import Splitter, shrink
 from .stored import Stored
 
 _METHOD = "nf4fuse"
 
 
-def request(settings: Any, is_quantized: bool, experts: bool, key_mapping: Any) -> Any:
+def request(
+    settings: Any, is_quantized: bool, experts: bool, key_mapping: Any, splitter: Splitter | None
+) -> Any:
     """A `quantization_config` that gets our quantizer, for a config that has none of its own.
 
     `settings` is a BitsAndBytesConfig, and `is_quantized` says that it came with the checkpoint.
     """
     own = copy.deepcopy(settings)
-    own.quant_method, own._nf4fuse = _METHOD, (own.quant_method, is_quantized, experts, key_mapping)
+    # transformers may copy the settings, and it leaves a function as it is.
+    arguments = own.quant_method, is_quantized, experts, key_mapping, splitter
+    own.quant_method, own._nf4fuse = _METHOD, lambda: arguments
     return own
 
 
@@ -37,9 +42,8 @@ class _Quantizer(Bnb4BitHfQuantizer):
     """
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
-        method, self._is_quantized, self._quantizes_experts, self._key_mapping = vars(
-            quantization_config
-        ).pop("_nf4fuse")
+        method, *arguments = vars(quantization_config).pop("_nf4fuse")()
+        self._is_quantized, self._quantizes_experts, self._key_mapping, self._splitter = arguments
         quantization_config.quant_method = method
         super().__init__(quantization_config, **kwargs)
         self._weights_only = True
@@ -51,9 +55,10 @@ class _Quantizer(Bnb4BitHfQuantizer):
     def _process_model_before_weight_loading(  # type: ignore[override]
         self, model: Any, device_map: Any, checkpoint_files: list[str], **kwargs: Any
     ) -> None:
+        settings, splitter = self.quantization_config, self._splitter
+        cuts = splitter.plan(model, checkpoint_files, settings) if splitter else {}
         transforms = get_model_conversion_mapping(model, self._key_mapping)
         stored = self._stored = Stored(model, checkpoint_files, transforms, self._weights_only)
-        settings = self.quantization_config
         self._is_quantized |= bool(stored.sources)
         if self._is_quantized:
             weights = [name.removesuffix(".weight") for name in stored.sources]
@@ -71,6 +76,9 @@ class _Quantizer(Bnb4BitHfQuantizer):
             stacks = [f"{path}.{name}" for name in stack_names(module)]
             if stacks and (self._quantizes_experts or all(map(stored.is_nf4, stacks))):
                 module.__class__ = nf4_class(module.__class__)
+        if cuts:
+            shrink(model, cuts)
+            stored.cut(model, cuts, settings.bnb_4bit_use_double_quant)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -126,7 +134,9 @@ class _Quantize(Bnb4bitQuantize):
                 if floats.shape != (needed := model.get_parameter(name).shape):
                     raise ValueError(wrong_shape(name, floats.shape, needed))
                 nested = self.hf_quantizer.quantization_config.bnb_4bit_use_double_quant
-                found[name] = quantize_stack(floats.mT if module.is_transposed else floats, nested)
+                found[name] = quantize_parameter(
+                    floats.mT if module.is_transposed else floats, nested
+                )
             else:
                 kwargs["full_layer_name"] = name
                 found |= super().convert({name: value}, model=model, **kwargs)

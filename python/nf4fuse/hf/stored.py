@@ -19,8 +19,9 @@ from transformers.modeling_utils import load_state_dict
 
 from .. import bnb
 from ..nf4 import NF4Weight
-from .experts import NF4Experts, as_parameter, stack_names
+from .experts import NF4Experts, as_parameter, quantize_parameter, stack_names
 from .faults import wrong_shape
+from .shares import Cut
 
 _PARTS = re.compile(r"\.(quant_state\.bitsandbytes__\w+|(nested_)?(absmax|quant_map))$")
 _EXPERT = re.compile(r"\.(\d+)\.[^.]+\.weight$")
@@ -45,8 +46,17 @@ class Stored(loading.WeightConverter):
         self._mapped: dict[str, dict[str, Tensor]] = {}
         self._targets: dict[str, str] = {}  # by key, as transformers will have renamed that
         self.sources: dict[str, list[str]] = {}
+        self._transforms, self._cuts, self._nests = transforms, dict[str, Cut](), False
         if self._parts:
-            self._find_sources(model, transforms)
+            self._find_sources(model)
+
+    def cut(self, model: Any, cuts: dict[str, Cut], nests: bool) -> None:
+        """Takes all of those layers' tensors too, to read only a share of each.
+
+        `nests` says whether floats would get nested scales, which round them.
+        """
+        self._cuts, self._nests = cuts, nests
+        self._find_sources(model)
 
     def is_nf4(self, target: str) -> bool:
         keys = self.sources.get(target, [""])
@@ -66,6 +76,8 @@ class Stored(loading.WeightConverter):
         path, _dot, name = layer_name.rpartition(".")
         module, keys = model.get_submodule(path), self.sources[layer_name]
         empty = getattr(module, name)
+        if path in self._cuts:
+            return {layer_name: self._share(keys[0], module, name, self._cuts[path], model.dtype)}
         if isinstance(module, Linear4bit):
             shape = module.out_features, module.in_features
             return {layer_name: self._tensor(keys[0], shape, module)}
@@ -85,7 +97,26 @@ class Stored(loading.WeightConverter):
             found = quantize.convert(found, model=model)
         return found
 
-    def _find_sources(self, model: Any, transforms: Sequence[Any]) -> None:
+    def _share(self, key: str, layer: Any, name: str, cut: Cut, dtype: torch.dtype) -> Tensor:
+        """The file is mapped, so what is not copied here is never read."""
+        N, K = layer.out_features, layer.in_features
+        if name == "bias":
+            return cut.of_rows(self._tensor(key, (N,))).to(dtype)
+        stored = self._tensor(key, (N, K))
+        if not isinstance(layer, Linear4bit):
+            return cut.of_floats(stored).to(dtype)
+        if isinstance(stored, Params4bit):
+            if reason := bnb.why_not_nf4(stored):
+                raise ValueError(f"{key} cannot be split: {reason}")
+            own = cut.of_nf4(_weight(stored))
+        elif cut.blocksize(K, 64) == 64 and not self._nests:
+            own = NF4Weight.quantize(cut.of_floats(stored).to(dtype))
+        else:  # its scales depend on values outside the share
+            own = cut.of_nf4(_weight(quantize_parameter(stored.to(dtype), self._nests)))
+        return as_parameter(own, own.shape, dtype)  # type: ignore[no-any-return]
+
+    def _find_sources(self, model: Any) -> None:
+        transforms = self._transforms
         renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
@@ -98,7 +129,8 @@ class Stored(loading.WeightConverter):
             if target in state:
                 found[target].append((key, pattern))
         for target, sources in found.items():
-            if not any(key in self._parts for key, _ in sources):
+            is_cut = target.rpartition(".")[0] in self._cuts
+            if not (is_cut or any(key in self._parts for key, _ in sources)):
                 continue
             if (pattern := sources[0][1]) and _EXPERT.search(sources[0][0]):
                 converter = by_pattern[pattern]

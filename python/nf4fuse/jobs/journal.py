@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..errors import differences
 from .outputs import InOrder, Item, Output, Row, json_line, writing
 
 VERSION = 1
@@ -25,7 +26,7 @@ _OLDER_SETTINGS = {
     "--presence-penalty": 0.0, "--frequency-penalty": 0.0, "--json-schema": None,
     "--generation-config": False,
 }  # fmt: skip
-_OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None}
+_OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None, "--tensor-parallel": 1}
 
 
 class _Entry(NamedTuple):
@@ -182,9 +183,3 @@ class Journal(Output):
         finally:
             ready.unlink(missing_ok=True)
         self._is_finished = True
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Over the keys of `old` only, so that a later release may add settings."""
-    changed = [key for key in old if old[key] != new.get(key)]
-    return "; ".join(f"{key} from {old[key]!r} to {new.get(key)!r}" for key in changed)

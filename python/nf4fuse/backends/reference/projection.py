@@ -22,7 +22,7 @@ def project(
 ) -> None:
     for segment, out in zip(segments, outs, strict=True):
         with without_autocast(x.device):
-            y = _product(x.float().contiguous(), segment, x.dtype)
+            y = _product(x.float().contiguous(), segment, out.dtype)
         y = finish(_by_head(y, segment), segment, rotary)
         if segment.slots is None:
             out.copy_(y)

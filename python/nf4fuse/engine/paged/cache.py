@@ -50,10 +50,11 @@ class Cache:
             raise UnsupportedError(model.module, "has keys of several sizes")
         windows = [layer.window for layer in self._described.layers]
         self.layout = Layout(windows, keys[0].heads, keys[0].head_dim, self._described.like)
-        free, page = most_bytes or _free_memory(model.device), self.layout.page_bytes
-        self._usual = free // page if most_bytes else int(free * _USUAL_SHARE) // page
-        self._largest = free // page if most_bytes else int(free * _LARGEST_SHARE) // page
-        if most_bytes and self._largest < self.layout.need(1):
+        neighbours, page = model.share.neighbours if model.share else 1, self.layout.page_bytes
+        free = most_bytes or _free_memory(model.device) // neighbours
+        self.usual_pages = free // page if most_bytes else int(free * _USUAL_SHARE) // page
+        self.most_pages = free // page if most_bytes else int(free * _LARGEST_SHARE) // page
+        if most_bytes and self.most_pages < self.layout.need(1):
             raise ValueError(
                 f"max_cache_bytes must be at least {self.layout.need(1) * page} for this model, "
                 f"which is one page of {PAGE_TOKENS} tokens, got {most_bytes}"
@@ -76,11 +77,11 @@ class Cache:
     def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
         """With no size named, a row may set out for more tokens than fit. Most end long before."""
         new_tokens = new_tokens if self._most_bytes else 0
-        if (need := beams * self.layout.need(length + max(new_tokens - 1, 0))) > self._largest:
+        if (need := beams * self.layout.need(length + max(new_tokens - 1, 0))) > self.most_pages:
             new = f" and up to {new_tokens} new ones" if new_tokens else ""
             new += f" in each of {beams} beams" if beams > 1 else ""
             page = self.layout.page_bytes
-            limit = self._most_bytes or f"{self._largest * page}, its share of the free memory"
+            limit = self._most_bytes or f"{self.most_pages * page}, its share of the free memory"
             raise ValueError(
                 f"{name} has {length} tokens{new}, which need {need * page} bytes of cache; "
                 f"max_cache_bytes is {limit}"
@@ -89,15 +90,19 @@ class Cache:
     def longest_row(self) -> int:
         """A row's last token is never read."""
         lengths = range(pages_for(self._model.context) * PAGE_TOKENS, 0, -PAGE_TOKENS)
-        return next((n for n in lengths if self.layout.need(n) <= self._largest), 0) + 1
+        return next((n for n in lengths if self.layout.need(n) <= self.most_pages), 0) + 1
 
     def reserve(self, length: int, pages: int) -> None:
         """Makes the pool large enough for that many pages, within its limit. It must be empty."""
-        pages = max(1, min(max(min(pages, self._usual), self.layout.need(length)), self._largest))
+        pages = max(min(pages, self.usual_pages), self.layout.need(length))
+        pages = max(1, min(pages, self.most_pages))
         if self.steps and self.pool and length <= self.length and pages <= self.pool.count:
             return
-        pages = max(pages, self.pool.count if self.pool else 0)
         length = min(pages_for(max(length, self.length)) * PAGE_TOKENS, self._model.context)
+        self.allocate(length, max(pages, self.pool.count if self.pool else 0))
+
+    def allocate(self, length: int, pages: int) -> None:
+        """A new pool, and the steps that run on it."""
         self.pool, self.pasts, self.steps, self._screened = None, None, {}, {}  # never two at once
         is_open_ended = self._model.device.type == "cpu" and not self._most_bytes
         most_unused = _MOST_UNUSED_BYTES // self.layout.page_bytes if is_open_ended else pages
@@ -111,22 +116,28 @@ class Cache:
         width = pages_for(self._model.context)
         built: dict[str | None, steps.Step] = {}
         heads: dict[int, cpu.Screen] = {}
+        # A capture that failed on one rank alone would put the ranks out of step.
+        graphs, first = self._model.share is None, None
         for adapter, described in self._descriptions.items():
-            beside = next(iter(built.values()), None)
-            own = steps.build(described, self.backend, pool, rotary, length, width, beside=beside)
-            built[adapter] = own
+            own = steps.build(described, self.backend, pool, rotary, length, width, graphs, first)
+            built[adapter], first = self._led(own, adapter), first or own
             if self.backend is cpu and ScreenedStep.serves(described):
                 assert isinstance(own, steps.DirectStep)
-                self._screened[adapter] = ScreenedStep(described, own, heads)
+                led = functools.partial(self._led, adapter=adapter)
+                self._screened[adapter] = ScreenedStep(described, own, heads, led)
         self.pool, self.steps, self.length = pool, built, length
         self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
 
     def reserve_share(self, rows: int) -> None:
         """For that many rows of any length, as far as the usual share goes."""
-        self._largest = self._usual
+        self.most_pages = self.usual_pages
         self.reserve(self._model.context, rows * self.layout.need(self._model.context))
         assert self.pool
-        self._usual = self.pool.count  # a larger pool would have to be warmed up again
+        self.usual_pages = self.pool.count  # a larger pool would have to be warmed up again
+
+    def _led(self, step: steps.Step, adapter: str | None) -> steps.Step:
+        """The step as it is to be run. On a split model, other ranks must hear of it."""
+        return step
 
     def _rotary(self, length: int) -> dict[str, Tensor]:
         """Under longrope, the table of rows past the switch follows that of the others."""

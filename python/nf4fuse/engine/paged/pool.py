@@ -76,6 +76,7 @@ class Pool:
         self._free = list(range(count))[::-1]
         self._kept: dict[int, Callable[[], None]] = {}  # what to call when its keeper loses one
         self._unused: OrderedDict[int, None] = OrderedDict()
+        self.on_copy: Callable[[int, int, int], None] | None = None
 
     @property
     def free(self) -> int:
@@ -129,7 +130,13 @@ class Pool:
             table[-1] = -1  # it stays so if the pool is full
             table[-1] = copy = int(self._take(1)[0])
             if copy != source:
-                self._memory[copy, ..., :filled, :] = self._memory[source, ..., :filled, :]
+                self.copy(source, copy, filled)
+
+    def copy(self, source: int, target: int, tokens: int) -> None:
+        """The first tokens of one page to another."""
+        if self.on_copy:
+            self.on_copy(source, target, tokens)
+        self._memory[target, ..., :tokens, :] = self._memory[source, ..., :tokens, :]
 
     def keep(self, page: int, on_loss: Callable[[], None]) -> None:
         """A page that is in use will not be free when it is released, but unused."""

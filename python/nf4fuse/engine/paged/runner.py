@@ -16,6 +16,7 @@ from .cache import Cache
 from .pasts import Pasts
 from .plan import Piece, Plan, StepSize
 from .pool import Pool, pages_for
+from .ranks import LeadingCache
 from .step import Inputs, Run, flatten
 
 CPU_STEP, GPU_STEP = StepSize(64, 256, 2**25), StepSize(256, 2048, 2**28)
@@ -31,7 +32,8 @@ class Engine(Runner):
 
     def __init__(self, model: Model, limits: Limits) -> None:
         super().__init__(model, limits)
-        self.cache = Cache(model, limits.cache_bytes, limits.shares_prefixes)
+        kind = LeadingCache if model.share else Cache
+        self.cache = kind(model, limits.cache_bytes, limits.shares_prefixes)
         self.is_batch_invariant = self.cache.backend is cpu
         on_cpu = model.device.type == "cpu"
         size = CPU_STEP if on_cpu else GPU_STEP

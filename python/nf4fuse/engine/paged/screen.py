@@ -2,13 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Callable
 
 import torch
 
 from ...backends import cpu
 from ...backends.program import Normalize, Program, Projection, Scale, Softcap
 from ...errors import FallbackWarning
-from .step import DirectStep, Inputs, Parts
+from .step import DirectStep, Inputs, Parts, Step
 
 # Making the copy takes about as long as it saves in this many steps. The first steps never wait for
 # it, since many rows end there.
@@ -20,12 +21,16 @@ class ScreenedStep:
     """The copy is made when it is first wanted, and ends with the step, so it is never stale.
 
     `heads` has the copies by their heads' addresses, for the steps of several adapters to share.
+    `wrap` is put around the step that runs in place of `whole`.
     """
 
-    def __init__(self, model: Parts, whole: DirectStep, heads: dict[int, cpu.Screen]) -> None:
-        self._model, self._whole, self._heads = model, whole, heads
+    def __init__(
+        self, model: Parts, whole: DirectStep, heads: dict[int, cpu.Screen],
+        wrap: Callable[[Step], Step] = lambda step: step,
+    ) -> None:  # fmt: skip
+        self._model, self._whole, self._heads, self._wrap = model, whole, heads, wrap
         self._steps, self._misses, self._paused_until = 0, 0, 0.0
-        self._parts: tuple[DirectStep, cpu.Screen, Program] | None = None
+        self._parts: tuple[Step, cpu.Screen, Program] | None = None
 
     @staticmethod
     def serves(model: Parts) -> bool:
@@ -70,7 +75,7 @@ class ScreenedStep:
                 tokens[slot] = token
         return tokens
 
-    def _prepare(self) -> tuple[DirectStep, cpu.Screen, Program]:
+    def _prepare(self) -> tuple[Step, cpu.Screen, Program]:
         """The step up to the head's input, the screen, and the head."""
         product, *rest = self._model.end
         assert isinstance(product, Projection) and product.norm
@@ -83,4 +88,4 @@ class ScreenedStep:
         head = cpu.prepare([product._replace(norm=None), *rest], [product.x], ["logits"])
         if (address := weight.data_ptr()) not in self._heads:
             self._heads[address] = cpu.Screen(weight, bias, cap)
-        return body, self._heads[address], head
+        return self._wrap(body), self._heads[address], head

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..hf.sources import Source
+from .sources import Source
 
 # From each group, the first pattern that matches counts, as transformers reads no more. So one
 # machine may have downloaded more of a repository than another.
@@ -19,13 +19,16 @@ _GROUPS = (
 
 def fingerprint(sources: Iterable[Source]) -> str:
     """Of hub names or folders that have been loaded: a model's, and any adapter's."""
-    whole = hashlib.sha256()
+    paths: list[Path] = []
     for folder in map(_folder, sources):
         for patterns in _GROUPS:
             matches = (sorted(folder.glob(pattern)) for pattern in patterns)
-            for path in next(filter(None, matches), []):
-                whole.update(_digest(path).encode())
-    return whole.hexdigest()[:16]
+            paths += next(filter(None, matches), [])
+    return digest(paths)
+
+
+def digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(map(_digest, paths)).encode()).hexdigest()[:16]
 
 
 def _folder(source: Source) -> Path:

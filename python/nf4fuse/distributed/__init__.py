@@ -1,0 +1,1 @@
+"""Processes that work together over torch.distributed: replicas, and the ranks of one model."""

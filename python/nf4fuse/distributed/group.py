@@ -1,0 +1,98 @@
+"""Ranks that make the same calls in the same order, such as those that hold one model."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import differences
+from . import world
+from .link import Link
+
+PATIENCE = timedelta(minutes=30)  # for a rank that is still loading, or busy with other work
+
+
+class Group:
+    """`size` consecutive ranks, of which the first leads. Every rank of the world must make one."""
+
+    def __init__(self, size: int) -> None:
+        world.connect()
+        rank, count = world.rank_and_count()
+        self._parts = [range(first, first + size) for first in range(0, count, size)]
+        self.members, self.rank, self.size = self._parts[rank // size], rank % size, size
+        self.lock = threading.RLock()  # for a caller whose calls must not mix with another's
+        self._gloo, self._nccl = world.new_group(self._parts), None
+
+    def use_nccl(self) -> None:
+        """For sums on GPUs. Every rank of the world must call it, and have a GPU of its own."""
+        self._nccl = world.new_group(self._parts, "nccl")
+
+    def tell(self, message: Any) -> None:
+        """From the leader to the others."""
+        for peer in self.members[1:]:
+            Link(peer, PATIENCE, self._open()).send(message)
+
+    def hear(self, patience: timedelta = PATIENCE) -> Any:
+        return Link(self.members[0], patience, self._open()).receive()
+
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank gets the messages of all, as JSON holds them."""
+        if self.rank:
+            Link(self.members[0], PATIENCE, self._open()).send(message)
+            return list(self.hear())
+        others = [Link(peer, PATIENCE, self._open()).receive() for peer in self.members[1:]]
+        self.tell([message, *others])
+        return [message, *others]
+
+    def agree(self, settings: dict[str, Any]) -> None:
+        """Raises the same ValueError on every rank, unless all have those settings."""
+        first, *others = self.gather(settings)
+        for peer, own in zip(self.members[1:], others, strict=True):
+            if change := differences(dict.fromkeys(own) | first, own):
+                raise ValueError(f"rank {peer} differs from rank {self.members[0]}: {change}")
+
+    def add_up(self, x: Tensor) -> None:
+        """The all-reduce: x becomes its sum over the ranks.
+
+        gloo's own adds in an order that depends on a value's place, so that a row's bits would
+        depend on its batch. On a CPU the terms are therefore gathered, which is also quicker for
+        a few tokens, and added in the order of the ranks.
+        """
+        others = [str(peer) for peer in self.members if peer != self.members[self.rank]]
+        with world.reaching(f"rank {' or '.join(others)}"):
+            if not x.is_cpu:
+                dist.all_reduce(x, group=self._nccl or self._open())
+                return
+            terms = [torch.empty_like(x) for _ in self.members]
+            dist.all_gather(terms, x, self._open(), async_op=True).wait(world.SILENCE)
+        torch.add(*terms[:2], out=x)
+        for term in terms[2:]:
+            x += term
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """For work that all ranks do at once. If this one fails, the others must not wait."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """It closes the sockets, so the other ranks get an error."""
+        group, self._gloo = self._gloo, None
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+    def _open(self) -> Any:
+        if self._gloo is None:
+            raise ConnectionError("the ranks have parted after an error; load the model again")
+        return self._gloo
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model that tensor_parallel has split cannot be copied or pickled")

@@ -1,0 +1,113 @@
+"""The steps by which `load` gives each rank its share of a model."""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from .. import bnb
+from ..distributed import world
+from ..distributed.group import Group
+from .adapters import FILES, why_not_plain
+from .cuts import cuts_of
+from .fingerprint import digest
+from .shares import SHARE, Cut, Share
+from .sources import Source
+
+_CUT = "_nf4fuse_cut"
+_LOCAL_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
+
+
+class Splitter:
+    """It joins the ranks that will hold one model with this one."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        everyone, on_gpu = Group(world.rank_and_count()[1]), device.type == "cuda"
+        everyone.agree({"tensor_parallel": size, "the device": device.type})
+        own = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else socket.gethostname()
+        places = everyone.gather(own)
+        self.group, self._neighbours = Group(size), places.count(own)
+        if on_gpu and len(set(places)) == len(places):  # NCCL refuses ranks that share a card
+            self.group.use_nccl()
+        everyone.close()
+
+    def plan(self, model: Any, files: Sequence[str], settings: Any) -> dict[str, Cut]:
+        """Marks a model that has no weights yet as split. Gives the cuts by their layers' names."""
+        group, found = self.group, model.config.to_dict() | settings.to_dict()
+        found = {key: value for key, value in found.items() if key not in _LOCAL_SETTINGS}
+        group.agree(json.loads(json.dumps(found | {"dtype": model.dtype}, default=str)))
+        if settings.bnb_4bit_quant_type != "nf4":
+            raise ValueError(f"tensor_parallel needs NF4, got {settings.bnb_4bit_quant_type}")
+        blocks = cuts_of(model, group.rank, group.size)
+        _agree_on_files(group, "the model's files", list(map(Path, files)))
+
+        share = Share(group, blocks[0].heads.queries, self._neighbours)
+        cuts = {layer: cut for block in blocks for layer, cut in block.layers.items()}
+        setattr(model, SHARE, share)
+        for block, attention, heads, _ in blocks:
+            attention.num_key_value_groups = len(heads.queries) // len(heads.kv)
+            setattr(block, SHARE, share)
+            setattr(attention, SHARE, share)
+        return {name: cuts[layer] for name, layer in model.named_modules() if layer in cuts}
+
+
+def shrink(model: Any, cuts: dict[str, Cut]) -> None:
+    """Gives those layers empty parameters of their shares' shapes.
+
+    `in_features` and `out_features` stay the whole's, so that PEFT can load an adapter.
+    """
+    for name, cut in cuts.items():
+        layer = model.get_submodule(name)
+        vars(layer).update({SHARE: getattr(model, SHARE), _CUT: cut})
+        for key, shape in (("weight", cut.shape), ("bias", cut.shape[:1])):
+            if getattr(layer, key) is not None:
+                empty = torch.empty(shape, dtype=model.dtype, device="meta")
+                setattr(layer, key, nn.Parameter(empty))
+
+
+def check_adapter(source: Source, group: Group) -> None:
+    from peft import LoraConfig, PeftConfig
+
+    _agree_on_files(group, "the adapter's files", list(filter(None, map(source.file, FILES))))
+    config = PeftConfig.from_pretrained(source.name, **source.options)
+    reason = why_not_plain(config)
+    if isinstance(config, LoraConfig):
+        extras = "use_dora", "lora_bias", "target_parameters"
+        reason = next((f"it sets {name}" for name in extras if getattr(config, name)), reason)
+        reason = reason or (None if config.bias == "none" else "it trains biases")
+    if reason:
+        raise ValueError(f"the adapter {source.name} cannot be split: {reason}")
+
+
+def finish(model: Any) -> None:
+    """Cuts the LoRAs that have just been loaded whole, and keeps the share from being saved."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            module.save_pretrained = _refuse_to_save
+        if not bnb.is_adapter(module) or _CUT not in vars(base := module.get_base_layer()):
+            continue
+        cut: Cut = getattr(base, _CUT)
+        for down, up in zip(module.lora_A.values(), module.lora_B.values(), strict=True):
+            if down.weight.shape[1] != len(cut.columns):
+                down.weight.data = down.weight.data[:, cut.columns].contiguous()
+            if len(up.weight) != cut.shape[0]:
+                up.weight.data = cut.of_rows(up.weight.data)
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        "save_pretrained would write one rank's share of a model that tensor_parallel has split; "
+        "load it without, or use `nf4fuse quantize`"
+    )
+
+
+def _agree_on_files(group: Group, name: str, paths: Sequence[Path]) -> None:
+    """Hashing reads them whole, so ranks that have opened the very same files skip it."""
+    stats = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, paths)]
+    if len(set(group.gather(f"{socket.gethostname()} {stats}"))) > 1:
+        group.agree({name: digest(paths)})
