@@ -11,7 +11,6 @@ import contextlib
 import functools
 import multiprocessing
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -28,7 +27,7 @@ import results
 from nf4fuse.hf.experts import dense_bytes, stack_names
 from nf4fuse.hf.synthetic import decode_experts, random_causal_lm
 from random_models import count
-from resident import resident
+from resident import own_peak
 
 _PARTS = ["decode", "prefill", "memory"]
 _IMPLEMENTATIONS = ("eager", "grouped_mm", "batched_mm")  # of transformers' experts
@@ -100,23 +99,13 @@ def contenders(
 
 
 def loading(folder: str) -> dict[str, int]:
-    """In a process of its own. Mapped files are not its own memory, and neither are libraries."""
+    """In a process of its own, whose libraries do not count."""
     import bitsandbytes  # noqa: F401
     import transformers
 
     transformers.logging.disable_progress_bar()
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
-    before, peak, done = resident("RssAnon"), 0, threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, resident("RssAnon") - before)
-
-    (watcher := threading.Thread(target=watch)).start()
-    model = nf4fuse.load(folder, quantize_experts=True, device_map="cpu")
-    done.set()
-    watcher.join()
+    model, peak = own_peak(lambda: nf4fuse.load(folder, quantize_experts=True, device_map="cpu"))
     state = model.state_dict()
     stacks = [f"{path}.{name}" for path, m in model.named_modules() for name in stack_names(m)]
     experts = sum(tensor.nbytes for key, tensor in state.items() if key.startswith(tuple(stacks)))

@@ -161,6 +161,14 @@ def test_a_whole_model_generates_likely_tokens(on_bytes):
     assert all(row["error"] < 0.05 for row in rows)
 
 
+@pytest.mark.slow
+def test_a_split_model_is_timed_beside_the_whole(on_random_model, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # as the benchmark does, but undone
+    *races, nf4, floats = on_random_model("split", "--steps 2 --prefill 3")
+    assert [row["title"] for row in races] == ["decode"] * 4 + ["prefill"] * 2 + ["all-reduce"] * 3
+    assert 2 * nf4["share"]["page"] == 2 * floats["share"]["page"] == nf4["whole"]["page"]
+
+
 def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, monkeypatch):
     import tiny
 

@@ -22,7 +22,7 @@ CODES = (
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 MAX_ELEMENTS = 2**35  # so that kernels can count blocks in int32
 _PARTS = ("packed", "absmax", "nested absmax", "nested table", "nested offset")
-_QUANTIZE_STEP = 2**22  # elements at a time, which bounds the temporary memory
+_QUANTIZE_STEP = 2**20  # elements at a time, which bounds the temporary memory
 
 
 class NestedScales(NamedTuple):
@@ -99,9 +99,15 @@ class NF4Weight:
         """Quantizes a float [out, in] matrix to the bytes and scales that bitsandbytes gives."""
         check_tensor("weight", weight, FLOAT_DTYPES)
         shape, blocksize = _check_shape(weight.shape, "weight.shape"), _check_blocksize(blocksize)
-        steps = weight.detach().reshape(-1).split(_QUANTIZE_STEP)
-        parts = [_quantize_flat(values.float(), blocksize) for values in steps]
-        packed, absmax = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        packed_bytes, blocks, _ = _counts(shape, blocksize)
+        flat = weight.detach().reshape(-1)
+        packed = flat.new_empty(packed_bytes, dtype=torch.uint8)
+        absmax = flat.new_empty(blocks, dtype=torch.float32)
+        for first in range(0, len(flat), _QUANTIZE_STEP):
+            end = first + _QUANTIZE_STEP
+            packed[first // 2 : end // 2], absmax[first // blocksize : end // blocksize] = (
+                _quantize_flat(flat[first:end].float(), blocksize)
+            )
         if not absmax.is_meta and not absmax.isfinite().all():
             row, column = (~weight.isfinite()).nonzero()[0].tolist()
             raise ValueError(

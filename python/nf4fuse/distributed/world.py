@@ -47,7 +47,7 @@ def connect() -> None:
 
 def new_group(parts: Sequence[range], backend: str = "gloo") -> Any:
     """The process group of the part that has this rank. Every rank of the world must call it."""
-    with _connecting():
+    with _connecting(), _as_batch_work():
         groups = [dist.new_group(list(part), _START, backend) for part in parts]
     (own,) = (group for group, part in zip(groups, parts, strict=True) if dist.get_rank() in part)
     return own
@@ -75,6 +75,21 @@ def _connecting() -> Iterator[None]:
     finally:
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+@contextlib.contextmanager
+def _as_batch_work() -> Iterator[None]:
+    """Threads that start meanwhile will not take a core from the thread that wakes them.
+
+    gloo's own would, and then spin on a lock which that thread holds. With all cores busy, that
+    doubles the time of an all-reduce.
+    """
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # some sandboxes forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _first_line(error: Exception) -> str:

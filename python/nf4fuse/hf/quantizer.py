@@ -78,7 +78,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
                 module.__class__ = nf4_class(module.__class__)
         if cuts:
             shrink(model, cuts)
-            stored.cut(model, cuts, settings.bnb_4bit_use_double_quant)
+            stored.cut(model, cuts, settings.bnb_4bit_use_double_quant, device_map[""])
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:

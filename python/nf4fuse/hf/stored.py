@@ -50,12 +50,13 @@ class Stored(loading.WeightConverter):
         if self._parts:
             self._find_sources(model)
 
-    def cut(self, model: Any, cuts: dict[str, Cut], nests: bool) -> None:
+    def cut(self, model: Any, cuts: dict[str, Cut], nests: bool, device: torch.device) -> None:
         """Takes all of those layers' tensors too, to read only a share of each.
 
-        `nests` says whether floats would get nested scales, which round them.
+        `nests` says whether floats would get nested scales, which round them. They are quantized
+        on the `device`.
         """
-        self._cuts, self._nests = cuts, nests
+        self._cuts, self._nests, self._device = cuts, nests, device
         self._find_sources(model)
 
     def is_nf4(self, target: str) -> bool:
@@ -110,9 +111,10 @@ class Stored(loading.WeightConverter):
                 raise ValueError(f"{key} cannot be split: {reason}")
             own = cut.of_nf4(_weight(stored))
         elif cut.blocksize(K, 64) == 64 and not self._nests:
-            own = NF4Weight.quantize(cut.of_floats(stored).to(dtype))
+            own = NF4Weight.quantize(cut.of_floats(stored).to(self._device, dtype))
         else:  # its scales depend on values outside the share
-            own = cut.of_nf4(_weight(quantize_parameter(stored.to(dtype), self._nests)))
+            whole = quantize_parameter(stored.to(self._device, dtype), self._nests)
+            own = cut.of_nf4(_weight(whole))
         return as_parameter(own, own.shape, dtype)  # type: ignore[no-any-return]
 
     def _find_sources(self, model: Any) -> None:
