@@ -1,7 +1,9 @@
 """Ranks that make the same calls in the same order, such as those that hold one model."""
 
 import contextlib
+import os
 import threading
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -15,6 +17,7 @@ from . import world
 from .link import Link
 
 PATIENCE = timedelta(minutes=30)  # for a rank that is still loading, or busy with other work
+_SPIN_SECONDS = 0.01
 
 
 class Group:
@@ -69,7 +72,7 @@ class Group:
                 dist.all_reduce(x, group=self._nccl or self._open())
                 return
             terms = [torch.empty_like(x) for _ in self.members]
-            dist.all_gather(terms, x, self._open(), async_op=True).wait(world.SILENCE)
+            _wait(dist.all_gather(terms, x, self._open(), async_op=True))
         torch.add(*terms[:2], out=x)
         for term in terms[2:]:
             x += term
@@ -96,3 +99,11 @@ class Group:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model that tensor_parallel has split cannot be copied or pickled")
+
+
+def _wait(work: Any) -> None:
+    """It keeps its core at first: a rank that slept may be woken on the core of another rank."""
+    end = time.monotonic() + _SPIN_SECONDS
+    while not work.is_completed() and time.monotonic() < end:
+        os.sched_yield()
+    work.wait(world.SILENCE)
