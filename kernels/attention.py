@@ -86,7 +86,10 @@ def row_pointers(x: tl.tuple, rows: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the quotient cancels, and a large cap would magnify that, so a series takes over."""
+    """The hyperbolic tangent.
+
+    Near 0 the quotient cancels, and a large cap would magnify that, so a series takes over.
+    """
     e, square = tl.exp(-2 * tl.abs(x)), x * x
     far = (1 - e) / (1 + e)
     series = ((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square
@@ -109,7 +112,7 @@ def hide_and_add(
     scores: tl.tensor, work: tl.tuple, mask: tl.tuple, bias: tl.tuple, start: tl.tensor,
     end: tl.tensor, HEADS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """scores is [ROWS, KEYS], for the keys from `start` on."""
+    """Applies the masks and the bias to the [ROWS, KEYS] scores of the keys from `start` on."""
     KEYS: tl.constexpr = scores.shape[1]
     keys = start + tl.arange(0, KEYS)[None, :]
     visible = keys < (tl.minimum(work.positions + 1, end) if HEADS.causal else end)
@@ -134,7 +137,7 @@ def load_keys(
     x: tl.tuple, work: tl.tuple, start: tl.tensor, keys: tl.tensor, end: tl.tensor,
     MODE: tl.constexpr, HEADS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[KEYS, WIDTH], of the keys or the values from `start` on."""
+    """Loads a [KEYS, WIDTH] tile of the keys or the values, from `start` on."""
     WIDTH: tl.constexpr = HEADS.width
     dims = tl.arange(0, WIDTH)[None, :]
     live = dims < HEADS.head_dim
@@ -280,7 +283,7 @@ def attention_kernel(
     slopes_ptr: tl.tensor, length_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
     T: tl.tensor, S: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """There are S keys, or as many as length_ptr holds."""
+    """Attention on contiguous keys. There are S keys, or as many as length_ptr holds."""
     ROWS: tl.constexpr = TILES.rows
     split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits
     tiles = tl.cdiv(T * HEADS.group, ROWS)

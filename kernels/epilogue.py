@@ -106,7 +106,7 @@ def normalise(
     y: tl.tensor, epilogue: tl.tuple, segment: tl.tensor, dim: tl.tensor, live: tl.tensor,
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """y is [TOKENS, the slots of one head]."""
+    """Applies the q/k norm to y, which is [TOKENS, the slots of one head]."""
     tl.static_assert(y.shape[1] == LAYOUT.slots)
     normed = only_if(LAYOUT.has_norm, segment, live)
     z = tl.where(live[None, :], y, 0)

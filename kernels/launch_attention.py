@@ -89,7 +89,7 @@ def _launch(
 
 
 def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
-    """Nothing here depends on what the batch's tensors hold."""
+    """Launches a flat batch's attention. Nothing here depends on what the batch's tensors hold."""
     (_, H, M, _), (pages, G, _, _), (count, width) = q.shape, op.cache.keys.shape, batch.table.shape
     heads = _heads(q, G, op, True, None, False, PAGE_TOKENS)
     tokens = M - count + 1  # the most of one sequence, where all have some

@@ -27,7 +27,7 @@ def project_experts(x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> No
 def mix(
     queue: Queue, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor
 ) -> None:
-    """Five launches. `out` is contiguous."""
+    """Runs a mixture of experts in five launches. `out` is contiguous."""
     (B, T, K), pairs = x.shape, x.shape[0] * x.shape[1] * op.top_k
     choices = queue.scratch("choices", (pairs,), torch.int32)
     weights = queue.scratch("weights of experts", (pairs,), torch.float32)
@@ -61,7 +61,10 @@ def _sort(queue: Queue, choices: Tensor, experts: int) -> Groups:
 def _multiply(
     queue: Queue, x: Tensor, stack: Stack, groups: Groups, activation: str | None, out: Tensor
 ) -> None:
-    """`out` is [pairs, width]. With an activation, an expert's first half gates its second."""
+    """Launches the grouped product.
+
+    `out` is [pairs, width]. With an activation, an expert's first half gates its second.
+    """
     (M, width), K, weight = out.shape, x.shape[-1], stack.weight
     first = whole_segment(weight, None)._replace(head_dim=width, activation=activation)
     segments = [first, first._replace(first_row=width)] if activation else [first]

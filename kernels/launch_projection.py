@@ -69,7 +69,7 @@ def aligned(queue: Queue, x: Tensor) -> Tensor:
 
 
 def chunk_of(weights: Sequence[NF4Weight | Tensor]) -> int | None:
-    """That of the first. None for floats, and where a row may start off a multiple of 16 bytes."""
+    """The first weight's chunk length; None for floats, or if a row may start off 16 bytes."""
     first, K = weights[0], weights[0].shape[1]
     is_off = any([isinstance(w, NF4Weight) and w.packed.data_ptr() % 16 for w in weights])
     if isinstance(first, Tensor) or is_off or K % 32:
@@ -139,7 +139,7 @@ def _lora_term(queue: Queue, name: str, x: Tensor, loras: Sequence[LoRA]) -> Ten
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = False) -> None:
-    """Autocast leaves a call with `out` alone."""
+    """The vendor's matrix product. Autocast leaves a call with `out` alone."""
     torch.addmm(out, a, b, beta=int(adds), alpha=scale, out=out)
 
 

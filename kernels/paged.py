@@ -35,7 +35,7 @@ def paged_kernel(
     sequences: tl.tensor, table_stride: tl.tensor, pages: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """There are M tokens in all, and a sequence has at most S keys."""
+    """Attention on pages. There are M tokens in all, and a sequence has at most S keys."""
     ROWS: tl.constexpr = TILES.rows
     STEP: tl.constexpr = 128
     split, tile = tl.program_id(0) % splits, tl.program_id(0) // splits

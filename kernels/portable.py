@@ -15,7 +15,7 @@ def overlaps_launches() -> bool:
 
 @triton.jit
 def await_inputs() -> None:
-    """Every program calls this before it reads or writes any memory.
+    """Waits for the last launch. Every program calls this before it reads or writes any memory.
 
     From sm_90 on, a launch starts while the last one still runs, and waits for it here. Then it
     lets the next one start in turn.
@@ -49,7 +49,7 @@ def select(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 def opaque(number: int) -> int:
-    """For a number that grows, within a tuple: there Triton ignores `do_not_specialize`.
+    """Hides a growing number in a tuple, where Triton ignores `do_not_specialize`.
 
     It compiles anew for multiples of 16, and an odd number never is one.
     """

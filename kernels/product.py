@@ -52,7 +52,7 @@ def end_with(
     y: tl.tensor, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor, place: tl.tuple,
     M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """y is [TOKENS, ROWS], and `place` what `locate` gave."""
+    """Finishes or stores y, the [TOKENS, ROWS] product. `place` is what `locate` gave."""
     segment, tokens, slots, split = place
     if products is None:
         finish(y, epilogue, segment, tokens, slots, M, T, LAYOUT)
@@ -185,7 +185,7 @@ def ragged_kernel(
     M: tl.tensor, T: tl.tensor, FORMAT: tl.constexpr, LAYOUT: tl.constexpr, TILES: tl.constexpr,
     groups: tl.tuple, GROUPING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For weights whose rows or blocks may start anywhere. All in float32; not tuned."""
+    """The product for weights whose rows or blocks may start anywhere. In float32; not tuned."""
     K: tl.constexpr = FORMAT.K
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
@@ -216,7 +216,7 @@ def dense_kernel(
     x_ptr: tl.tensor, w_ptr: tl.tensor, epilogue: tl.tuple, M: tl.tensor, K: tl.constexpr,
     LAYOUT: tl.constexpr, TILES: tl.constexpr, groups: tl.tuple, GROUPING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For experts that are floats: the vendor's product would need their counts on the host."""
+    """The product for dense experts: the vendor's would need their counts on the host."""
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
     STEP: tl.constexpr = 32

@@ -46,7 +46,7 @@ def describe_norm(
 def launch(
     queue: Queue, x: Tensor, prologue: Prologue, residual: Tensor | None, out: Tensor
 ) -> None:
-    """`out` is contiguous."""
+    """Writes the prologue of x, plus any residual, to `out`, which is contiguous."""
     B, T, K = x.shape
     step = min(_NORM_STEP if prologue.norm else _STEP, triton.next_power_of_2(K))
     tensors = {"x": x, "gate": prologue.gate, "residual": residual}
@@ -66,7 +66,7 @@ def load(pointer: tl.tensor, at: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def average(
     row_ptr: tl.tensor, mean: tl.tensor, SQUARED: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tensor:
-    """Of a token's values less `mean`, or of the squares of those."""
+    """The mean of a token's values less `mean`, or of the squares of those."""
     K: tl.constexpr = NORM.K
     STEP: tl.constexpr = NORM.step
     sums = tl.zeros((STEP,), tl.float32)
@@ -89,7 +89,7 @@ def load_normed(
     row_ptr: tl.tensor, at: tl.tensor, live: tl.tensor, mean: tl.tensor, gain: tl.tensor,
     weight_ptr: tl.tensor, bias_ptr: tl.tensor, NORM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In x's dtype, and 0 where it is not live."""
+    """Loads a token's values through the norm, in x's dtype, with 0 where they are not live."""
     dtype: tl.constexpr = row_ptr.dtype.element_ty
     x = tl.load(row_ptr + at, mask=live, other=0).to(tl.float32)
     weight = tl.load(weight_ptr + at, mask=live, other=0).to(tl.float32)

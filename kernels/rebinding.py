@@ -18,7 +18,7 @@ class AmbiguousError(Exception):
 
 
 class Rebindable:
-    """It keeps neither the tensors that were bound, nor the scratch memory.
+    """Recorded work for other tensors. It keeps neither those that were bound, nor scratch.
 
     Every argument has a place in one list, which starts with those. Builders then make the views
     of them, and the tuples that hold them, from other places. What is bound may also be a mere

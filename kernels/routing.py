@@ -69,7 +69,7 @@ def assign(
 
 @triton.jit
 def sources(tokens: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
-    """Their rows of x."""
+    """The row of x that each of these tokens or pairs reads."""
     if GROUPING is not None:
         tokens = tokens // GROUPING.top_k
     return tokens.to(tl.int64)

@@ -52,7 +52,7 @@ def current(device: torch.device) -> Target:
 
 
 def guard(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device and its stream, wherever the tensors are."""
+    """Makes the device current: Triton launches on that one, wherever the tensors are."""
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
     return _STAY

@@ -80,12 +80,12 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
 
 
 def _warps(tiles: Tiles, M: int, N: int) -> int:
-    """Of a launch that does not split K."""
+    """Counts the warps of a launch that does not split K."""
     return -(-M // tiles.tokens) * -(-N // tiles.rows) * tiles.warps
 
 
 def _from_table(M: int, N: int, K: int) -> tuple[Tiles, float]:
-    """Those of the nearest shape, and the warps a multiprocessor that were enough there."""
+    """The tiles of the nearest shape, and the warps a multiprocessor that were enough there."""
     shapes = [key for key in tile_table.TILES if key[0] == M]
     key = min(shapes, key=lambda key: (abs(math.log(key[1] / N)), abs(math.log(key[2] / K))))
     tiles = Tiles(*tile_table.TILES[key])

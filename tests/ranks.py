@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import socket
+import subprocess
+import sys
 import traceback
 
 import torch
@@ -21,6 +23,15 @@ def free_port():
 def environments(count):
     shared = ENV | {"MASTER_PORT": free_port(), "WORLD_SIZE": str(count)}
     return [shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count)]
+
+
+def torchrun(*arguments):
+    """Runs two ranks to their end."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
+    return subprocess.run(
+        command, env=os.environ | ENV, capture_output=True, text=True, timeout=300
+    )
 
 
 class Ranks:

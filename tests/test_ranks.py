@@ -4,7 +4,6 @@ import datetime
 import os
 import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from nf4fuse.cli import job, main
 from nf4fuse.cli import ranks as cli_ranks
 from nf4fuse.distributed import world
 from nf4fuse.engine.paged.step import DirectStep
-from ranks import CONTEXT, ENV, environments, free_port
+from ranks import CONTEXT, environments, torchrun
 
 OUTPUT, WORKING = Path("out.jsonl"), Path("out.jsonl.partial")
 SPLIT = ["--tensor-parallel", "2"]
@@ -105,24 +104,25 @@ def test_a_job_killed_twice_resumes_under_torchrun(task, start):
         (process,) = start((arguments, signal.SIGKILL))
         assert (ending(process)[0], rows_kept()) == (-signal.SIGKILL, kept)
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "nf4fuse"]
-    options = {"capture_output": True, "text": True, "timeout": 200}
-    done = subprocess.run([*torchrun, *arguments], env=os.environ | ENV, **options)
+    done = torchrun("-m", "nf4fuse", *arguments)
     assert (done.returncode, done.stdout) == (0, "")
     assert done.stderr.count("108 prompts and 12 resumed") == 1
     assert OUTPUT.read_bytes() == expected
 
 
 @pytest.mark.parametrize(
-    ("victim", "blow"),
-    [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)],
-    ids=["rank 1 dies", "rank 0 dies", "rank 1 falls silent"],
+    ("victim", "blow", "flags"),
+    [
+        pytest.param(1, signal.SIGKILL, SPLIT, id="a share dies"),
+        pytest.param(0, signal.SIGKILL, SPLIT, id="the first share dies", marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGKILL, [], id="a replica dies", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGKILL, [], id="the first replica dies", marks=pytest.mark.slow),
+        pytest.param(1, signal.SIGSTOP, [], id="a replica falls silent", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.slow
-def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim, blow):
+def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim, blow, flags):
     arguments, expected = task
-    ranks = start(*((arguments, blow if rank == victim else None) for rank in (0, 1)))
+    ranks = start(*(([*arguments, *flags], blow if rank == victim else None) for rank in (0, 1)))
     code, last_line = ending(ranks[1 - victim])
     assert code == 1
     assert last_line.startswith(f"nf4fuse: error: rank {victim} has stopped or cannot be reached")
@@ -137,19 +137,6 @@ def test_ranks_with_different_settings_run_nothing(task, start):
     assert first == (1, "nf4fuse: error: rank 1 differs from rank 0: --top-k from 0 to 2")
     assert second[0] == 1
     assert not list(Path().glob("out*"))
-
-
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
-def test_a_lost_share_ends_the_job_and_any_ranks_resume_it(task, start, victim):
-    arguments, expected = task
-    split = [*arguments, *SPLIT]
-    ranks = start(*((split, signal.SIGKILL if rank == victim else None) for rank in (0, 1)))
-    code, last_line = ending(ranks[1 - victim])
-    assert code == 1
-    assert last_line.startswith(f"nf4fuse: error: rank {victim} has stopped or cannot be reached")
-    assert 6 <= rows_kept() < 120
-    assert main(arguments) == 0
-    assert OUTPUT.read_bytes() == expected
 
 
 @pytest.mark.slow

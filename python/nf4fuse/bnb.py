@@ -65,7 +65,7 @@ def bytes_of(weight: Any) -> Tensor:
 
 
 def _undo_repack(weight: Any, state: Any) -> None:
-    """On CPUs with AVX512-BF16, bitsandbytes' first forward rearranges a weight in place.
+    """Restores a weight that bitsandbytes has rearranged, as it does on CPUs with AVX512-BF16.
 
     Its own inverse restores the bytes and leaves the scales transposed, so a 2-D absmax is the
     sign of both states.

@@ -75,7 +75,7 @@ def enlarged(
 
 
 def is_frozen(tensor: Tensor) -> bool:
-    """torch refuses to write a tensor of inference mode outside that mode."""
+    """Whether it is a tensor of inference mode, which torch refuses to write outside that mode."""
     if torch.compiler.is_compiling():
         return False
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
@@ -140,7 +140,7 @@ class KVCache:
         return Cached(keys, values, self._advance(T).length)
 
     def _capacity(self) -> int | None:
-        """None if it grows."""
+        """The most tokens that the cache can hold, or None if it grows."""
         return self._limit if self._owned or self.keys is None else self.keys.shape[2]
 
     def _start(self) -> int | Tensor:

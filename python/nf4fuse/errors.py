@@ -23,11 +23,14 @@ class ContextLengthError(ValueError):
 
 
 class _AllocationError(MemoryError, RuntimeError):
-    """torch's own is a RuntimeError, which callers may be catching."""
+    """A MemoryError that is a RuntimeError too, like torch's, which callers may be catching."""
 
 
 class DeviceMemoryError(torch.OutOfMemoryError):
-    """It names the arguments to lower, and ends with torch's words, which programs may look for."""
+    """A GPU has run out of memory.
+
+    It names the arguments to lower, and ends with torch's words, which programs may look for.
+    """
 
     @classmethod
     def of(cls, cause: BaseException, where: str, arguments: str) -> "DeviceMemoryError":
@@ -47,7 +50,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def allocate(like: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """Uninitialised. On a GPU, a failure stays torch's OutOfMemoryError."""
+    """An uninitialised tensor. On a GPU, a failure stays torch's OutOfMemoryError."""
     try:
         return like.new_empty_strided(shape, strides)
     except RuntimeError as error:
@@ -76,7 +79,7 @@ def check_tensor(
 
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
-    """FSDP and offloading libraries shrink a storage, and leave the tensor's shape as it was."""
+    """Refuses a tensor whose storage is too small, as FSDP and offloading leave one."""
     if torch.compiler.is_compiling():  # the registered ops check it when they run
         return
     try:

@@ -197,7 +197,7 @@ class FusedAttention(nn.Module):
         return describe_rotary(x, self.head_dim, cos, sin, 2 * cos.shape[2], self.interleaved)
 
     def _mask(self, mask: Tensor, x: Tensor, start: int | Tensor, cache: KVCache | None) -> Tensor:
-        """4-D and bool. It is checked before the cache moves on."""
+        """The mask as 4-D and bool. It is checked before the cache moves on."""
         check_tensor("mask", mask, _MASK_DTYPES, x.device)
         B, T, _ = x.shape
         widths = [] if isinstance(start, Tensor) else [start + T]
@@ -222,7 +222,7 @@ def _floats(name: str, values: Tensor, count: int) -> Tensor:
 
 
 def _norm(name: str, module: Any, x: Tensor) -> Norm | None:
-    """By exact class, as the kernels compute the norm and the module is never called."""
+    """Reads a q/k norm by its exact class: the kernels compute it, and it is never called."""
     if module is None:
         return None
     if type(module) not in (nn.RMSNorm, nn.LayerNorm):

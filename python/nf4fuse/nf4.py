@@ -161,7 +161,7 @@ class NF4Weight:
         return values[: self.shape[0] * self.shape[1]].view(self.shape).to(dtype)
 
     def _scales(self, first: int, end: int) -> Tensor:
-        """Of those blocks, in float32."""
+        """The scales of those blocks, in float32."""
         if self._nested is None:
             return self.absmax[first:end]
         groups, table, offset = self._nested

@@ -17,7 +17,10 @@ _NESTED_PARTS = ("weight.nested_absmax", "weight.nested_quant_map")
 
 
 def _as_bits(tensor: Tensor) -> Tensor:
-    """`Module.to(dtype)` would round a float32 buffer, and leaves one of integers alone."""
+    """Stores floats as integers.
+
+    `Module.to(dtype)` would round a float32 buffer, and leaves one of integers alone.
+    """
     return tensor.view(torch.int32) if tensor.dtype is torch.float32 else tensor
 
 

@@ -57,7 +57,7 @@ class GivenAttention(NamedTuple):
 
 
 class Program:
-    """All of its ops are one native call, which takes the GIL only for an AllReduce."""
+    """Runs its ops as one native call, which takes the GIL only for an AllReduce."""
 
     def __init__(
         self, ops: Sequence[Op | GivenAttention], inputs: Sequence[str], outputs: Sequence[str]
@@ -94,7 +94,7 @@ class Screen:
             self._native = _C.Screen(weight, bias, cap, threads.count())
 
     def argmax(self, x: Tensor) -> list[int]:
-        """For each row of x. It is -1 for a row that needs the whole product."""
+        """The best token for each row of x, or -1 for a row that needs the whole product."""
         return self._native.argmax(x[None], threads.count())
 
 

@@ -24,7 +24,7 @@ class Stack(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of one expert."""
+        """The count of one expert's rows."""
         return self.weight.shape[0] // self.experts
 
     def chosen(

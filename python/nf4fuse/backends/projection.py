@@ -24,7 +24,7 @@ class Norm(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """It adds x @ down.T @ up.T * scale."""
+    """A low-rank adapter, which adds x @ down.T @ up.T * scale."""
 
     down: Tensor  # [rank, K]
     up: Tensor  # [the weight's rows, rank], in the same dtype

@@ -163,13 +163,13 @@ class Walk:
 
 
 def last_tokens(out: Tensor, T: int) -> Tensor:
-    """Of an output that is a cache."""
+    """The places of the last T tokens, if the output is a longer cache."""
     is_longer = out.ndim == 4 and out.shape[2] > T
     return out.narrow(2, out.shape[2] - T, T) if is_longer else out
 
 
 def _check_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """-1 stands for any size."""
+    """Gives the tensor back if it has that shape, in which -1 stands for any size."""
     sizes = zip(tensor.shape, shape, strict=False)
     if tensor.ndim != len(shape) or any([size not in (n, -1) for n, size in sizes]):
         found = f"{tuple(tensor.shape)} where {tuple(shape)} is needed"

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """argparse would hide a failure to write its help."""
+    """Parses the flags, and writes any help itself: argparse would hide a failure to write."""
     try:
         with contextlib.redirect_stdout(io.StringIO()) as text:
             return arguments.parser().parse_args(argv)
@@ -60,7 +60,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 @contextlib.contextmanager
 def _ending_at_ctrl_c() -> Iterator[None]:
-    """Importing torch swallows a KeyboardInterrupt, and leaves numpy half imported."""
+    """Exits at once on Ctrl-C.
+
+    Importing torch swallows a KeyboardInterrupt, and leaves numpy half imported.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -78,7 +81,7 @@ def _say(message: str) -> None:
 
 
 def _flush_or_drop(stream: TextIO) -> None:
-    """Python would try again as it exits, and complain."""
+    """Flushes a stream, or drops its text: Python would try again as it exits, and complain."""
     try:
         stream.flush()
     except OSError:

@@ -65,7 +65,7 @@ def _score(parser: argparse.ArgumentParser) -> None:
 
 
 def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
-    """`sources` is a group of flags that exclude each other, for --input to join."""
+    """Adds a file job's flags. --input joins `sources`, a group that excludes each other."""
     (sources or parser).add_argument(
         "--input",
         metavar="FILE",

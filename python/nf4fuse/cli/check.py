@@ -122,7 +122,7 @@ def _check_model(args: argparse.Namespace) -> bool:
 
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:
-    """Of a prompt, and of one more token through the cache."""
+    """The logits of a prompt, and of one more token through the cache."""
     first = model(input_ids=tokens, use_cache=True)
     cache = {name: first[name] for name in ("cache", "past_key_values") if name in first}
     last = model(input_ids=tokens[:, :1], **cache)

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace, command: Command) -> None:
 
 
 def _lead(args: argparse.Namespace, command: Command, output: Output, peers: range) -> None:
-    """`peers` lead the other replicas."""
+    """Reads, runs and writes the job on rank 0. `peers` lead the other replicas."""
     progress = Progress(command.new_tokens > 0, args.micro_batch_size)
     source = command.prompts or records.read_records(
         args.input, args.format, args.field, args.encoding, progress.note_share_read, args.chat
@@ -103,7 +103,7 @@ def _lead(args: argparse.Namespace, command: Command, output: Output, peers: ran
 
 
 def _first_window(windows: Iterator[list[Item]]) -> tuple[list[Item], list[str]]:
-    """With its warnings held back, so that a job which cannot start says all in one line."""
+    """Reads it and holds its warnings back, so that a job which cannot start says one line."""
     with warnings.catch_warnings(record=True) as notes:
         try:
             return next(windows, []), [str(note.message) for note in notes]
@@ -132,7 +132,7 @@ def _load(args: argparse.Namespace, command: Command) -> PromptReader:
 
 
 def _settings(args: argparse.Namespace, setup: Setup, reader: PromptReader) -> dict[str, Any]:
-    """Working files hold these, so a key keeps its name and its meaning."""
+    """What decides the rows. Working files hold these, so a key keeps its name and its meaning."""
     return setup.settings | {
         "the model's files": fingerprint(filter(None, model_arguments.sources(args))),
         "--dtype": str(reader.model.inner.dtype).removeprefix("torch."),

@@ -14,7 +14,7 @@ from ..hf.shares import Cut
 
 
 class Memory(NamedTuple):
-    """In bytes, on the fullest device."""
+    """The bytes that the fullest device needs."""
 
     weights: int
     cache: int  # of one row

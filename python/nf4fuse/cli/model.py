@@ -46,7 +46,7 @@ def sources(args: argparse.Namespace) -> tuple[Source, Source | None]:
 
 
 def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options: Any) -> Any:
-    """It has answered once, since a config may be wrong in ways that only a step shows."""
+    """Loads the model and runs it once, since some faults of a config show only in a step."""
     options |= {"adapter": args.adapter, "dtype": args.dtype, "quantize": not args.no_quantize}
     options["tensor_parallel"] = getattr(args, "tensor_parallel", None)
     if args.no_quantize and args.quantize_experts:
@@ -66,7 +66,7 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
 
 
 def load_config(args: argparse.Namespace) -> Any:
-    """Of the language model, if the checkpoint has other parts too."""
+    """Reads the language model's config, also where the checkpoint has other parts."""
     base, _ = sources(args)
     with naming(args.model):
         whole = _whole_config(base)

@@ -39,7 +39,10 @@ class Progress:
             self._bar.total = round(self.rows_read / self._share_read) - self._rows_resumed
 
     def note_batch(self, prompts: Sequence[Sequence[int]], rows: Sequence[Row]) -> None:
-        """`prompts` are those of a padded batch, and none if it had no padding."""
+        """Counts a finished batch.
+
+        `prompts` are those of a padded batch, and none if it had no padding.
+        """
         self._rows_run += len(rows)
         self._tokens += sum(len(row["tokens"]) for row in rows)
         self._real_places += sum(map(len, prompts))

@@ -114,7 +114,7 @@ def _progress() -> Iterator[None]:
 
 
 def _size(source: Source) -> int:
-    """Of the files that transformers reads the weights from."""
+    """The size of the files that transformers reads the weights from."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if path := source.file(name):
             return path.stat().st_size

@@ -34,7 +34,7 @@ def split_size(args: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def connected(args: argparse.Namespace) -> Iterator[None]:
-    """Within it, a lost rank ends this process, even if that is waiting for input."""
+    """Joins any other ranks. Within it, a lost rank ends this process, even an idle one."""
     if (count := world.rank_and_count()[1]) == 1:
         split_size(args)
         yield

@@ -23,7 +23,7 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 def all_options(
     args: argparse.Namespace, model: Model, given: Mapping[str, Any], usual: Sampling
 ) -> dict[str, Any]:
-    """With the model's own if they are asked for. If not, it says what they would have changed."""
+    """The sampling options, with the model's own if asked for. If not, it warns of those."""
     if args.generation_config:
         return with_generation_config(model, given)
     stated = {name: value for name, value in stated_options(model).items() if name not in given}

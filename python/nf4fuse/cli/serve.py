@@ -95,7 +95,10 @@ def _serve(args: argparse.Namespace) -> None:
 
 
 def _adapter_sources(args: argparse.Namespace) -> dict[str, Source]:
-    """By PEFT's keys. It takes no dots, and finds an adapter's tensors by a part of their names."""
+    """The named adapters, by the keys that PEFT will know them by.
+
+    It takes no dots, and finds an adapter's tensors by a part of their names.
+    """
     paths = enumerate(args.named_adapters.values())
     return {f"named{number:06}": _locate_adapter(args.model, path) for number, path in paths}
 
@@ -120,7 +123,7 @@ def _load_model(args: argparse.Namespace, adapters: dict[str, Source]) -> Model:
 
 
 def _check_tokenizer(name: str, tokenizer: Any, model: Model) -> None:
-    """It may be another model's."""
+    """Refuses a tokenizer that gives ids which the model lacks, as another model's would."""
     with model_arguments.naming(name):
         (ids,) = tokenize(tokenizer, [_TRIAL_TEXT])
         checked_ids(f"the tokenizer's {_TRIAL_TEXT!r}", ids, model.vocabulary - 1)

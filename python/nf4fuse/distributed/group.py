@@ -32,11 +32,11 @@ class Group:
         self._gloo, self._nccl = world.new_group(self._parts), None
 
     def use_nccl(self) -> None:
-        """For sums on GPUs. Every rank of the world must call it, and have a GPU of its own."""
+        """Sends sums on GPUs through NCCL. Every rank of the world must call it."""
         self._nccl = world.new_group(self._parts, "nccl")
 
     def tell(self, message: Any) -> None:
-        """From the leader to the others."""
+        """Sends a message from the leader to the others."""
         for peer in self.members[1:]:
             Link(peer, PATIENCE, self._open()).send(message)
 
@@ -79,7 +79,7 @@ class Group:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """For work that all ranks do at once. If this one fails, the others must not wait."""
+        """Guards work that all ranks do at once: if this one fails, the others must not wait."""
         try:
             yield
         except BaseException:
@@ -87,7 +87,7 @@ class Group:
             raise
 
     def close(self) -> None:
-        """It closes the sockets, so the other ranks get an error."""
+        """Closes the sockets, so that the other ranks get an error."""
         group, self._gloo = self._gloo, None
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
@@ -102,7 +102,7 @@ class Group:
 
 
 def _wait(work: Any) -> None:
-    """It keeps its core at first: a rank that slept may be woken on the core of another rank."""
+    """Waits, and keeps its core at first: a rank that slept may wake on another rank's core."""
     end = time.monotonic() + _SPIN_SECONDS
     while not work.is_completed() and time.monotonic() < end:
         os.sched_yield()

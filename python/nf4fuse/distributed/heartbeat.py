@@ -13,7 +13,7 @@ _TAG = 1
 
 @contextlib.contextmanager
 def beating(on_loss: Callable[[ConnectionError], None]) -> Iterator[None]:
-    """`on_loss` is called from another thread.
+    """Trades heartbeats meanwhile. If a rank is lost, another thread calls `on_loss`.
 
     A rank that leaves with an error says no goodbye, so its peers lose it when its process ends.
     """

@@ -30,7 +30,7 @@ def gpu_of_this_rank() -> torch.device | None:
 
 
 def check_size(name: str, size: int) -> None:
-    """Of the groups that the world is to be cut into."""
+    """Refuses a size of group into which the ranks do not divide."""
     if (count := rank_and_count()[1]) % size:
         raise ValueError(
             f"{name} must divide the count of ranks, which is {count}, got {size}; start the "
@@ -93,5 +93,5 @@ def _as_batch_work() -> Iterator[None]:
 
 
 def _first_line(error: Exception) -> str:
-    """Without the C++ file before it, or the advice after it."""
+    """torch's message, without the C++ file before it or the advice after it."""
     return str(error).partition("\n")[0].split("] ", 1)[-1].split(". ")[0]

@@ -32,7 +32,7 @@ class Search:
     def candidates(
         self, beams: Sequence[list[int]], logprobs: Tensor, end_ids: frozenset[int]
     ) -> Candidates:
-        """`logprobs` is [beams, vocabulary]."""
+        """The best continuations of the beams, from `logprobs` of [beams, vocabulary]."""
         # Equal beams count once. At the start they all are.
         places = list({tuple(beam): place for place, beam in enumerate(beams)}.values())
         sums = torch.tensor(

@@ -23,7 +23,10 @@ _MARK = "probe1234"  # as some templates want a call's id: nine letters or digit
 
 
 def plain_messages(name: str, messages: list[Message], tokenizer: Any) -> list[Message]:
-    """As templates take them: the content is a string, and a call's arguments are an object."""
+    """Rewrites OpenAI's messages as templates take them.
+
+    The content is a string, and a call's arguments are an object.
+    """
     return [_plain(f"{name}[{i}]", message, tokenizer) for i, message in enumerate(messages)]
 
 
@@ -130,7 +133,10 @@ def _plain(name: str, message: Message, tokenizer: Any) -> Message:
 
 
 def _calls(message: Message) -> list[Any]:
-    """In a file, the field may hold anything, such as a data frame's NaN."""
+    """Reads a message's tool calls.
+
+    In a file, the field may hold anything, such as a data frame's NaN.
+    """
     return calls if isinstance(calls := message.get("tool_calls"), list) else []
 
 
@@ -148,7 +154,7 @@ def _with_parsed_arguments(call: Any) -> Any:
 
 
 def _without_tools(messages: list[Message]) -> list[Message]:
-    """For a template that would refuse or drop them: calls become text, and results the user's."""
+    """Turns calls into text, and results into the user's, for a template that knows no tools."""
     turns = list[tuple[str, list[str]]]()
     for message in messages:
         role = "user" if message["role"] == "tool" else message["role"]

@@ -14,7 +14,10 @@ _LEARNING_RATE = 0.1
 
 
 class Drafter:
-    """It checks a guess at every token, drafted or not, so learning costs no step anything."""
+    """Guesses a row's next tokens from its own past.
+
+    It checks a guess at every token, drafted or not, so learning costs no step anything.
+    """
 
     def __init__(self, ids: list[int]) -> None:
         self._ids, self._letters = list(ids), "".join(map(_letter, ids))
@@ -39,7 +42,10 @@ class Drafter:
                 self._search()
 
     def guesses(self) -> Iterator[tuple[int, float]]:
-        """Endless, if there is a match. Each has the chance that it and all before it are right."""
+        """Yields the tokens that may follow, without end if there is a match.
+
+        Each has the chance that it and all before it are right.
+        """
         source, matched, chance = self._source, self._matched, 1.0
         while matched:
             chance *= self._rates[matched - 1]
@@ -56,7 +62,7 @@ class Drafter:
 
 
 class Budget:
-    """Of one step. It takes a guess if that raises the expected tokens a second.
+    """Shares out a step's drafts. It takes a guess if that raises the expected tokens a second.
 
     `token_cost` is the time that a further token adds, in steps of one token.
     """
@@ -76,5 +82,5 @@ class Budget:
 
 
 def _letter(token: int) -> str:
-    """As a string, a row can be searched without a loop in Python."""
+    """A token as a character, so that a row can be searched without a loop in Python."""
     return chr(token % sys.maxunicode)

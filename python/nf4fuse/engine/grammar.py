@@ -82,7 +82,10 @@ class Matcher:
         return self._state.is_stopped()
 
     def allowed(self, end_ids: frozenset[int]) -> np.ndarray:
-        """[size] of bool. The row may end where the value could, as a number can."""
+        """The tokens that may come next.
+
+        [size] of bool. The row may end where the value could, as a number can.
+        """
         size = self._grammar.size
         allowed = np.frombuffer(self._state.compute_logit_bias(), np.uint8) > 0
         self._check()
@@ -100,7 +103,7 @@ class Matcher:
 
 
 def byte_tokenizer(tokenizer: Any, size: int) -> Any:
-    """llguidance's form of it, which knows each token's bytes. It is slow to make."""
+    """The tokenizer in llguidance's form, which knows each token's bytes. It is slow to make."""
     from llguidance.hf import from_tokenizer
 
     made, key = _TOKENIZERS.setdefault(tokenizer, {}), (size, len(tokenizer))
@@ -119,7 +122,7 @@ def _fault_of(grammar: str) -> str:
 
 
 def _refusal(name: str, fault: str) -> SchemaError:
-    """Without llguidance's listing of the grammar."""
+    """llguidance's error, without its listing of the grammar."""
     fault = re.split(r"\n +1 \| |\n<non-verbose/>", fault)[0]
     fault = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", fault)
     fault = fault.replace("NoExtensionBias", "no token can continue it")

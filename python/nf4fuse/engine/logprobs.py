@@ -23,7 +23,7 @@ class Measured(NamedTuple):
 
 
 def measure(logits: Tensor, tokens: Tensor | list[int], alternatives: int) -> Measured:
-    """`logits` is [tokens, vocabulary]."""
+    """The tokens' log-probabilities and alternatives, from `logits` of [tokens, vocabulary]."""
     if not isinstance(tokens, Tensor):
         tokens = to_device(torch.tensor(tokens), logits.device)
     most = min(_CPU_CHUNK_LOGITS, CHUNK_LOGITS) if logits.is_cpu else CHUNK_LOGITS
@@ -41,7 +41,7 @@ def measure(logits: Tensor, tokens: Tensor | list[int], alternatives: int) -> Me
 
 @dataclass
 class Logprobs:
-    """Each list has an entry for each token. They come from raw logits, before any sampling."""
+    """A row's log-probabilities, an entry for each token, from the raw logits."""
 
     alternatives: int = 0
     values: list[float] = field(default_factory=list)

@@ -25,7 +25,9 @@ _NOT_CAUSAL = ("cpmant", "prophetnet", "reformer", "xlnet")
 
 
 class Model:
-    """`module` is what the caller gave, and `inner` the transformers model within any wrappers.
+    """Runs any causal model on batches.
+
+    `module` is what the caller gave, and `inner` the transformers model within any wrappers.
 
     `adapters` are the keys of hf/named_adapters.py, for a module that is ours to switch.
     """
@@ -168,13 +170,16 @@ def _looks_ahead(model: Any) -> bool:
 
 
 def _active_adapter(parts: list[nn.Module]) -> Any:
-    """PEFT's settings for it, or None."""
+    """PEFT's settings for the active adapter, or None."""
     wrappers = (part for part in parts if hasattr(type(part), "active_peft_config"))
     return next(filter(None, (part.active_peft_config for part in wrappers)), None)
 
 
 def context_length(config: Any, taken: int, max_length: int | None) -> int:
-    """`taken` counts the positions that no token of the caller's can have."""
+    """The most tokens that a row may have.
+
+    `taken` counts the positions that no token of the caller's can have.
+    """
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     own: int | None = next((limit - taken for limit in limits if limit and limit > 0), None)
     if max_length is None:

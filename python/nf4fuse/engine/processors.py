@@ -14,7 +14,10 @@ from .transfer import to_device
 
 
 def processed(rows: Mapping[int, Row], logits: Tensor) -> Tensor:
-    """`logits` is [slots, vocabulary], and stays as it is. `rows` are by their slots."""
+    """Applies the rows' biases, penalties and schemas.
+
+    `logits` is [slots, vocabulary], and stays as it is. `rows` are by their slots.
+    """
     if not (rows := {slot: row for slot, row in rows.items() if row.has_processors}):
         return logits
     wide = torch.promote_types(logits.dtype, torch.float32)
@@ -38,7 +41,7 @@ def _add_biases(rows: Mapping[int, Row], scores: Tensor) -> None:
 
 
 def _penalize(rows: Mapping[int, Row], scores: Tensor) -> None:
-    """transformers' repetition penalty, and then OpenAI's two."""
+    """Applies transformers' repetition penalty, and then OpenAI's two."""
     samplers = {slot: row.sampler for slot, row in rows.items() if row.sampler.sampling.penalizes}
     if not samplers:
         return
@@ -59,7 +62,7 @@ def _ban(rows: Mapping[int, Row], scores: Tensor) -> None:
 
 
 def _places(ids: Mapping[int, np.ndarray], scores: Tensor) -> Tensor:
-    """Of each slot's tokens, in the flattened scores."""
+    """The places of each slot's tokens in the flattened scores."""
     size = scores.shape[1]
     return _joined([own + slot * size for slot, own in ids.items()], scores)
 

@@ -17,7 +17,10 @@ _MOST_LETTERS_A_TOKEN = 32  # on average, in any text worth tokenizing to its en
 
 
 class PromptReader:
-    """`new_tokens` is 0 for scoring. The server alone changes the class's own attributes."""
+    """Turns prompts into checked ids and rows.
+
+    `new_tokens` is 0 for scoring. The server alone changes the class's own attributes.
+    """
 
     adapter: str | None = None
     most_bytes: float = math.inf  # of a text, since tokenizing takes up to 400 times as many
@@ -69,7 +72,7 @@ class PromptReader:
             )
 
     def most_new_tokens(self, length: int) -> int:
-        """With which `read` would still take a prompt of that length."""
+        """The most new tokens with which `read` would still take a prompt of that length."""
         width = self.budget // self.size if self.budget and self.size else self.model.context
         return min(width, self.model.context, self.runner.longest_row()) - length
 

@@ -44,7 +44,7 @@ class Rope:
         return "switches passed", sum(first > switch for switch in self.switches)
 
     def reset(self, device: torch.device) -> None:
-        """Dynamic scaling keeps the table of the longest row so far, until it sees a short one."""
+        """Makes dynamic scaling forget its longest row, by showing it a short one."""
         for layer_type in self._dynamic_layer_types:
             zero = torch.zeros(1, 1, device=device)
             for embedding in self._embeddings:

@@ -116,7 +116,7 @@ class Row:
             self.sampler.finish()
 
     def end_scoring(self) -> None:
-        """Once `prompt_logprobs` is whole."""
+        """Marks the prompt as scored, once `prompt_logprobs` is whole."""
         if self.prompt_logprobs.has_nan:
             self.fail_as_not_finite()
         elif not self.max_new_tokens:

@@ -45,7 +45,7 @@ def checked_drafts(name: str, value: Any) -> int | None:
 
 
 class Load(NamedTuple):
-    """Of one step."""
+    """What one step has computed, for the metrics."""
 
     rows: int = 0
     fillers: int = 0  # of those, with the finished ones
@@ -81,7 +81,7 @@ class Runner(abc.ABC):
         return max(row.length + min(new_tokens, _MOST_COUNTED_NEW_TOKENS), LEAST_ROW_COST)
 
     def explained(self, error: BaseException, generates: bool) -> DeviceMemoryError:
-        """For a step that ran out of memory."""
+        """The error for a step that ran out of memory, with the arguments to lower."""
         return DeviceMemoryError.of(error, "in a step", self._arguments_to_lower(generates))
 
     def _arguments_to_lower(self, generates: bool) -> str:
@@ -121,7 +121,7 @@ class Runner(abc.ABC):
         """One step. If it raises, its groups must be released."""
 
     def forget_prefixes(self) -> None:  # noqa: B027
-        """While nothing runs. No later row will share anything with an earlier one."""
+        """Keeps later rows from sharing anything with earlier ones. Nothing may be running."""
 
     def release(self, group: Group) -> None:  # noqa: B027
         """Frees what the group holds."""

@@ -23,7 +23,7 @@ def open_runner(model: Model, limits: Limits) -> Runner:
 
 
 def _engine(model: Model, limits: Limits) -> Runner | str:
-    """Or why the model cannot run on it."""
+    """The engine, or the reason why the model cannot run on it."""
     # The rest of the engine needs bitsandbytes, which a model that is not patched may be without.
     if not model.is_patched:
         return "the model is not patched"

@@ -34,7 +34,9 @@ class LogitBias(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """processors.py applies the second group of fields, and `draw` then the first, in its order.
+    """How a row picks its tokens.
+
+    processors.py applies the second group of fields, and `draw` then the first, in its order.
 
     Top-k and top-p keep all tokens that tie with the last one kept.
     """
@@ -55,7 +57,7 @@ class Sampling:
 
     @classmethod
     def checked(cls, **options: Any) -> "Sampling":
-        """From any of `OPTIONS`."""
+        """Makes one from any of `OPTIONS`, and refuses values out of range."""
         numbers: dict[str, Any] = {}
         for name, value in options.items():
             is_factor = name == "repetition_penalty"
@@ -184,7 +186,10 @@ def warped(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: 
 
 
 def lowest_kept(scores: Tensor, top_k: int, top_p: float) -> Tensor:
-    """[rows, 1]. A GPU sorts all for top-p, since asking whether it must would be a wait."""
+    """The lowest score that each row keeps, as [rows, 1].
+
+    A GPU sorts all for top-p, since asking whether it must would be a wait.
+    """
     size = scores.shape[1]
     best = scores.topk(min(top_k or (_FIRST_CANDIDATES if scores.is_cpu else size), size)).values
     if top_p == 1:

@@ -69,7 +69,7 @@ class Scheduler:
             self._queue.pop(request, None)
 
     def step_or_raise(self) -> list[Row]:
-        """For callers to whom one row's error is that of all. Gives the rows that ran."""
+        """Runs a step and gives its rows. It raises the error of any one of them."""
         rows = [row for own in self.step().rows.values() for row in own]
         for row in rows:
             if row.error:
@@ -84,7 +84,10 @@ class Scheduler:
             yield
 
     def step(self) -> Step:
-        """If the model fails, the rows of one request get the error. Several go on, each alone."""
+        """Runs one step.
+
+        If the model fails, the rows of one request get the error. Several go on, each alone.
+        """
         with torch.no_grad():
             self._prompt_tokens = 0
             self._retire()
@@ -183,7 +186,7 @@ class Scheduler:
         self._running.append(group)
 
     def _set_aside(self, group: Group) -> None:
-        """It keeps its tokens, and is the next of its request to run."""
+        """Frees a group's memory. It keeps its tokens, and is the next of its request to run."""
         self._running.remove(group)
         self.runner.release(group)
         with self._lock:
@@ -198,7 +201,10 @@ class Scheduler:
             self._set_aside(group)
 
     def _isolate(self, groups: list[Group], error: Exception) -> None:
-        """Any request in the step may be to blame, so each goes on alone from where it was."""
+        """Handles a failed step.
+
+        Any request in the step may be to blame, so each goes on alone from where it was.
+        """
         is_shared = len({group.request for group in groups}) > 1
         for group in reversed(groups):
             if is_shared:

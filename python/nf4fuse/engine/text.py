@@ -41,7 +41,7 @@ class Text:
         self._may_lag = not self._stops
 
     def keep_special_tokens(self) -> None:
-        """For a parser, whose marks they are."""
+        """Leaves special tokens in the text, for a parser whose marks they are."""
         self._skips_special = False
 
     def add(self, token: int, may_stop: bool = True) -> None:

@@ -17,7 +17,7 @@ def together(
     model: Model, prompts: list[Any], settings: dict[str, Any], kind: type[Result],
     run: Callable[[], list[Result]],
 ) -> list[Result]:  # fmt: skip
-    """Only rank 0 calls `run`. A rank with other prompts would get wrong answers, so all refuse."""
+    """Calls `run` on rank 0 alone, and gives all its results. Ranks with other prompts refuse."""
     if model.share is None:
         return run()
     from .paged.ranks import dismiss, follow

@@ -22,7 +22,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def why_not_plain(config: Any) -> str | None:
-    """None for the PEFT settings of a LoRA that leaves the base's layers as they are."""
+    """Why PEFT's settings are not those of a LoRA that leaves the base alone, or None."""
     from peft import LoraConfig
 
     if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
@@ -68,7 +68,7 @@ class Adapter:
         return tuned
 
     def into(self, model: Any, adapter_name: str | None) -> None:
-        """In place, as transformers does with an adapter in the model's own folder."""
+        """Loads it in place, as transformers does with an adapter in the model's own folder."""
         self._check_experts(model)
         with reporting():
             report = model.load_adapter(self._source.name, adapter_name, dtype=model.dtype)

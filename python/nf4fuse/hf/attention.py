@@ -40,7 +40,10 @@ def why_stock(module: Any, family: Family) -> str | None:
 
 
 def trains_as_stock(module: Any, arguments: Arguments) -> bool:
-    """Eager attention is the faster with gradients, and some families have it in their forward."""
+    """Whether gradients should take the stock code.
+
+    Eager attention is the faster with gradients, and some families have it in their forward.
+    """
     if module.family.keywords is not None or not torch.is_grad_enabled():
         return False
     return learns((arguments["hidden_states"], *module.parameters()))
@@ -111,7 +114,10 @@ def is_ours(
     arguments: Arguments,
     tensors: tuple[Tensor, ...],
 ) -> bool:
-    """Our kernel stands in for eager and sdpa. Whoever chose another function gets that one."""
+    """Whether our kernel runs attention.
+
+    Our kernel stands in for eager and sdpa. Whoever chose another function gets that one.
+    """
     if function is None:
         return True
     if family.dropout(module) or tensors[0].dtype not in FLOAT_DTYPES:
@@ -194,7 +200,7 @@ def wants_weights(module: Any, arguments: Arguments) -> bool:
 def _delegate(
     module: Any, family: Family, function: Any, keywords: Arguments, q: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`rest` is k, v and the mask."""
+    """Calls transformers' attention function. `rest` is k, v and the mask."""
     assert family.keywords is not None
     if (dropout := family.dropout(module)) and not torch.compiler.is_compiling():
         message = "nf4fuse leaves the softmax to transformers: it is training with dropout"

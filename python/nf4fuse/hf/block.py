@@ -28,7 +28,7 @@ class _Prepared(NamedTuple):
 
 
 def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
-    """None if the block's parts must be called one by one."""
+    """The block's output, or None if its parts must be called one by one."""
     x = arguments["hidden_states"]
     if not may_prepare(block, x) or is_any_autocast_on():
         return None
@@ -53,7 +53,7 @@ def forward(block: Any, arguments: Arguments, cache: Any) -> Tensor | None:
 
 
 def _wants_router_logits(module: Any, arguments: Arguments) -> bool:
-    """transformers takes them from a hook on the router."""
+    """Whether the call asks for them. transformers takes them from a hook on the router."""
     return bool(arguments.get("output_router_logits") or module.config.output_router_logits)
 
 
@@ -61,7 +61,7 @@ def _run_whole(
     ops: _Prepared, module: Any, arguments: Arguments, cache: Any, tables: qkv.Tables, eager: bool,
     out: Tensor,
 ) -> bool:  # fmt: skip
-    """False if Python has work around attention, for an unusual cache or mask."""
+    """Runs the block as one call; or gives False, for an unusual cache or mask."""
     assert ops.whole
     x = arguments["hidden_states"]
     (B, T, _), (G, D) = x.shape, ops.qkv.shapes[1]
@@ -83,7 +83,7 @@ def _run_whole(
 
 
 def is_fusable(block: Any) -> bool:
-    """For input of the dtype and the device of its first norm."""
+    """Whether ops can compute it, for input of the dtype and the device of its first norm."""
     wiring = block.decoder.wiring(block)
     norm = children_of(block).get(wiring.before_attention or wiring.after_attention)
     if (weight := getattr(norm, "weight", None)) is None:

@@ -36,7 +36,7 @@ class Layer(NamedTuple):
 
 
 def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -> Block:
-    """`rotary` has the names of cos and sin. See `check_unwatched` too."""
+    """Lists a block's ops. `rotary` has the names of cos and sin. See `check_unwatched` too."""
     row: Decoder = block.decoder
     wiring, attention, mlp = row.wiring(block), child(block, row.attention), child(block, row.mlp)
     prefix = f"{stock_class(type(block)).__module__}.{row.prefix}"
@@ -161,7 +161,7 @@ def _describe_mlp(mlp: Any, row: Decoder, layers: Layers) -> tuple[Projection, P
 
 
 def _describe_mixture(mlp: Any, row: Decoder, prefix: str, layers: Layers) -> list[Op]:
-    """From "normed" and "h" to "x"."""
+    """The ops of a mixture of experts, from "normed" and "h" to "x"."""
     assert row.renormalizes
     router, experts = child(mlp, "gate"), child(mlp, "experts")
     _check_class(router, f"{prefix}TopKRouter")

@@ -103,7 +103,7 @@ class DryRun:
         return calls
 
     def _cost(self, calls: list[Call]) -> float:
-        """Of both blocks. This is also their warm-up."""
+        """Times those calls on both blocks. This is also their warm-up."""
         return sum(self._time(block, self._with_new_cache(calls))[0] for block in self._blocks)
 
     def _race(self, calls: list[Call], tokens: int) -> Result:

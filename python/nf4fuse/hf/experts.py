@@ -20,7 +20,7 @@ _SETTINGS = ("has_gate", "has_bias", "is_transposed")  # from `use_experts_imple
 
 
 def stack_names(module: Any) -> tuple[str, ...]:
-    """Of the two weights of a standard experts module. Any other module has none."""
+    """The names of a standard experts module's two weights. Any other module has none."""
     state = vars(module)
     if not all(name in state for name in _SETTINGS):
         return ()
@@ -29,13 +29,13 @@ def stack_names(module: Any) -> tuple[str, ...]:
 
 
 def dense_bytes(module: nn.Module) -> int:
-    """Of its experts that are floats."""
+    """The size of a module's experts, if they are floats."""
     names = () if isinstance(module, NF4Experts) else stack_names(module)
     return sum(getattr(module, name).nbytes for name in names)
 
 
 def read_stack(module: Any, name: str) -> Stack:
-    """It shares the parameter's bytes."""
+    """One of the module's NF4 weights, on the parameter's own bytes."""
     parameter = getattr(module, name)
     if reason := bnb.why_not_nf4(parameter):
         raise ValueError(
@@ -91,7 +91,7 @@ class NF4Experts(SavesEntries):
         return y.sum(1).to(hidden_states.dtype)
 
     def _product(self: Any, name: str, x: Tensor, choices: Tensor) -> Tensor:
-        """[pairs, out]"""
+        """Multiplies each token by its chosen experts, and gives [pairs, out]."""
         y = project_experts(x, stack := read_stack(self, name), choices)
         if self.has_bias:  # transformers marks an unused choice with the count of experts
             biases = getattr(self, f"{name}_bias")[choices.clamp(0, stack.experts - 1)]
@@ -115,7 +115,10 @@ class NF4Experts(SavesEntries):
 
 @functools.cache
 def nf4_class(kind: Any) -> Any:
-    """It keeps the name, by which accelerate and FSDP look for a class."""
+    """The NF4 subclass of an experts module.
+
+    It keeps the name, by which accelerate and FSDP look for a class.
+    """
     return type(kind.__name__, (NF4Experts, kind), {"__module__": __name__, "float_class": kind})
 
 

@@ -12,7 +12,7 @@ Arguments = dict[str, Any]  # of one call of the module's forward, by name
 
 
 def _tables(module: Any, arguments: Arguments) -> tuple[Tensor, Tensor] | None:
-    """They hold every kind of rope scaling."""
+    """The call's cos and sin, which hold every kind of rope scaling."""
     cos, sin = arguments["position_embeddings"]
     return (cos, sin) if cos.shape[-1] > 1 else None
 

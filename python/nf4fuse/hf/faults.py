@@ -43,7 +43,9 @@ def check_report(model: Any, report: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
-    """transformers logs a table with tracebacks in it, and raises an error that names nothing.
+    """Turns a failed load into an error that names the tensors.
+
+    transformers logs a table with tracebacks in it, and raises an error that names nothing.
 
     Here the error says it all, and the table is shown only after a load that went well.
     """

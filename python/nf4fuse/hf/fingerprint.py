@@ -18,7 +18,7 @@ _GROUPS = (
 
 
 def fingerprint(sources: Iterable[Source]) -> str:
-    """Of hub names or folders that have been loaded: a model's, and any adapter's."""
+    """A digest of the files of a model and any adapter, which must have been loaded."""
     paths: list[Path] = []
     for folder in map(_folder, sources):
         for patterns in _GROUPS:

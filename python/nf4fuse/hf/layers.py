@@ -90,9 +90,10 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Layers:
-    """For input of one dtype on one device. What no op computes raises UnsupportedError.
+    """Reads modules as the kernels' arguments, for input of one dtype on one device.
 
-    It gives the modules' own memory and never a copy, so an edit in place is not missed.
+    What no op computes raises UnsupportedError. It gives the modules' own memory and never a copy,
+    so an edit in place is not missed.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

@@ -68,7 +68,7 @@ def load(
 
 
 def _splitter(size: int | None, options: dict[str, Any], source: Source) -> Any:
-    """None for a model that stays whole. `source` is the one that may hold an adapter."""
+    """Joins the other ranks, unless the model stays whole. `source` may hold an adapter."""
     if size is None or (size := positive_int("tensor_parallel", size)) == 1:
         return None
     from .splitting import Splitter, check_adapter
@@ -183,7 +183,7 @@ def _model_class(config: Any, as_text: bool) -> Any:
 
 
 def _falcon_class() -> Any:
-    """transformers quantizes only layers whose class is exactly nn.Linear, and Falcon's is not."""
+    """Falcon with plain nn.Linear layers, which are the only ones that transformers quantizes."""
     from transformers.models.falcon import modeling_falcon as falcon
 
     def with_plain_linears(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -198,7 +198,10 @@ def _falcon_class() -> Any:
 
 
 def _check_generation_config(source: Source) -> None:
-    """transformers takes a file that it cannot read for none, and so loses the end tokens."""
+    """Refuses a damaged generation_config.json.
+
+    transformers takes a file that it cannot read for none, and so loses the end tokens.
+    """
     if path := source.file("generation_config.json"):
         try:
             json.loads(path.read_text("utf-8")).items()

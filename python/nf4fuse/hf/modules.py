@@ -100,7 +100,7 @@ class FusedHead(Fused, nn.Linear):
 
 
 class _StandsIn(Fused):
-    """With a class of a family's as the second base."""
+    """Replaces the forward of a family's class, which is the second base."""
 
     home: ClassVar[ModuleType]  # of the stock class
     has_known_signature: ClassVar[bool] = True
@@ -184,7 +184,7 @@ def _forward_like(stock_forward: Any, names: list[str]) -> Any:
 
 
 def _telling_attention(forward: Any) -> Any:
-    """MPT's block does not tell its attention whether the weights are wanted. This one does."""
+    """Wraps MPT's block, so that it tells its attention whether the weights are wanted."""
 
     @functools.wraps(forward)
     def telling(
@@ -233,7 +233,7 @@ def _functions(home: ModuleType, stock: type) -> list[tuple[Any, str]]:
 
 
 def __getattr__(name: str) -> Any:
-    """pickle looks a class up by its name."""
+    """Makes a fused class on demand, when pickle looks it up by its name."""
     for folder, stock in (*FAMILIES, *_BLOCKS):
         if name == f"Fused{stock}":
             return fused_class(getattr(importlib.import_module(home_of(folder)), stock))

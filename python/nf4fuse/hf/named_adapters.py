@@ -49,7 +49,7 @@ def _beside(adapter: Adapter, tuned: Any, key: str, source: Source) -> Any:
 
 
 def _why_it_cannot_share(source: Source, base: Mapping[str, torch.Tensor]) -> str | None:
-    """Loading it must leave the base's own answers as they are."""
+    """Why loading the adapter would change the base's own answers, or None."""
     from peft import PeftConfig, load_peft_weights
 
     config: Any = PeftConfig.from_pretrained(source.name, **source.options)

@@ -51,7 +51,7 @@ def prepare(module: Any, reader: layers.Layers, backend: Backend, rotates: bool)
 def project_checked(
     module: Any, hidden: Tensor, tables: Tables, cache: ModelCache | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Through the public ops' checks, so that autograd and torch.compile can follow."""
+    """Projects through the public ops' checks, so that autograd and torch.compile can follow."""
     family, found = module.family, children_of(module)
     weights, biases, addends = [], [], []
     casts: dict[torch.dtype, Tensor] = {}

@@ -102,7 +102,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
         return super()._process_model_after_weight_loading(model, **kwargs)
 
     def _correct_skip_list(self, model: Any) -> None:
-        """transformers goes by it, so a saved model's must be true."""
+        """Makes the config list the layers that are dense: transformers loads by that list."""
         settings = self.quantization_config
         skipped = self.get_modules_to_not_convert(
             model, settings.llm_int8_skip_modules, model._keep_in_fp32_modules
@@ -115,7 +115,10 @@ class _Quantizer(Bnb4BitHfQuantizer):
             settings.llm_int8_skip_modules = dense
 
     def _check_shapes(self, model: Any) -> None:
-        """transformers checks none that it quantizes, and before 5.27 none at all beside those."""
+        """Refuses tensors of a wrong shape.
+
+        transformers checks none that it quantizes, and before 5.27 none at all beside those.
+        """
         wrong = []
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             shape = (getattr(tensor, "quant_state", None) or tensor).shape
@@ -144,7 +147,10 @@ class _Quantize(Bnb4bitQuantize):
 
 
 def _saving_would_reshape_nf4(model: Any) -> bool:
-    """Saving undoes what loading did to the tensors, and takes any of them for floats."""
+    """Whether save_pretrained would break an NF4 tensor.
+
+    Saving undoes what loading did to the tensors, and takes any of them for floats.
+    """
     if any(isinstance(module, NF4Experts) for module in model.modules()):
         return True
     done = [each for each in model._weight_conversions if isinstance(each, WeightConverter)]

@@ -96,7 +96,10 @@ def why_projection_is_called(child: Any) -> str | None:
 
 
 def has_live_hook(module: nn.Module) -> bool:
-    """transformers leaves forward hooks behind, which are idle unless a call asks for outputs."""
+    """Whether it has a forward hook that does anything.
+
+    transformers leaves forward hooks behind, which are idle unless a call asks for outputs.
+    """
     hooks = forward_hooks(module)
     return any([getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks])
 

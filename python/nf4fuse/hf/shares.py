@@ -59,7 +59,7 @@ class Cut(NamedTuple):
         return math.gcd(blocksize, K, self.columns.start, self.columns.stop)
 
     def of_nf4(self, weight: NF4Weight) -> NF4Weight:
-        """It has the same values. Nested scales belong to the whole, so they are expanded."""
+        """The share, with the same values. Nested scales belong to the whole, and are expanded."""
         (N, K), (first, end) = weight.shape, (self.columns.start, self.columns.stop)
         size, device = self.blocksize(K, weight.blocksize), weight.device
         packed = self.of_rows(weight.packed.view(N, K // 2)[:, first // 2 : end // 2])
@@ -69,7 +69,7 @@ class Cut(NamedTuple):
 
 
 def split_heads(H: int, G: int, D: int, count: int) -> list[Heads] | None:
-    """Each rank's, or None if some would get none. With fewer kv heads than ranks, they repeat."""
+    """Each rank's heads, or None if they cannot be split. Too few kv heads are repeated."""
     group = H // G
     if runs := split_evenly(G, group * D, count):
         return [Heads(range(run.start * group, run.stop * group), run) for run in runs]
@@ -98,7 +98,7 @@ def split_evenly(items: int, columns: int, count: int) -> list[range] | None:
 
 
 def qkv_rows(own: Heads, H: int, G: int, D: int, layout: str | None) -> list[tuple[range, ...]]:
-    """Of each weight: three, or with a `layout` one, which the share has too."""
+    """A share's rows of each of three weights; or of one, whose `layout` it keeps."""
     if layout is None:
         heads = [[own.queries], [own.kv], [own.kv]]
     elif layout == "concat":

@@ -24,7 +24,7 @@ _LOCAL_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config
 
 
 class Splitter:
-    """It joins the ranks that will hold one model with this one."""
+    """Joins the ranks that will hold one model with this one, and plans this one's share."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         everyone, on_gpu = Group(world.rank_and_count()[1]), device.type == "cuda"
@@ -107,7 +107,10 @@ def _refuse_to_save(*_: object, **__: object) -> NoReturn:
 
 
 def _agree_on_files(group: Group, name: str, paths: Sequence[Path]) -> None:
-    """Hashing reads them whole, so ranks that have opened the very same files skip it."""
+    """Refuses files that differ between ranks.
+
+    Hashing reads them whole, so ranks that have opened the very same files skip it.
+    """
     stats = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, paths)]
     if len(set(group.gather(f"{socket.gethostname()} {stats}"))) > 1:
         group.agree({name: digest(paths)})

@@ -68,7 +68,7 @@ class Stored(loading.WeightConverter):
         return (source_key, None) if target is None else (target, self.source_patterns[0])
 
     def add_tensor(self, *_: object) -> None:
-        """transformers would cast it."""
+        """Ignores the tensor, which transformers would cast."""
 
     def __deepcopy__(self, _: object) -> "Stored":
         return self  # transformers asks for a copy for each key
@@ -207,7 +207,10 @@ def _floats(tensor: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _joined(target: str, parts: Sequence[Any], shape: Sequence[int]) -> Any:
-    """Nested scales belong to one tensor, so they are expanded, which is exact."""
+    """Stacks the NF4 weights of single experts.
+
+    Nested scales belong to one tensor, so they are expanded, which is exact.
+    """
     weights = list(map(_weight, parts))
     sizes, (N, K) = {weight.blocksize for weight in weights}, weights[0].shape
     if len(sizes) > 1 or N * K % max(sizes):

@@ -33,7 +33,7 @@ def describe(path: str) -> str:
 
 
 def suffix_of(path: str) -> str:
-    """That of its content, under any compression."""
+    """The suffix of a file's content, under any compression."""
     return Path(path.lower().removesuffix(".gz")).suffix
 
 

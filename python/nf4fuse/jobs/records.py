@@ -31,7 +31,7 @@ def read_records(
     on_share: Callable[[float], None] = lambda share: None,
     chats: bool = False,
 ) -> Iterator[Record]:
-    """`path` may be "-". Blank lines are skipped."""
+    """Yields a file's prompts. `path` may be "-". Blank lines are skipped."""
     source, lines = describe(path), read_lines(path, encoding, on_share)
     lines = itertools.dropwhile(lambda line: not line[1].strip(), lines)
     if (first := next(lines, None)) is None:

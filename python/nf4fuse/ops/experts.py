@@ -47,7 +47,10 @@ def _grouped(
     x: Tensor, choices: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int], transposes: bool,
     backend: str | None,
 ) -> Tensor:  # fmt: skip
-    """With `transposes`, x has a row for each pair, and meets the weight as it lies."""
+    """The grouped product.
+
+    With `transposes`, x has a row for each pair, and meets the weight as it lies.
+    """
     check_storages(x, choices, *tensors)
     stack, chosen = (
         Stack(weight_from([*tensors, None], sizes), sizes[3]),

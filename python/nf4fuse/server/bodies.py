@@ -26,7 +26,10 @@ _CHUNK_BYTES = 2**19  # of a reply. Work on one goes on after its client has gon
 
 
 class Body(pydantic.BaseModel):
-    """Unknown fields are kept in `model_extra`. A null is the same as a missing field."""
+    """A request's JSON.
+
+    Unknown fields are kept in `model_extra`. A null is the same as a missing field.
+    """
 
     model_config = pydantic.ConfigDict(
         strict=True, allow_inf_nan=False, extra="allow", protected_namespaces=()
@@ -151,7 +154,7 @@ def _next_chunk(pieces: Iterator[bytes]) -> bytes:
 
 
 def error_content(error: HTTPException) -> dict[str, Any]:
-    """Megatron's clients read `message`, and OpenAI's read `error`."""
+    """The body of an error. Megatron's clients read `message`, and OpenAI's read `error`."""
     kind = _ERROR_TYPES.get(error.status_code, "invalid_request_error")
     code = "context_length_exceeded" if isinstance(error.__cause__, ContextLengthError) else None
     details = {"message": error.detail, "type": kind, "param": None, "code": code}
@@ -164,5 +167,8 @@ def error_reply(error: HTTPException) -> Response:
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity. OpenAI writes an impossible token like this."""
+    """A log-probability that JSON can hold.
+
+    JSON has no infinity. OpenAI writes an impossible token like this.
+    """
     return -9999.0 if logprob == -math.inf else logprob

@@ -55,7 +55,7 @@ class Job(Request):
             self._send(None)
 
     def end(self, error: HTTPException | None = None) -> None:
-        """Any thread may call it. Without an error, the client has gone."""
+        """Ends the job, from any thread. Without an error, the client has gone."""
         self._send(error or HTTPException(CLIENT_GONE, "the client has gone"))
 
     def _delta(self, row: Row) -> Delta | None:

@@ -11,7 +11,7 @@ from .service import Service
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so clients are refused until the model has loaded."""
+    """Takes the port, and does not listen yet: clients are refused until the model has loaded."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM

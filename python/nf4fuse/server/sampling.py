@@ -12,7 +12,7 @@ MAX_BIAS = 100
 
 
 def sampling_of(body: SamplingBody, usual: Sampling, reader: PromptReader) -> Sampling:
-    """`usual` has the values of the fields that the request leaves out."""
+    """A request's sampling settings. `usual` has those of the fields that it leaves out."""
     given = {name: getattr(body, name) for name in OPTIONS if name in body.model_fields_set}
     # Each protocol has checked the others, by its own ranges.
     Sampling.checked(**{k: v for k, v in given.items() if k in SamplingBody.model_fields})

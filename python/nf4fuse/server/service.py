@@ -47,7 +47,10 @@ class NamedAdapter(NamedTuple):
 
 
 class Service:
-    """`options` are the sampling settings of a request that gives none."""
+    """Serves one model.
+
+    `options` are the sampling settings of a request that gives none.
+    """
 
     def __init__(
         self, model: Model, tokenizer: Any, settings: Settings,
@@ -109,7 +112,7 @@ class Service:
         return job
 
     def _check_reply(self, rows: Sequence[Row]) -> None:
-        """New tokens and log-probabilities are held until the reply is sent."""
+        """Refuses a reply that would be too large, since it is held whole until it is sent."""
         count, limit = 0, self.settings.max_reply_tokens
         for row in rows:
             count += (row.max_new_tokens + row.scores_prompt * len(row.prompt)) * (

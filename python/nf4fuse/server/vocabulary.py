@@ -33,7 +33,7 @@ class Vocabulary:
         return decode(self._tokenizer, ids, skip_special=False)
 
     def bytes_of(self, token: int) -> bytes | None:
-        """Also for part of a character, if llguidance can read the tokenizer."""
+        """A token's bytes, also for part of a character if llguidance can read the tokenizer."""
         if UNFINISHED not in (piece := self.piece(token)):
             return piece.encode()
         return bytes(self._by_bytes.decode_bytes([token])) if self._by_bytes else None
@@ -65,7 +65,7 @@ class Vocabulary:
         return offsets
 
     def encode_continuation(self, text: str) -> list[int]:
-        """With no special token, and no space that the text does not have."""
+        """Tokenizes with no special token, and no space that the text does not have."""
         ids = self._encode(text)
         if self._within_text(ids) != text:
             for anchor in ("\n", "=", "a"):  # one of them will not merge with the text's start

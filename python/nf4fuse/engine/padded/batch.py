@@ -19,7 +19,7 @@ _PIECE = 1024  # tokens of a long padded batch that are read at a time
 
 
 class PaddedBatch:
-    """With a size, the model always sees that many rows.
+    """Rows that the model decodes together. With a size, the model always sees that many rows.
 
     `rows` are in the order of the model's input, where any fillers follow them. The cache holds
     all their tokens but the last, and `_sources` says in which of its rows.

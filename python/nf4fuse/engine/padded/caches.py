@@ -37,7 +37,7 @@ def gather(parts: Sequence[Part], width: int) -> Any:
 
 
 def _joined(tensors: Sequence[Tensor], slots: Sequence[Tensor], length: int) -> Tensor:
-    """Each tensor is [rows, heads, tokens, head_dim]."""
+    """Joins the caches of several batches. Each tensor is [rows, heads, tokens, head_dim]."""
     taken = []
     for tensor, rows in zip(tensors, slots, strict=True):
         missing = length - tensor.shape[2]

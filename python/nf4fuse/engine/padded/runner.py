@@ -168,13 +168,16 @@ class _Memory:
 
 
 def _steps_left(row: Row) -> int:
-    """Scoring gives a row its first token too, so with no more to come it never decodes."""
+    """Counts the decode steps to come.
+
+    Scoring gives a row its first token too, so with no more to come it never decodes.
+    """
     left = row.max_new_tokens - len(row.tokens)
     return 0 if row.awaits_scoring and left == 1 else left
 
 
 def _bytes_a_token(model: Model) -> int:
-    """Of keys and values in every layer, as far as a config says."""
+    """The bytes of a token's keys and values in every layer, as far as a config says."""
     config: Any = model.config
     heads = getattr(config, "num_attention_heads", None) or 1
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads

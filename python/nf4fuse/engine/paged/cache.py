@@ -75,7 +75,10 @@ class Cache:
         return self._screened.get(self.adapter)
 
     def check(self, name: str, length: int, new_tokens: int, beams: int) -> None:
-        """With no size named, a row may set out for more tokens than fit. Most end long before."""
+        """Refuses a row that could never fit.
+
+        With no size named, a row may set out for more tokens than fit. Most end long before.
+        """
         new_tokens = new_tokens if self._most_bytes else 0
         if (need := beams * self.layout.need(length + max(new_tokens - 1, 0))) > self.most_pages:
             new = f" and up to {new_tokens} new ones" if new_tokens else ""
@@ -129,7 +132,7 @@ class Cache:
         self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
 
     def reserve_share(self, rows: int) -> None:
-        """For that many rows of any length, as far as the usual share goes."""
+        """Reserves for that many rows of any length, as far as the usual share goes."""
         self.most_pages = self.usual_pages
         self.reserve(self._model.context, rows * self.layout.need(self._model.context))
         assert self.pool
@@ -140,7 +143,10 @@ class Cache:
         return step
 
     def _rotary(self, length: int) -> dict[str, Tensor]:
-        """Under longrope, the table of rows past the switch follows that of the others."""
+        """The rotary tables.
+
+        Under longrope, the table of rows past the switch follows that of the others.
+        """
         with self._model.rope.lock:
             tables = self._described.rotary_tables(min(length, self.switch))
             if length <= self.switch:

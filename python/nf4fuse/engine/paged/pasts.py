@@ -40,7 +40,7 @@ class Pasts:
         return past
 
     def unread(self, row: Row) -> int:
-        """Of its tokens. One that has yet to start counts on what it could share."""
+        """Counts a row's unread tokens. One that has yet to start counts on what it could share."""
         if past := self._pasts.get(row):
             return row.length - len(past.ids)
         prefix = self._find(row)

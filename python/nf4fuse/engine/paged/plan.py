@@ -34,7 +34,10 @@ class Piece(NamedTuple):
 
 
 class Plan:
-    """`spare` counts the pages that sliding layers may hold beyond their need, for long pieces."""
+    """Collects the pieces of the next step.
+
+    `spare` counts the pages that sliding layers may hold beyond their need, for long pieces.
+    """
 
     def __init__(self, pasts: Pasts, size: StepSize, vocabulary: int, spare: int) -> None:
         self._pasts, self._layout, self._spare = pasts, pasts.pool.layout, spare

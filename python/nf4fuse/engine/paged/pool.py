@@ -91,7 +91,7 @@ class Pool:
         return np.empty((len(self.layout.windows), 0), np.int32)
 
     def extended(self, tables: np.ndarray, length: int) -> np.ndarray:
-        """With pages for that many tokens."""
+        """The tables, with new pages to hold that many tokens."""
         if (missing := pages_for(length) - tables.shape[1]) <= 0:
             return tables
         return np.hstack([tables, self._take(missing * len(tables)).reshape(-1, missing)])
@@ -113,7 +113,7 @@ class Pool:
                 self._free.append(page)
 
     def shared(self, tables: np.ndarray) -> np.ndarray:
-        """For another row with the same past. Before it writes, it must call `unshare`."""
+        """Tables for another row with the same past. Before it writes, it must call `unshare`."""
         self._users[pages := tables[tables >= 0]] += 1
         for page in pages.tolist():
             self._unused.pop(page, None)

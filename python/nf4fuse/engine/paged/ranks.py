@@ -28,7 +28,7 @@ from .step import Inputs, Step
 
 
 class LeadingCache(Cache):
-    """Rank 0's. It has as many pages as the fullest rank has room for."""
+    """Rank 0's cache, which the others mirror. It has as many pages as all have room for."""
 
     def __init__(self, model: Model, most_bytes: int | None, shares_prefixes: bool) -> None:
         super().__init__(model, most_bytes, shares_prefixes)
@@ -112,6 +112,6 @@ def follow(model: Model, patience: timedelta) -> Any:
 
 
 def dismiss(model: Model, outcome: Any = None) -> None:
-    """On rank 0, it ends the others' `follow`."""
+    """Ends the other ranks' `follow`, from rank 0."""
     assert model.share
     _tell(model.share.group, "end", outcome)

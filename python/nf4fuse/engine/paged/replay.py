@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def padded(cls, tokens: int, rows: int, wanted: int) -> "Sizes":
-        """Those of a step's bucket. There are few, as recording one is slow."""
+        """The sizes of a step's bucket. There are few buckets, as recording one is slow."""
         tokens, rows = _rounded(tokens), _rounded(rows)
         if rows == tokens:
             return cls(tokens, tokens, tokens)
@@ -63,7 +63,7 @@ class Bucket:
         self.is_graph_checked = False
 
     def fill(self, inputs: Inputs | None) -> None:
-        """With no inputs, all is padding."""
+        """Copies a step's inputs to the device, padded. With none, all is padding."""
         for number, (name, array) in enumerate(zip(Inputs._fields, self._arrays, strict=True)):
             array.fill(inputs.starts[-1] if inputs and name == "starts" else _PADDING.get(name, 0))
             if inputs:
@@ -151,7 +151,7 @@ class ReplayedStep:
 
 
 def _summary(error: Exception) -> str:
-    """torch's messages go on with figures, and with them each call would warn anew."""
+    """An error in words that never vary. With torch's figures, each call would warn anew."""
     if isinstance(error, torch.OutOfMemoryError):
         return "the GPU has no room for one"
     return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -93,7 +93,7 @@ class Engine(Runner):
         return _Memory(self)
 
     def choose(self, running: Sequence[Group]) -> list[Group]:
-        """Those that have waited longest come first, so a new group starts at once."""
+        """Plans a step. Groups that have waited longest come first, so a new one starts at once."""
         layout, number, spare = self.cache.layout, next(self._steps), 0
         if layout.slides:
             spare = self.pool.count - sum(layout.need(r.length) for g in running for r in g.rows)

@@ -83,7 +83,7 @@ def build(
     model: Parts, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int,
     table_width: int, graphs: bool = True, beside: Step | None = None,
 ) -> Step:  # fmt: skip
-    """For rows of up to `length` tokens, whose tables have at most `table_width` pages.
+    """Makes the step for rows of up to `length` tokens and tables of `table_width` pages.
 
     It shares its scratch memory with the step `beside`, so the two must never run at once.
     """
@@ -104,7 +104,7 @@ def build(
 def _prepare(
     model: Parts, backend: Backend, pool: Pool, rotary: dict[str, Tensor], length: int
 ) -> Program:
-    """It takes Inputs, and gives [1, wanted, vocabulary]."""
+    """Joins all blocks into one program, from Inputs to [1, wanted, vocabulary]."""
     ops: list[Op] = [
         *model.start,
         *(Gather(table, name, "angles") for name, table in rotary.items()),

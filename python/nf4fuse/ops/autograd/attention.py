@@ -24,7 +24,10 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, backend_name: str | None,
     stands_for_sdpa: bool = False,
 ) -> Tensor:  # fmt: skip
-    """With `stands_for_sdpa`, SDPA gets a mask as it is, unguarded against NaN in the padding."""
+    """Attention with gradients.
+
+    With `stands_for_sdpa`, SDPA gets a mask as it is, unguarded against NaN in the padding.
+    """
     transform = active_transform()
     backend = choose(backend_name, q, transform)
     inputs = q, k, v, options.mask, options.bias, options.slopes
@@ -56,7 +59,10 @@ def _suits_sdpa(k: Tensor, options: AttentionOptions) -> bool:
 
 
 def _needs_no_mask(q: Tensor, options: AttentionOptions) -> bool:
-    """SDPA's own causal order starts at the first key, where ours ends at the last."""
+    """Whether SDPA can do without a mask.
+
+    SDPA's own causal order starts at the first key, where ours ends at the last.
+    """
     if options.mask is not None or options.window or isinstance(options.length, Tensor):
         return False
     return options.length == q.shape[2] if options.causal else options.length > 0
@@ -83,7 +89,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
 
 
 def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-    """Padding may hold anything, and a query that sees no key must give zeros on every kernel."""
+    """SDPA with our guarantees.
+
+    Padding may hold anything, and a query that sees no key must give zeros on every kernel.
+    """
     added = twin.offsets(q, k, options)
     hidden = added == -math.inf
     blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
@@ -111,7 +120,7 @@ def _save(ctx: Any, options: AttentionOptions, inputs: Sequence[Tensor]) -> None
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    """Of the saved inputs, which follow two other arguments."""
+    """The gradients of the saved inputs, which follow two other arguments."""
     wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
     twice = torch.is_grad_enabled()
     totals: dict[int, Tensor] = {}

@@ -12,7 +12,10 @@ Chosen = backends.Backend | compiled.Deferred
 
 
 def choose(name: str | None, x: Tensor, unsupported: str | None) -> Chosen:
-    """With something unsupported it is the reference, every step of which torch can follow."""
+    """Picks a call's back end.
+
+    With something unsupported it is the reference, every step of which torch can follow.
+    """
     if torch.compiler.is_compiling():  # where a warning would break the graph
         return reference if unsupported else compiled.Deferred(name)
     backend = backends.choose(name, x)

@@ -27,7 +27,10 @@ class Tools(NamedTuple):
 
 
 def plan_tools(served: Served, body: Chat, answer: Schema | None) -> Tools:
-    """`answer` is the schema of `response_format`."""
+    """Decides how a request's tools shape its answer.
+
+    `answer` is the schema of `response_format`.
+    """
     functions = _allowed(body)
     may_answer = body.tool_choice == "auto"
     if not functions or (may_answer and not served.calls_tools):
@@ -91,5 +94,8 @@ def _call(function: Function, number: int) -> Schema:
 
 
 def _nested(schema: Schema, name: object) -> Schema:
-    """With an `$id`, its references still start from itself."""
+    """A schema that can stand within another.
+
+    With an `$id`, its references still start from itself.
+    """
     return {"$id": f"urn:tool:{name}"} | {k: v for k, v in schema.items() if k != "$schema"}
