@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ranks import torchrun
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = {
@@ -14,11 +16,21 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("training")) for n in EXAMPLES]
+)
 def test_the_example_runs(name, request):
     if "SmolLM2" in EXAMPLES[name]:
         request.getfixturevalue("real_model")  # skips if it cannot be had
     exec(EXAMPLES[name], {"__name__": "example"})
+
+
+@pytest.mark.slow
+def test_the_example_of_a_split_model_runs_under_torchrun(real_model, tmp_path):
+    (example,) = re.findall(r"```py\n(.*?)```", PAGES[ROOT / "docs/parallel.md"], re.DOTALL)
+    (script := tmp_path / "example.py").write_text(example)
+    done = torchrun(script)
+    assert (done.returncode, done.stdout.count("text=' 3, 4, 5")) == (0, 2), done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

@@ -1,5 +1,6 @@
 """`load(tensor_parallel=N)` on real ranks, against the whole model."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -205,11 +206,41 @@ def test_ranks_must_have_equal_files(ranks, tmp_path):
     check_refusal(ranks(2).outcomes(unread, folders), "rms_norm_eps from 1e-06 to 0.5")
 
 
-def test_an_adapter_that_is_no_plain_lora_is_refused(ranks, tmp_path):
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"use_dora": True}, "it sets use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "it sets modules_to_save"),
+        ({"targets": ["embed_tokens"]}, "it trains biases or the embedding: base_model"),
+    ],
+)
+def test_an_adapter_that_is_no_plain_lora_is_refused(ranks, tmp_path, options, reason):
     folder = save(tmp_path / "base")
-    tiny.add_lora(tiny.stock(folder), use_dora=True).save_pretrained(tmp_path / "dora")
-    outcomes = ranks(2).outcomes(unread, [folder], adapter=tmp_path / "dora")
-    check_refusal(outcomes, "cannot be split: it sets use_dora")
+    tiny.add_lora(tiny.stock(folder), **options).save_pretrained(tmp_path / "lora")
+    outcomes = ranks(2).outcomes(unread, [folder], adapter=tmp_path / "lora")
+    check_refusal(outcomes, f"cannot be split: {reason}")
+
+
+def test_a_share_that_cannot_be_loaded_leaves_no_rank_waiting(ranks, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][100, 3] = torch.nan
+        return tensors
+
+    tiny.edit_tensors(save(tmp_path), spoil)
+    first, second = ranks(2).outcomes(answers, tmp_path)
+    check_refusal([first], "rank 1 has stopped", ConnectionError)
+    check_refusal([second], "share of model.layers.1.mlp.up_proj.weight cannot be quantized")
+
+
+def dense_forward(folder):
+    dense = tiny.nf4(llm_int8_skip_modules=["lm_head", "model"])
+    return split(folder, quantization_config=dense)(tiny.TOKENS).logits.detach()
+
+
+def test_dense_shares_have_no_forward_either(ranks, tmp_path):
+    outcomes = ranks(2).outcomes(dense_forward, save(tmp_path))
+    check_refusal(outcomes, "has no forward", NotImplementedError)
 
 
 def misuses(folder, target):
@@ -237,6 +268,9 @@ def misuses(folder, target):
     for kind, message, call in calls:
         with pytest.raises(kind, match=message):
             call()
+    differently = model.disable_adapter() if rank else contextlib.nullcontext()
+    with differently, pytest.raises(ValueError, match="the adapters' state"):
+        run([[5, 6]])
     for watcher in (0, 1):
         hook = block.register_forward_hook(lambda *_: None)
         if rank != watcher:

@@ -14,6 +14,8 @@ from typing import TextIO
 
 from . import arguments
 
+STATUSES = {KeyboardInterrupt: 130, BrokenPipeError: 141}  # as of a shell; other errors give 1
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stderr = sys.stderr or io.StringIO()  # None if it is closed
@@ -30,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status or 0
     except BrokenPipeError:
         _say("error: the reader of the output has gone")
-        return 141
+        return STATUSES[BrokenPipeError]
     except KeyboardInterrupt:
-        return 130
+        return STATUSES[KeyboardInterrupt]
     except (ImportError, OSError, ValueError, FloatingPointError) as error:
         _say(f"error: {error}")
         return 1
@@ -68,7 +70,7 @@ def _ending_at_ctrl_c() -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(STATUSES[KeyboardInterrupt]))
     try:
         yield
     finally:

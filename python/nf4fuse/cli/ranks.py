@@ -16,6 +16,7 @@ from ..distributed.heartbeat import beating
 from ..distributed.link import FOREVER
 from ..engine.model import Model
 from ..errors import positive_int
+from . import STATUSES
 
 _GRACE_SECONDS = 5  # in which a busy rank meets the loss by itself, and ends in good order
 # They may differ between machines, or only rank 0 reads them.
@@ -47,8 +48,8 @@ def connected(args: argparse.Namespace) -> Iterator[None]:
             if split_size(args) > 1:
                 everyone.agree(_shared_flags(args))
             yield
-    except BaseException:
-        atexit.register(os._exit, 1)  # a thread that waits in gloo would abort Python's shutdown
+    except BaseException as error:  # a thread that waits in gloo would abort Python's shutdown
+        atexit.register(os._exit, STATUSES.get(type(error), 1))
         raise
     dist.destroy_process_group()
 

@@ -31,7 +31,8 @@ def beating(on_loss: Callable[[ConnectionError], None]) -> Iterator[None]:
                 else:
                     link.send(goes_on := link.receive() and not is_over.is_set())
         except ConnectionError as error:
-            on_loss(error)
+            if not is_over.is_set():
+                on_loss(error)
 
     peers = [0] if rank else range(1, count)
     threads = [threading.Thread(target=beat, args=[peer], daemon=True) for peer in peers]

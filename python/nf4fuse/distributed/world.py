@@ -47,8 +47,9 @@ def connect() -> None:
 
 def new_group(parts: Sequence[range], backend: str = "gloo") -> Any:
     """The process group of the part that has this rank. Every rank of the world must call it."""
+    timeout = _START if backend == "gloo" else SILENCE  # gloo's waits each name their own
     with _connecting(), _as_batch_work():
-        groups = [dist.new_group(list(part), _START, backend) for part in parts]
+        groups = [dist.new_group(list(part), timeout, backend) for part in parts]
     (own,) = (group for group, part in zip(groups, parts, strict=True) if dist.get_rank() in part)
     return own
 

@@ -25,7 +25,8 @@ def together(
     group = model.share.group
     with group.lock:
         texts = {name: repr(value) for name, value in settings.items()}
-        group.agree(texts | {"the prompts' digest": _digest(prompts), "the context": model.context})
+        texts |= {"the prompts' digest": _digest(prompts), "the adapters' state": _adapters(model)}
+        group.agree(texts | {"the context": model.context})
         if group.rank:
             outcome = follow(model, PATIENCE)
             if "error" in outcome:
@@ -42,8 +43,13 @@ def together(
         return results
 
 
-def _digest(prompts: list[Any]) -> str:
+def _adapters(model: Model) -> str:
+    wrappers = [part for part in model.module.modules() if hasattr(part, "lora_A")]
+    return _digest([(w.active_adapters, w.disable_adapters, w.merged, w.scaling) for w in wrappers])
+
+
+def _digest(values: list[Any]) -> str:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
-    return hashlib.sha256(json.dumps(prompts, default=plain).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(values, default=plain).encode()).hexdigest()[:16]

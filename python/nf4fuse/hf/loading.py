@@ -1,5 +1,6 @@
 """From a checkpoint to a patched NF4 model."""
 
+import contextlib
 import copy
 import json
 import os
@@ -53,11 +54,12 @@ def load(
     base, tuned = locate(name_or_path, adapter, **options)
     options = {k: v for k, v in options.items() if k not in HUB_OPTIONS + REPOSITORY_OPTIONS}
     splitter = _splitter(tensor_parallel, options, tuned or base)
-    tuning = Adapter(tuned) if tuned else None
-    as_text = bool(tuning and tuning.is_for_text_class)
-    model = _load_base(base, options, quantize, quantize_experts, as_text, splitter)
-    if tuning:
-        model = tuning.onto(model)
+    with splitter.group.in_step() if splitter else contextlib.nullcontext():
+        tuning = Adapter(tuned) if tuned else None
+        as_text = bool(tuning and tuning.is_for_text_class)
+        model = _load_base(base, options, quantize, quantize_experts, as_text, splitter)
+        if tuning:
+            model = tuning.onto(model)
     if splitter:
         from .splitting import finish
 

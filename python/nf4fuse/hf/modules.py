@@ -90,11 +90,15 @@ class FusedLinearNF4(FusedLinear4bit, LinearNF4):  # type: ignore[misc]
 
 
 class FusedHead(Fused, nn.Linear):
-    """A dense output head. On a GPU, and with gradients, it is torch's."""
+    """A dense output head, or a dense layer of a split model.
+
+    On a GPU, and with gradients, it is torch's.
+    """
 
     stock_class = nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
+        self._check_whole()
         y = _prepared_linear(self, input) if input.is_cpu and not _is_autocast() else None
         return super().forward(input) if y is None else y
 

@@ -15,11 +15,15 @@ from ..distributed import world
 from ..distributed.group import Group
 from .adapters import FILES, why_not_plain
 from .cuts import cuts_of
+from .faults import some_of
 from .fingerprint import digest
+from .modules import FusedHead
 from .shares import SHARE, Cut, Share
 from .sources import Source
 
 _CUT = "_nf4fuse_cut"
+# Of a LoRA. The engine runs none of them.
+_EXTRAS = "use_dora", "lora_bias", "target_parameters", "modules_to_save", "trainable_token_indices"
 _LOCAL_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
 
 
@@ -71,24 +75,28 @@ def shrink(model: Any, cuts: dict[str, Cut]) -> None:
 
 
 def check_adapter(source: Source, group: Group) -> None:
-    from peft import LoraConfig, PeftConfig
+    """Refuses one that differs between the ranks, or that a split model cannot run."""
+    from peft import LoraConfig, PeftConfig, load_peft_weights
 
     _agree_on_files(group, "the adapter's files", list(filter(None, map(source.file, FILES))))
     config = PeftConfig.from_pretrained(source.name, **source.options)
     reason = why_not_plain(config)
     if isinstance(config, LoraConfig):
-        extras = "use_dora", "lora_bias", "target_parameters"
-        reason = next((f"it sets {name}" for name in extras if getattr(config, name)), reason)
-        reason = reason or (None if config.bias == "none" else "it trains biases")
+        reason = next((f"it sets {name}" for name in _EXTRAS if getattr(config, name)), reason)
+        keys = load_peft_weights(source.name, "cpu", **source.options)
+        if trained := [key for key in keys if key.endswith(".bias") or "lora_embedding" in key]:
+            reason = reason or f"it trains biases or the embedding: {some_of(trained)}"
     if reason:
         raise ValueError(f"the adapter {source.name} cannot be split: {reason}")
 
 
 def finish(model: Any) -> None:
-    """Cuts the LoRAs that have just been loaded whole, and keeps the share from being saved."""
+    """Cuts the LoRAs that have been loaded whole, and makes the share refuse to pass for all."""
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
             module.save_pretrained = _refuse_to_save
+        if type(module) is nn.Linear and _CUT in vars(module):  # `patch` leaves it as it is
+            module.__class__ = FusedHead
         if not bnb.is_adapter(module) or _CUT not in vars(base := module.get_base_layer()):
             continue
         cut: Cut = getattr(base, _CUT)

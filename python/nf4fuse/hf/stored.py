@@ -4,10 +4,11 @@ transformers goes by the config, and knows 4 bits only in a linear layer. But a 
 stale, and what was a linear layer in transformers 4 may now be a router, or one expert of a stack.
 """
 
+import contextlib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -111,9 +112,11 @@ class Stored(loading.WeightConverter):
                 raise ValueError(f"{key} cannot be split: {reason}")
             own = cut.of_nf4(_weight(stored))
         elif cut.blocksize(K, 64) == 64 and not self._nests:
-            own = NF4Weight.quantize(cut.of_floats(stored).to(self._device, dtype))
+            with _naming(f"this rank's share of {key}"):
+                own = NF4Weight.quantize(cut.of_floats(stored).to(self._device, dtype))
         else:  # its scales depend on values outside the share
-            whole = quantize_parameter(stored.to(self._device, dtype), self._nests)
+            with _naming(key):
+                whole = quantize_parameter(stored.to(self._device, dtype), self._nests)
             own = cut.of_nf4(_weight(whole))
         return as_parameter(own, own.shape, dtype)  # type: ignore[no-any-return]
 
@@ -184,6 +187,14 @@ class Stored(loading.WeightConverter):
         if file not in self._mapped:
             self._mapped[file] = self._read(file)
         return self._mapped[file].pop(key)
+
+
+@contextlib.contextmanager
+def _naming(tensor: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{tensor} cannot be quantized: {error}") from error
 
 
 def _expert_of(key: str) -> int:
