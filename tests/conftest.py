@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import importlib.util
 import os
 import platform
@@ -31,6 +32,30 @@ def pytest_configure(config):
         emulator.install()
     elif not HAS_GPU:
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+        if HAS_TRITON:
+            _patch_the_language_once_a_launch()
+
+
+def _patch_the_language_once_a_launch():
+    """The interpreter does it anew at each call of a helper, which takes a third of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, seen = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once(function):
+        is_new = function.__module__ not in seen
+        seen.add(function.__module__)
+        return patch_language(function) if is_new else None
+
+    def afresh(*arguments, **options):
+        seen.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of torch and transformers again
 
 
 def pytest_report_header(config):

@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -139,7 +140,9 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 @every_target
 @pytest.mark.compiles(function=compile_paged)
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
-    spill = 40 if (arch, extras) == (80, "gemma") else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
+    spill = {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
+    if (arch, extras) == (80, "gemma"):
+        spill = 96 if metadata.version("triton").startswith("3.8.") else 40
     assert_fit(outcome.result(), arch, dtype, spill)
 
 

@@ -22,6 +22,8 @@ EXAMPLES = {
 def test_the_example_runs(name, request):
     if "SmolLM2" in EXAMPLES[name]:
         request.getfixturevalue("real_model")  # skips if it cannot be had
+    if "json_schema" in EXAMPLES[name]:
+        pytest.importorskip("llguidance", reason="needs llguidance: install nf4fuse[schema]")
     exec(EXAMPLES[name], {"__name__": "example"})
 
 

@@ -178,6 +178,8 @@ def test_every_rank_names_why_there_is_no_split(task, start, flags, message):
 
 @pytest.mark.parametrize("command", ["generate --prompt a", "score --input -", "serve"])
 def test_a_split_needs_torchrun(command, capsys):
+    if command == "serve":
+        pytest.importorskip("fastapi", reason="needs fastapi: install nf4fuse[serve]")
     assert main([*command.split()[:1], "model", *command.split()[1:], *SPLIT]) == 1
     assert "which is 1, got 2; start the program with torchrun" in capsys.readouterr().err
 

@@ -1,6 +1,7 @@
 """The engine's memory: how large a pool it may have, and the program that runs on that pool."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -123,11 +124,11 @@ class Cache:
         graphs, first = self._model.share is None, None
         for adapter, described in self._descriptions.items():
             own = steps.build(described, self.backend, pool, rotary, length, width, graphs, first)
-            built[adapter], first = self._led(own, adapter), first or own
+            wrap = self._wrapper(adapter)
+            built[adapter], first = wrap(own), first or own
             if self.backend is cpu and ScreenedStep.serves(described):
                 assert isinstance(own, steps.DirectStep)
-                led = functools.partial(self._led, adapter=adapter)
-                self._screened[adapter] = ScreenedStep(described, own, heads, led)
+                self._screened[adapter] = ScreenedStep(described, own, heads, wrap)
         self.pool, self.steps, self.length = pool, built, length
         self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
 
@@ -138,9 +139,9 @@ class Cache:
         assert self.pool
         self.usual_pages = self.pool.count  # a larger pool would have to be warmed up again
 
-    def _led(self, step: steps.Step, adapter: str | None) -> steps.Step:
-        """The step as it is to be run. On a split model, other ranks must hear of it."""
-        return step
+    def _wrapper(self, adapter: str | None) -> Callable[[steps.Step], steps.Step]:
+        """What goes around an adapter's steps. On a split model, other ranks must hear of them."""
+        return lambda step: step
 
     def _rotary(self, length: int) -> dict[str, Tensor]:
         """The rotary tables.

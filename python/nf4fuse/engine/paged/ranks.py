@@ -52,8 +52,8 @@ class LeadingCache(Cache):
         assert self.pool
         self.pool.on_copy = functools.partial(_tell, self._group, "copy")
 
-    def _led(self, step: Step, adapter: str | None) -> Step:
-        return _LeadingStep(step, self._group, adapter)
+    def _wrapper(self, adapter: str | None) -> Callable[[Step], Step]:
+        return functools.partial(_LeadingStep, group=self._group, adapter=adapter)
 
 
 class _LeadingStep:
