@@ -232,6 +232,7 @@ def test_logits_have_the_same_bits_alone_padded_and_step_by_step(stock_and_patch
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_smollm2_has_the_same_bits_at_any_size_padding_and_thread_count(real_model, threads, dtype):
     model = nf4fuse.load(real_model, dtype=dtype, device_map="cpu")
     prompts = [torch.randint(49152, (length,)) for length in (2, 5, 13, 1, 34)]

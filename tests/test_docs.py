@@ -16,8 +16,12 @@ EXAMPLES = {
 }
 
 
+def is_slow(name):
+    return "SmolLM2" in EXAMPLES[name] and not name.startswith("README")
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith("training")) for n in EXAMPLES]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * is_slow(n)) for n in EXAMPLES]
 )
 def test_the_example_runs(name, request):
     if "SmolLM2" in EXAMPLES[name]:

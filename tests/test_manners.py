@@ -34,6 +34,7 @@ def test_help_does_not_import_torch(program, words):
     assert "argparse" in done.stderr and not re.search(r"\b(torch|numpy)\b", done.stderr)
 
 
+@pytest.mark.slow
 def test_another_program_gets_the_public_names(tmp_path):
     (tmp_path / "app").mkdir()
     (tmp_path / "app" / "__init__.py").write_text("from nf4fuse import linear")
@@ -42,6 +43,7 @@ def test_another_program_gets_the_public_names(tmp_path):
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).stdout == b"ran\n"
 
 
+@pytest.mark.slow
 def test_a_script_named_nf4fuse_gets_them_too(tmp_path):
     (tmp_path / "nf4fuse").write_text("from nf4fuse import linear; print('ran')")
     assert subprocess.check_output([sys.executable, tmp_path / "nf4fuse"]) == b"ran\n"
@@ -57,6 +59,7 @@ def test_a_closed_pipe():
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("command", [CHECK, [*CHECK, "--help"]], ids=["check", "help"])
+@pytest.mark.slow
 def test_a_full_disk(command):
     with open("/dev/full", "w") as full:
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)

@@ -65,8 +65,11 @@ def test_the_layer(own):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "gemma2", "bloom"]
-    + [pytest.param(n, marks=pytest.mark.slow) for n in ("qwen3", "gptj", "falcon-alibi", "mpt")],
+    ["llama"]
+    + [
+        pytest.param(n, marks=pytest.mark.slow)
+        for n in ("gemma2", "bloom", "qwen3", "gptj", "falcon-alibi", "mpt")
+    ],
 )
 def test_a_model(stock_and_patched, name):
     from tiny import CLOSE, MASK, counting, distance, logits

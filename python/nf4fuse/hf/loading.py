@@ -76,7 +76,8 @@ def _splitter(size: int | None, options: dict[str, Any], source: Source) -> Any:
     from .splitting import Splitter, check_adapter
 
     world.check_size("tensor_parallel", size)
-    placed = options.get("device_map", world.gpu_of_this_rank() or "cpu")
+    if (placed := options.get("device_map")) is None:
+        placed = world.gpu_of_this_rank() or "cpu"
     try:
         device = torch.device(placed[""] if isinstance(placed, dict) else placed)
     except (KeyError, RuntimeError, TypeError):
