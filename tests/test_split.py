@@ -14,6 +14,7 @@ import torch.distributed as dist
 import nf4fuse
 import tiny
 from nf4fuse.cli import memory
+from nf4fuse.distributed.group import Group
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.paged.step import DirectStep
 from ranks import Ranks
@@ -164,6 +165,16 @@ def test_a_rank_holds_its_share_and_adds_up_twice_a_block(ranks, tmp_path):
     for sizes, calls in ranks(2).call(sizes_and_traffic, folder):
         assert sizes == memory.needed(empty, 128, 2)
         assert calls == [(3 * 128, torch.float32)] * 2 + [(128, torch.float32)] * 10
+
+
+def echo(sizes):
+    group = Group(2)
+    return [group.gather("é"[: group.rank] + "x" * size) for size in sizes]
+
+
+def test_messages_on_both_sides_of_a_frames_edge(ranks):
+    sizes = [0, *range(2030, 2045), *range(4076, 4090), 10**5]
+    assert ranks(2).call(echo, sizes) == [[["x" * n, "é" + "x" * n] for n in sizes]] * 2
 
 
 def unread(folders, **options):

@@ -1,4 +1,8 @@
-"""JSON messages between two ranks. A message is its size, and then its bytes."""
+"""JSON messages between two ranks.
+
+A message is its size and then its bytes, padded to a frame. Only a longer one takes a second
+transfer, so that announcing a decode step takes one.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from .world import reaching
 
 # For a rank that waits for input. Only a heartbeat (heartbeat.py) then notices a silent peer.
 FOREVER = timedelta(days=3650)
+_SIZE_BYTES, _FRAME_BYTES = 8, 4096
 
 
 class Link(NamedTuple):
@@ -22,15 +26,19 @@ class Link(NamedTuple):
     tag: int = 0  # keeps one thread's messages from another's
 
     def send(self, message: Any) -> None:
-        data = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-        self._move(dist.isend, torch.tensor([len(data)], device="cpu"))
-        self._move(dist.isend, data)
+        text = json.dumps(message).encode()
+        data = bytearray(len(text).to_bytes(_SIZE_BYTES) + text).ljust(_FRAME_BYTES)
+        self._move(dist.isend, data[:_FRAME_BYTES])
+        self._move(dist.isend, data[_FRAME_BYTES:])
 
     def receive(self) -> Any:
-        self._move(dist.irecv, size := torch.tensor([0], device="cpu"))
-        self._move(dist.irecv, data := size.new_empty(int(size), dtype=torch.uint8))
-        return json.loads(data.numpy().tobytes())
+        self._move(dist.irecv, frame := bytearray(_FRAME_BYTES))
+        end = _SIZE_BYTES + int.from_bytes(frame[:_SIZE_BYTES])
+        self._move(dist.irecv, rest := bytearray(max(end - _FRAME_BYTES, 0)))
+        return json.loads(frame[_SIZE_BYTES:] + rest)
 
-    def _move(self, start: Callable[..., Any], tensor: Tensor) -> None:
-        with reaching(f"rank {self.peer}"):
-            start(tensor, self.peer, self.group, self.tag).wait(self.patience)
+    def _move(self, start: Callable[..., Any], data: bytearray) -> None:
+        if data:
+            tensor = torch.frombuffer(data, dtype=torch.uint8)
+            with reaching(f"rank {self.peer}"):
+                start(tensor, self.peer, self.group, self.tag).wait(self.patience)
