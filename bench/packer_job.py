@@ -26,7 +26,8 @@ def _save_model(folder: Path) -> None:
     config = transformers.LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=1, **sizes)
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    words = {str(token): token for token in range(_VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
 
 

@@ -58,6 +58,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would walk all of torch and transformers again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 def pytest_report_header(config):
     where = "the GPU" if HAS_GPU else "the interpreter"
     where = "the PTX emulator" if config.getoption("--ptx") else where

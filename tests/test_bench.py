@@ -233,6 +233,12 @@ def test_every_padder_and_loop_gives_the_same_prompts(packer, byte_model, monkey
     assert len({row["padding"] for row in rows[2:6]}) == 1
 
 
+@pytest.mark.slow
+def test_the_job_that_is_measured_runs(packer, bnb):
+    (row,) = importlib.import_module("packer_job").measure([3])
+    assert row["prompts"] == 3
+
+
 def test_a_wrong_packing_is_not_timed(packer, monkeypatch):
     pack = nf4fuse.pack
     monkeypatch.setattr(nf4fuse, "pack", lambda prompts, **options: pack(prompts[1:], **options))
