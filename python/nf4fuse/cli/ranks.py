@@ -40,7 +40,6 @@ def connected(args: argparse.Namespace) -> Iterator[None]:
         split_size(args)
         yield
         return
-    world.connect()
     everyone = Group(count)
     try:
         with beating(_end_at_loss):

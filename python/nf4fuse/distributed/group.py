@@ -28,6 +28,7 @@ class Group:
         rank, count = world.rank_and_count()
         self._parts = [range(first, first + size) for first in range(0, count, size)]
         self.members, self.rank, self.size = self._parts[rank // size], rank % size, size
+        self._others = "rank " + " or ".join(str(peer) for peer in self.members if peer != rank)
         self.lock = threading.RLock()  # for a caller whose calls must not mix with another's
         self._gloo, self._nccl = world.new_group(self._parts), None
 
@@ -66,8 +67,7 @@ class Group:
         depend on its batch. On a CPU the terms are therefore gathered, which is also quicker for
         a few tokens, and added in the order of the ranks.
         """
-        others = [str(peer) for peer in self.members if peer != self.members[self.rank]]
-        with world.reaching(f"rank {' or '.join(others)}"):
+        with world.reaching(self._others):
             if not x.is_cpu:
                 dist.all_reduce(x, group=self._nccl or self._open())
                 return

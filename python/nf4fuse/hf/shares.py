@@ -72,7 +72,7 @@ def split_heads(H: int, G: int, D: int, count: int) -> list[Heads] | None:
     """Each rank's heads, or None if they cannot be split. Too few kv heads are repeated."""
     group = H // G
     if runs := split_evenly(G, group * D, count):
-        return [Heads(range(run.start * group, run.stop * group), run) for run in runs]
+        return [Heads(scaled(run, group), run) for run in runs]
     found = []
     for kv in range(G):
         runs = split_evenly(group, D, count * (kv + 1) // G - count * kv // G)

@@ -26,7 +26,7 @@ class ScreenedStep:
 
     def __init__(
         self, model: Parts, whole: DirectStep, heads: dict[int, cpu.Screen],
-        wrap: Callable[[Step], Step] = lambda step: step,
+        wrap: Callable[[Step], Step],
     ) -> None:  # fmt: skip
         self._model, self._whole, self._heads, self._wrap = model, whole, heads, wrap
         self._steps, self._misses, self._paused_until = 0, 0, 0.0
