@@ -244,14 +244,21 @@ def test_a_share_that_cannot_be_loaded_leaves_no_rank_waiting(ranks, tmp_path):
     check_refusal([second], "share of model.layers.1.mlp.up_proj.weight cannot be quantized")
 
 
-def dense_forward(folder):
-    dense = tiny.nf4(llm_int8_skip_modules=["lm_head", "model"])
-    return split(folder, quantization_config=dense)(tiny.TOKENS).logits.detach()
+def call_dense_shares(folder):
+    dense = tiny.nf4(llm_int8_skip_modules=["lm_head", "model", "transformer"])
+    model = split(folder, quantization_config=dense)
+    layers = [x for x in model.base_model.modules() if isinstance(x, torch.nn.Linear)]
+    for layer in layers:
+        with pytest.raises(NotImplementedError, match="has no forward"):
+            layer(torch.ones(1, 1, layer.weight.shape[1]))
+    with pytest.raises(NotImplementedError, match="has no forward"):
+        model(tiny.TOKENS)
+    return {layer.weight.dtype for layer in layers}
 
 
-def test_dense_shares_have_no_forward_either(ranks, tmp_path):
-    outcomes = ranks(2).outcomes(dense_forward, save(tmp_path))
-    check_refusal(outcomes, "has no forward", NotImplementedError)
+@pytest.mark.parametrize("name", ["llama", "falcon"])  # Falcon has a class of its own for them
+def test_dense_shares_have_no_forward_either(ranks, tmp_path, name):
+    assert ranks(2).call(call_dense_shares, save(tmp_path, name)) == [{torch.float32}] * 2
 
 
 def misuses(folder, target):

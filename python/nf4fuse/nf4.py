@@ -60,7 +60,7 @@ class NF4Weight:
         _nested: NestedScales | None = None,
     ) -> None:
         shape, blocksize = _check_shape(shape), _check_blocksize(blocksize)
-        packed_bytes, blocks, groups = _counts(shape, blocksize)
+        packed_bytes, blocks, groups = part_sizes(shape, blocksize)
         packed = _vector("packed", packed, torch.uint8, packed_bytes, None, shape)
         device = packed.device
         scale_dtype = torch.float32 if _nested is None else torch.uint8
@@ -83,7 +83,7 @@ class NF4Weight:
         """The tensors are shared, so their owner may have changed them since they were checked."""
         if torch.compiler.is_compiling():  # the registered ops check them when they run
             return
-        packed_bytes, blocks, groups = _counts(self.shape, self.blocksize)
+        packed_bytes, blocks, groups = part_sizes(self.shape, self.blocksize)
         sizes = packed_bytes, blocks * (1 if self._nested else 4), 4 * groups, 4 * 256, 4
         tensors = self.packed, self.absmax, *(self._nested or ())
         for name, tensor, size in zip(_PARTS, tensors, sizes, strict=False):
@@ -99,7 +99,7 @@ class NF4Weight:
         """Quantizes a float [out, in] matrix to the bytes and scales that bitsandbytes gives."""
         check_tensor("weight", weight, FLOAT_DTYPES)
         shape, blocksize = _check_shape(weight.shape, "weight.shape"), _check_blocksize(blocksize)
-        packed_bytes, blocks, _ = _counts(shape, blocksize)
+        packed_bytes, blocks, _ = part_sizes(shape, blocksize)
         flat = weight.detach().reshape(-1)
         packed = flat.new_empty(packed_bytes, dtype=torch.uint8)
         absmax = flat.new_empty(blocks, dtype=torch.float32)
@@ -197,7 +197,7 @@ def _check_blocksize(blocksize: int) -> int:
     return int(blocksize)
 
 
-def _counts(shape: tuple[int, int], blocksize: int) -> tuple[int, int, int]:
+def part_sizes(shape: tuple[int, int], blocksize: int) -> tuple[int, int, int]:
     """How many packed bytes, blocks, and groups of nested scales a weight has."""
     count = shape[0] * shape[1]
     blocks = -(-count // blocksize)

@@ -11,6 +11,7 @@ from ..hf.describe import child
 from ..hf.describe_model import language_model
 from ..hf.experts import stack_names
 from ..hf.shares import Cut
+from ..nf4 import part_sizes
 
 
 class Memory(NamedTuple):
@@ -28,7 +29,7 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
 
 
 def needed(model: Any, tokens: int, devices: int) -> Memory:
-    """Raises ValueError if the model cannot be split so."""
+    """The memory for the model and one row of `tokens`. Raises ValueError if it cannot be split."""
     row, base = language_model(model)
     blocks = child(base, row.blocks)
     windows = [row.window(model.config, i) if row.window else None for i in range(len(blocks))]
@@ -61,4 +62,5 @@ def _weight_bytes(model: Any, blocks: nn.Module, cuts: dict[nn.Module, Cut]) -> 
 
 
 def _nf4_bytes(values: int, blocksize: int) -> int:
-    return -(-values // 2) + 4 * -(-values // blocksize)
+    packed_bytes, blocks, _ = part_sizes((1, values), blocksize)
+    return packed_bytes + 4 * blocks

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import differences
 from . import world
 from .link import Link
 
@@ -57,8 +56,7 @@ class Group:
         """Raises the same ValueError on every rank, unless all have those settings."""
         first, *others = self.gather(settings)
         for peer, own in zip(self.members[1:], others, strict=True):
-            if change := differences(dict.fromkeys(own) | first, own):
-                raise ValueError(f"rank {peer} differs from rank {self.members[0]}: {change}")
+            world.check_alike(self.members[0], first, peer, own)
 
     def add_up(self, x: Tensor) -> None:
         """The all-reduce: x becomes its sum over the ranks.

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..errors import differences
+
 # A killed process closes its sockets at once. A machine that loses power just falls silent.
 SILENCE = timedelta(minutes=2)
 _START = timedelta(minutes=10)
@@ -36,6 +38,12 @@ def check_size(name: str, size: int) -> None:
             f"{name} must divide the count of ranks, which is {count}, got {size}; start the "
             f"program with torchrun --nproc-per-node {size}"
         )
+
+
+def check_alike(leader: int, settings: dict[str, Any], peer: int, own: dict[str, Any]) -> None:
+    """Refuses a peer whose `own` settings are not the leader's."""
+    if change := differences(dict.fromkeys(own) | settings, own):
+        raise ValueError(f"rank {peer} differs from rank {leader}: {change}")
 
 
 def connect() -> None:

@@ -35,6 +35,8 @@ def why_not_plain(config: Any) -> str | None:
 
 
 class Adapter:
+    """The files of a PEFT adapter, with the shapes of their tensors by name."""
+
     def __init__(self, source: Source) -> None:
         require_extra("hf", "peft")
         from peft import load_peft_weights
@@ -43,12 +45,12 @@ class Adapter:
         if not any(map(source.file, _WEIGHT_FILES)):  # PEFT would blame a malformed hub name
             raise FileNotFoundError(f"the adapter {source.name} has no {_WEIGHT_FILES[0]}")
         tensors: dict[str, Tensor] = load_peft_weights(source.name, "cpu", **source.options)
-        self._shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        self.shapes = {key: tensor.shape for key, tensor in tensors.items()}
 
     @property
     def is_for_text_class(self) -> bool:
         """Whether it was made on a multimodal checkpoint's language model, loaded by itself."""
-        return any(key.startswith("base_model.model.model.layers.") for key in self._shapes)
+        return any(key.startswith("base_model.model.model.layers.") for key in self.shapes)
 
     def onto(self, model: Any, key: str = "default") -> Any:
         from peft import PeftModel
@@ -102,7 +104,7 @@ class Adapter:
             for path, module in model.named_modules()
             if isinstance(module, NF4Experts) and stack_names(module)
         }
-        if keys := [key for key in self._shapes if any(name in key for name in names)]:
+        if keys := [key for key in self.shapes if any(name in key for name in names)]:
             raise ValueError(
                 f"the adapter changes experts, which it cannot in NF4: {some_of(keys)}. Load a "
                 "float checkpoint, without quantize_experts"
@@ -130,4 +132,4 @@ class Adapter:
         pattern = (
             rf"\.{re.escape(layer)}(\.token_adapter)?(\.base_layer|\.original_module)?\.weight$"
         )
-        return next((s[0] for key, s in self._shapes.items() if re.search(pattern, key)), None)
+        return next((s[0] for key, s in self.shapes.items() if re.search(pattern, key)), None)

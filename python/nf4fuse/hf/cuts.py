@@ -23,7 +23,10 @@ class BlockCuts(NamedTuple):
 
 
 def cuts_of(model: Any, rank: int, count: int) -> list[BlockCuts]:
-    """Raises ValueError, and the same one on every rank."""
+    """What that rank keeps of each block.
+
+    A model that cannot be split raises ValueError, and the same one on every rank.
+    """
     try:
         row, base = language_model(model)
         return [_block_cuts(block, row, rank, count) for block in child(base, row.blocks)]

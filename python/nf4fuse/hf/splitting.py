@@ -13,7 +13,7 @@ from torch import nn
 from .. import bnb
 from ..distributed import world
 from ..distributed.group import Group
-from .adapters import FILES, why_not_plain
+from .adapters import FILES, Adapter, why_not_plain
 from .cuts import cuts_of
 from .faults import some_of
 from .fingerprint import digest
@@ -61,7 +61,7 @@ class Splitter:
 
 
 def shrink(model: Any, cuts: dict[str, Cut]) -> None:
-    """Gives those layers empty parameters of their shares' shapes.
+    """Gives the layers that `cuts` names empty parameters of their shares' shapes.
 
     `in_features` and `out_features` stay the whole's, so that PEFT can load an adapter.
     """
@@ -75,15 +75,15 @@ def shrink(model: Any, cuts: dict[str, Cut]) -> None:
 
 
 def check_adapter(source: Source, group: Group) -> None:
-    """Refuses one that differs between the ranks, or that a split model cannot run."""
-    from peft import LoraConfig, PeftConfig, load_peft_weights
+    """Refuses an adapter that differs between the ranks, or that a split model cannot run."""
+    from peft import LoraConfig, PeftConfig
 
     _agree_on_files(group, "the adapter's files", list(filter(None, map(source.file, FILES))))
     config = PeftConfig.from_pretrained(source.name, **source.options)
     reason = why_not_plain(config)
     if isinstance(config, LoraConfig):
         reason = next((f"it sets {name}" for name in _EXTRAS if getattr(config, name)), reason)
-        keys = load_peft_weights(source.name, "cpu", **source.options)
+        keys = Adapter(source).shapes
         if trained := [key for key in keys if key.endswith(".bias") or "lora_embedding" in key]:
             reason = reason or f"it trains biases or the embedding: {some_of(trained)}"
     if reason:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..distributed.link import FOREVER, Link
-from ..errors import differences
+from ..distributed.world import check_alike
 from .tasks import Task
 
 Settings = dict[str, Any]
@@ -37,8 +37,7 @@ def lead(peers: Sequence[int], work: Work, compute: Compute) -> None:
     """The work of rank 0. After an error, the batches that are under way are still recorded."""
     links = [Link(peer, FOREVER) for peer in peers]
     for link in links:
-        if change := differences(work.settings, link.receive()):
-            raise ValueError(f"rank {link.peer} differs from rank 0: {change}")
+        check_alike(0, work.settings, link.peer, link.receive())
     dealer = _Dealer(work)
     threads = [threading.Thread(target=dealer.feed, args=[link], daemon=True) for link in links]
     for thread in threads:
