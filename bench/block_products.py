@@ -68,7 +68,7 @@ class Product:
         )
 
     def op(self, weights: Sequence[NF4Weight]) -> Projection:
-        """As the Triton back end runs it within a block."""
+        """The product as the op that the Triton back end runs within a block."""
         if self.name == "qkv":
             segments = tuple(qkv_segments(weights, [None] * 3, *self.sizes[2:], "concat", True))
             rotary = Angles("cos", "sin", interleaved=False, doubled=True)
@@ -79,7 +79,7 @@ class Product:
         return Projection("x", (first,), ("y",), residual="h")
 
     def unfused(self, layers: Sequence[Callable[[Tensor], Tensor]], inputs: Inputs) -> list[Tensor]:
-        """In PyTorch, with a layer for each weight, or a single one for all."""
+        """The same product in PyTorch, with a layer for each weight, or a single one for all."""
         x = inputs["x"]
         if "h" in inputs:
             return [layers[0](x) + inputs["h"]]

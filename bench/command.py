@@ -37,7 +37,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def is_rehearsal(parser: argparse.ArgumentParser, device: torch.device) -> bool:
-    """For what only Triton runs. Its interpreter then takes tiny shapes, and times mean nothing."""
+    """Whether Triton's interpreter stands in for a GPU, so that times mean nothing."""
     from nf4fuse.kernels import target
 
     if device.type != "cuda" and not target.INTERPRETED:

@@ -37,7 +37,10 @@ _FAMILIES = {
 
 
 def cpu(name: str) -> Work:
-    """In the checkpoint's dtype. The LoRA's matrices are float32, as PEFT makes them."""
+    """The work of `generate` on a CPU, with a LoRA and without.
+
+    The model has the checkpoint's dtype. The LoRA's matrices are float32, as PEFT makes them.
+    """
     import peft
 
     plain, adapted = (nf4fuse.load(name, device_map="cpu") for _ in range(2))
@@ -138,7 +141,7 @@ def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def _count_calls(function: Callable[[], Any]) -> int:
-    """Of Python functions and of C ones."""
+    """Counts the calls of Python functions and of C ones that `function` makes."""
     events: list[str] = []
     sys.setprofile(lambda _frame, event, _argument: events.append(event))
     function()

@@ -33,7 +33,7 @@ Scorer = Callable[[Pairs], list[float]]
 
 
 def question(rng: random.Random, has_letters: bool) -> tuple[str, list[str], str]:
-    """Its text, its choices, and the right one."""
+    """A random question of arithmetic: its text, its choices, and the right one."""
     goods, first, second = rng.choice(_GOODS), rng.randrange(10, 500), rng.randrange(10, 500)
     text = f"A shop has {first} {goods} and is sent {second} more. How many does it have now?\n"
     errors = rng.sample([0, 1, -10, 100], 4)

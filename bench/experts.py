@@ -99,7 +99,7 @@ def contenders(
 
 
 def loading(folder: str) -> dict[str, int]:
-    """In a process of its own, whose libraries do not count."""
+    """Measures the memory of loading. It needs a process of its own, and omits the libraries."""
     import bitsandbytes  # noqa: F401
     import transformers
 

@@ -113,7 +113,10 @@ class Context:
         self.length = length
 
     def step(self, tokens: int, all_logits: bool = False) -> None:
-        """For tokens whose logits are not wanted, llama.cpp skips the last block's MLP."""
+        """Runs so many tokens of each row.
+
+        For tokens whose logits are not wanted, llama.cpp skips the last block's MLP.
+        """
         batch = self._batch
         batch.n_tokens = tokens * self._rows
         for i in range(batch.n_tokens):

@@ -33,7 +33,7 @@ def forward_builders(name: str, device: torch.device) -> dict[str, Builder]:
 def measure(
     name: str, builders: dict[str, Builder], config: Any, device: torch.device
 ) -> list[Row]:
-    """Of those, and of llama.cpp."""
+    """The peak memory of each builder's model, and of llama.cpp."""
     if device.type == "cpu" and sys.platform != "linux":
         print("\nMemory is measured on Linux only.")
         return []
@@ -71,7 +71,7 @@ def _decode(run: Any) -> None:
 
 @torch.no_grad()
 def _peak_bytes(build: Builder, config: Any, device: torch.device) -> int:
-    """In prefill and decode, once the model is loaded."""
+    """The most memory that prefill and decode take, once the model is loaded."""
     for module in ("bitsandbytes", type(config).__module__.replace("configuration", "modeling")):
         importlib.import_module(module)
     before = 0 if device.type == "cuda" else resident("VmRSS")

@@ -50,7 +50,7 @@ def blocks(config: Any, count: int, kind: str, dtype: torch.dtype, device: torch
 
 
 class Torch:
-    """`prompt` is ids for a whole model, and embeddings for blocks."""
+    """Runs a torch model. `prompt` is ids for a whole model, and embeddings for blocks."""
 
     def __init__(self, model: Any, prompt: Tensor) -> None:
         warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know

@@ -83,7 +83,10 @@ def contenders() -> dict[str, Callable[[Prompts], Batches]]:
 
 
 def checked_padding(name: str, prompts: Prompts, batches: Batches) -> float:
-    """Raises ArithmeticError unless every prompt is there once, with its mask and positions."""
+    """The batches' share of padding.
+
+    Raises ArithmeticError unless every prompt is there once, with its mask and positions.
+    """
     found = []
     for ids, mask, positions, indices in batches:
         if not torch.equal(positions, (mask.cumsum(1) - 1).clamp(min=0)):

@@ -55,7 +55,7 @@ def dense(stock: Any) -> Any:
 
 
 def bytes_read(model: Any) -> int:
-    """By a forward pass: all weights and scales, less the embedding."""
+    """What a forward pass reads: all weights and scales, less the embedding."""
     scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
     tensors: list[torch.Tensor] = [*model.parameters(), *scales]
     return int(sum(t.nbytes for t in tensors) - model.get_input_embeddings().weight.nbytes)

@@ -49,7 +49,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
 
 
 def best_tiles(rows: Sequence[Row], multiprocessors: int) -> tuple[Any, ...]:
-    """For one product, by the sum of the times with plain scales and with nested ones."""
+    """One product's fastest tiles, by the sum of the times with plain and with nested scales."""
     trials = grouped(rows, lambda row: tuple(row["tiles"]))
     times = {t: sum(row["seconds"] for row in own) for t, own in trials.items() if len(own) == 2}
 
@@ -109,7 +109,7 @@ def models_table(rows: Sequence[Row]) -> str:
 
 
 def kernels_table(names: Sequence[str], peers: Sequence[str], rows: Sequence[Row]) -> str:
-    """`names` are the fields that tell the races apart."""
+    """The kernels' races as a table. `names` are the fields that tell the races apart."""
     lines = []
     for key, race in grouped(rows, lambda row: tuple(row[name] for name in names)).items():
         modes = grouped(race, lambda row: row["mode"])

@@ -7,12 +7,12 @@ from typing import Any
 
 
 def resident(field: str) -> int:
-    """In bytes: "VmRSS" is the present size, and "VmHWM" the peak."""
+    """This process's memory in bytes: "VmRSS" is the present size, and "VmHWM" the peak."""
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def own_peak(work: Callable[[], Any]) -> tuple[Any, int]:
-    """Its result, and the most bytes that it added. Mapped files are no process's own."""
+    """Runs `work`, and gives its result and the most bytes that it added, mapped files aside."""
     before, peak, done = resident("RssAnon"), 0, threading.Event()
 
     def watch() -> None:

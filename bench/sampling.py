@@ -37,7 +37,7 @@ _SCHEMA = {"type": "array", "minItems": 1000, "items": {"type": "object"} | _ITE
 
 
 def stepper(model: Model, tokenizer: Any, sampling: Sampling, rows: int) -> Callable[[], None]:
-    """Its rows have read their prompts, and never end."""
+    """A function that runs one decode step. Its rows have read their prompts, and never end."""
     engine = Engine(model, Limits(rows, draft_tokens=0, shares_prefixes=False))
     reader, texts, running = PromptReader(engine, tokenizer, _NEW_TOKENS), [*_PASSAGES.values()], []
     for index in range(rows):

@@ -78,7 +78,7 @@ def scoring(model: Any, tokenizer: Any) -> Iterator[Race]:
 
 
 def chat(model: Any, tokenizer: Any) -> Iterator[Race]:
-    """On the scheduler, as the server runs it. Each call waits for a first token."""
+    """Races to a chat's first token, on the scheduler as the server runs it."""
     system = "system", tokenizer.decode(passages(tokenizer, _SYSTEM_TOKENS))
     first, second, *_ = (("user", question) for question in _TEXTS["questions"])
     opening = chat_ids(tokenizer, system, first)

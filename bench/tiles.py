@@ -41,7 +41,10 @@ class Trial(NamedTuple):
 
 
 def candidates(M: int, N: int) -> Iterator[Tiles]:
-    """With programs enough for a large GPU. K is split only where there are few without."""
+    """The tiles worth trying, with programs enough for a large GPU.
+
+    K is split only where there would be few programs otherwise.
+    """
     shapes = []
     if M <= 32:
         thin = [(16, 8, 4), (16, 8, 8), (16, 16, 4), (16, 16, 8), (16, 16, 16), (16, 32, 8)]
@@ -112,7 +115,7 @@ def precompile(trial: Trial, device: torch.device) -> Trial:
 
 
 def race(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[results.Row]:
-    """They have one product and size. Raises ArithmeticError if one of them is wrong."""
+    """Times trials of one product and size. Raises ArithmeticError if one of them is wrong."""
     product, tokens, calls = product_of(*trials[0][:2], device), trials[0].tokens, []
     copies = 1 if target.INTERPRETED else cold_copies(product.nf4_bytes, device)
     outputs, limit = product.outputs(tokens), results.ERROR_LIMITS[product.dtype]

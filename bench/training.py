@@ -47,7 +47,10 @@ class Setting(NamedTuple):
 
 
 class Step:
-    """On a second model that shares the weights of `stock`. Every kind gets the same adapters."""
+    """One QLoRA step, on a second model that shares the weights of `stock`.
+
+    Every kind gets the same adapters.
+    """
 
     def __init__(self, kind: str, stock: Any, setting: Setting) -> None:
         import peft

@@ -53,7 +53,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
-    """By name. nn.Module's own look-up is slow."""
+    """A module's children by name. nn.Module's own look-up is slow."""
     return module._modules
 
 

@@ -67,7 +67,7 @@ class Row:
 
     @property
     def scored_alternatives(self) -> int | None:
-        """None, unless its prompt awaits scoring."""
+        """How many alternatives its prompt's scores need, or None unless it awaits scoring."""
         return self.alternatives if self.awaits_scoring else None
 
     @property
@@ -97,7 +97,10 @@ class Row:
 
     @contextlib.contextmanager
     def failing_alone(self) -> Iterator[None]:
-        """Its batch mates must not be left with half a step, or with random numbers drawn twice."""
+        """Keeps an error as this row's own, and lets the step go on.
+
+        Its batch mates must not be left with half a step, or with random numbers drawn twice.
+        """
         try:
             yield
         except Exception as error:

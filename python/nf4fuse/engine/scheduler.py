@@ -59,7 +59,7 @@ class Scheduler:
                 self.waiting_rows += 1
 
     def cancel(self, request: Request) -> None:
-        """Its running rows end at the next step."""
+        """Drops a request's waiting rows. Its running ones end at the next step."""
         with self._lock:
             for group in (*request.waiting, *request.running):
                 for row in group.rows:

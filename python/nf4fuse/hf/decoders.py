@@ -21,7 +21,7 @@ class Wiring(NamedTuple):
 
 
 class Alibi(NamedTuple):
-    """As in backends.program.Attention."""
+    """A model's ALiBi, in the fields of backends.program.Attention."""
 
     slopes: Tensor | None = None
     bias: Tensor | None = None

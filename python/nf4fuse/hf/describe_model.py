@@ -26,9 +26,10 @@ _FACTORS = "factors of the queries"
 
 
 class Description:
-    """Raises UnsupportedError, unless ops compute exactly what calling `module` would.
+    """A whole model as ops.
 
-    `inner` is the transformers model within it, and `context` the most tokens that a row may have.
+    Raises UnsupportedError, unless they compute exactly what calling `module` would. `inner` is
+    the transformers model within it, and `context` the most tokens that a row may have.
     """
 
     def __init__(self, module: nn.Module, inner: Any, context: int) -> None:

@@ -71,8 +71,9 @@ def as_parameter(
 
 
 class NF4Experts(SavesEntries):
-    """With a class of transformers' as the second base. No stock code can run it, so `unpatch`
-    leaves it as it is.
+    """A module's experts in NF4. The second base is a class of transformers'.
+
+    No stock code can run it, so `unpatch` leaves it as it is.
     """
 
     float_class: ClassVar[type]

@@ -48,7 +48,7 @@ class Cut(NamedTuple):
         return sum(map(len, self.rows)), len(self.columns)
 
     def of_rows(self, x: Tensor) -> Tensor:
-        """A copy."""
+        """A copy of the rows of x that this rank keeps."""
         return torch.cat([x[run.start : run.stop] for run in self.rows])
 
     def of_floats(self, weight: Tensor) -> Tensor:

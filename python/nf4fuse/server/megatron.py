@@ -145,7 +145,7 @@ def _read(served: Served, reader: PromptReader, name: str, prompt: Any, add_bos:
 
 
 def _reply(served: Served, body: Body, rows: list[Row]) -> dict[str, Any]:
-    """Its lists are built as they are sent."""
+    """The reply to a request that has run. Its lists are built as they are sent."""
     vocabulary = served.vocabulary
     entries = [
         (prompt, row, new)

@@ -71,7 +71,10 @@ def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tenso
 
 
 def _states_and_last_logits(model: Model, ids: Tensor) -> tuple[list[Tensor], Tensor]:
-    """It calls the whole model, and not its decoder alone, so that adapters prepare the input."""
+    """The decoder's outputs for those ids, and the logits of the last token.
+
+    It calls the whole model, and not its decoder alone, so that adapters prepare the input.
+    """
     states, thread = [], threading.get_ident()
 
     def keep(_module: Any, _inputs: Any, output: Any) -> None:

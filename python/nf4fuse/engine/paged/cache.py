@@ -27,7 +27,10 @@ _MOST_UNUSED_BYTES = 2**31
 
 
 class Cache:
-    """Raises UnsupportedError for a model that the engine cannot run."""
+    """A model's pages of keys and values, with the programs that run steps over them.
+
+    Raises UnsupportedError for a model that the engine cannot run.
+    """
 
     def __init__(self, model: Model, most_bytes: int | None, shares_prefixes: bool) -> None:
         self._shares_prefixes = shares_prefixes

@@ -51,7 +51,10 @@ def _forward(backend: Chosen, q: Tensor, k: Tensor, v: Tensor, options: Attentio
 
 
 def _suits_sdpa(k: Tensor, options: AttentionOptions) -> bool:
-    """Its kernels round what is added to q's dtype, and mishandle large offsets in gradients."""
+    """Whether torch's SDPA can stand in for these options.
+
+    Its kernels round what is added to q's dtype, and mishandle large offsets in gradients.
+    """
     if options.bias is not None or options.slopes is not None or options.softcap:
         return False
     plain_mask = options.mask is None or not (options.mask.is_floating_point() or options.averages)

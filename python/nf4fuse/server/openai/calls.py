@@ -126,7 +126,7 @@ class ParsedCalls:
             self._unanswered.clear()
 
     def _add_text(self, name: str, text: str, found: Found) -> None:
-        """Without the white space around it, which only sets it apart from calls."""
+        """Adds text, less the white space around it, which only sets it apart from calls."""
         text = self._spaces[name] + text if name in self._spaces else text.lstrip()
         if text:
             kept = text.rstrip()

@@ -77,7 +77,7 @@ class Completion(Options):
 
 
 class _Closed(Body):
-    """Its other fields are dropped."""
+    """A body whose unknown fields are dropped."""
 
     model_config = ConfigDict(extra="ignore")
 
