@@ -6,6 +6,9 @@ import os
 import platform
 from typing import NamedTuple
 
+# Kernels compile beside the tests, and torch's idle threads would spin on the core that this needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -23,7 +23,7 @@ from machine_code import describe, empty_weight, waits_first
 FP32, BF16, FP16 = DTYPES
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}
 every_target = pytest.mark.parametrize(
-    "arch", [75, 80, pytest.param(89, marks=pytest.mark.slow), 90, "gfx942"]
+    "arch", [80, 90, *(pytest.param(arch, marks=pytest.mark.slow) for arch in (75, 89, "gfx942"))]
 )
 
 
