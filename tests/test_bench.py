@@ -12,6 +12,8 @@ import nf4fuse
 from nf4fuse import linear
 from nf4fuse.backends.program import Mixture
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def qkv(monkeypatch):
@@ -161,7 +163,6 @@ def test_a_whole_model_generates_likely_tokens(on_bytes):
     assert all(row["error"] < 0.05 for row in rows)
 
 
-@pytest.mark.slow
 def test_a_split_model_is_timed_beside_the_whole(on_random_model, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # as the benchmark does, but undone
     *races, nf4, floats = on_random_model("split", "--steps 2 --prefill 3")
@@ -182,7 +183,6 @@ def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, mon
         on_random_model("experts", flags)
 
 
-@pytest.mark.slow
 def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypatch):
     assert len({row["contender"] for row in on_bytes("shortcuts", "--new-tokens 3")}) == 6
     monkeypatch.setattr("nf4fuse.engine.paged.pool.Pool.unshare", _losing_the_last_page)
@@ -233,7 +233,6 @@ def test_every_padder_and_loop_gives_the_same_prompts(packer, byte_model, monkey
     assert len({row["padding"] for row in rows[2:6]}) == 1
 
 
-@pytest.mark.slow
 def test_the_job_that_is_measured_runs(packer, bnb):
     (row,) = importlib.import_module("packer_job").measure([3])
     assert row["prompts"] == 3
@@ -246,7 +245,6 @@ def test_a_wrong_packing_is_not_timed(packer, monkeypatch):
         packer("--parts", "lists")
 
 
-@pytest.mark.slow
 def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_path):
     pytest.importorskip("fastapi", reason="needs fastapi: install nf4fuse[serve]")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
@@ -261,7 +259,6 @@ def test_the_server_gives_the_tokens_of_generate(byte_model, monkeypatch, tmp_pa
         server.Contender(lambda prompts: [[1]], 2, [([[5]], [[2]])])()
 
 
-@pytest.mark.slow
 def test_the_evaluation_benchmark_refuses_other_scores(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
     evaluation = importlib.import_module("evaluation")

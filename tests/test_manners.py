@@ -49,6 +49,7 @@ def test_a_script_named_nf4fuse_gets_them_too(tmp_path):
     assert subprocess.check_output([sys.executable, tmp_path / "nf4fuse"]) == b"ran\n"
 
 
+@pytest.mark.slow
 def test_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)

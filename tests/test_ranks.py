@@ -17,6 +17,8 @@ from nf4fuse.distributed import world
 from nf4fuse.engine.paged.step import DirectStep
 from ranks import CONTEXT, environments, torchrun
 
+pytestmark = pytest.mark.slow
+
 OUTPUT, WORKING = Path("out.jsonl"), Path("out.jsonl.partial")
 SPLIT = ["--tensor-parallel", "2"]
 
@@ -97,7 +99,6 @@ def rows_kept():
     return len(WORKING.read_bytes().splitlines()) - 1
 
 
-@pytest.mark.slow
 def test_a_job_killed_twice_resumes_under_torchrun(task, start):
     arguments, expected = task
     for kept in (6, 12):
@@ -114,10 +115,10 @@ def test_a_job_killed_twice_resumes_under_torchrun(task, start):
     ("victim", "blow", "flags"),
     [
         pytest.param(1, signal.SIGKILL, SPLIT, id="a share dies"),
-        pytest.param(0, signal.SIGKILL, SPLIT, id="the first share dies", marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGKILL, [], id="a replica dies", marks=pytest.mark.slow),
-        pytest.param(0, signal.SIGKILL, [], id="the first replica dies", marks=pytest.mark.slow),
-        pytest.param(1, signal.SIGSTOP, [], id="a replica falls silent", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGKILL, SPLIT, id="the first share dies"),
+        pytest.param(1, signal.SIGKILL, [], id="a replica dies"),
+        pytest.param(0, signal.SIGKILL, [], id="the first replica dies"),
+        pytest.param(1, signal.SIGSTOP, [], id="a replica falls silent"),
     ],
 )
 def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim, blow, flags):
@@ -131,7 +132,6 @@ def test_a_lost_rank_ends_the_job_and_one_process_resumes_it(task, start, victim
     assert OUTPUT.read_bytes() == expected
 
 
-@pytest.mark.slow
 def test_ranks_with_different_settings_run_nothing(task, start):
     first, second = map(ending, start((task[0], None), ([*task[0], "--top-k", "2"], None)))
     assert first == (1, "nf4fuse: error: rank 1 differs from rank 0: --top-k from 0 to 2")
@@ -139,7 +139,6 @@ def test_ranks_with_different_settings_run_nothing(task, start):
     assert not list(Path().glob("out*"))
 
 
-@pytest.mark.slow
 def test_more_ranks_form_replicas_of_the_split_model(task, start):
     arguments, expected = task
     endings = list(map(ending, start(*[([*arguments, *SPLIT], None)] * 4)))
@@ -148,7 +147,6 @@ def test_more_ranks_form_replicas_of_the_split_model(task, start):
     assert OUTPUT.read_bytes() == expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], SPLIT])
 def test_a_rank_is_missed_while_standard_input_is_idle(task, start, flags):
     os.mkfifo("stdin")
@@ -160,7 +158,6 @@ def test_a_rank_is_missed_while_standard_input_is_idle(task, start, flags):
     assert (code, last_line[:34]) == (1, "nf4fuse: error: rank 1 has stopped")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -184,7 +181,7 @@ def test_a_split_needs_torchrun(command, capsys):
     assert "which is 1, got 2; start the program with torchrun" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("end", [pytest.param("SIGTERM", marks=pytest.mark.slow), "a lost rank"])
+@pytest.mark.parametrize("end", ["SIGTERM", "a lost rank"])
 def test_a_split_server_answers_as_a_whole_one(byte_model, tmp_path, monkeypatch, start, end):
     from nf4fuse import generate, load
     from serving import TOKENIZER, Client, good, until

@@ -35,6 +35,7 @@ def server(byte_model):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.slow
 def test_the_manuals_curl_calls(server):
     text = (Path(__file__).parents[1] / "docs" / "serving.md").read_text()
     calls = re.findall(r"^curl .*?'$", text, re.DOTALL | re.MULTILINE)
@@ -46,6 +47,7 @@ def test_the_manuals_curl_calls(server):
         assert reply.keys() & {"text", "choices"}
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_running_work_and_refuses_new_work(server):
     process, url = server
     body = {"prompt": ["a"] * 5, "max_tokens": 200, "stream": True}

@@ -149,6 +149,7 @@ def test_json_as_windows_saves_it(client, route):
         good(send(client, route, body))
 
 
+@pytest.mark.slow
 def test_no_value_of_any_field_is_a_server_error(client):
     from nf4fuse.server import megatron
     from nf4fuse.server.openai import requests

@@ -90,6 +90,7 @@ def test_many_large_requests_delay_a_small_one_by_a_batch_at_most(model, later, 
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+@pytest.mark.slow
 def test_clients_that_stall_do_not_hold_up_the_shutdown(model, monkeypatch):
     monkeypatch.setattr("nf4fuse.server.bodies.SILENCE_SECONDS", 1)
     data = request_bytes("PUT /detokenize", {"seqs": [[0] * 2**21]})

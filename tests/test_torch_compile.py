@@ -8,6 +8,8 @@ import contract
 from nf4fuse import FusedAttention, KVCache, attention
 from problems import QKV, Attention, Epilogue, run_qkv
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh():
@@ -64,12 +66,7 @@ def test_the_layer(own):
 
 
 @pytest.mark.parametrize(
-    "name",
-    ["llama"]
-    + [
-        pytest.param(n, marks=pytest.mark.slow)
-        for n in ("gemma2", "bloom", "qwen3", "gptj", "falcon-alibi", "mpt")
-    ],
+    "name", ["llama", "gemma2", "bloom", "qwen3", "gptj", "falcon-alibi", "mpt"]
 )
 def test_a_model(stock_and_patched, name):
     from tiny import CLOSE, MASK, counting, distance, logits
@@ -81,7 +78,6 @@ def test_a_model(stock_and_patched, name):
     assert distance(actual, logits(theirs, attention_mask=MASK)) < CLOSE
 
 
-@pytest.mark.slow
 def test_decoding_with_a_static_cache(stock_and_patched):
     from tiny import CLOSE, TOKENS, distance, logits, transformers
 
@@ -98,7 +94,6 @@ def test_decoding_with_a_static_cache(stock_and_patched):
     assert distance(torch.cat(steps, 1), logits(theirs)) < CLOSE
 
 
-@pytest.mark.slow
 def test_a_qlora_step(stock_and_patched):
     from tiny import CLOSE, TOKENS, add_lora, distance
 
