@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import nf4fuse
 import tiny
@@ -153,7 +152,7 @@ def sizes_and_traffic(folder):
     scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
     weights = sum(tensor.untyped_storage().nbytes() for tensor in scales)
     weights += sum(parameter.nbytes for parameter in model.parameters())
-    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as collective:
+    with mock.patch.object(Group, "_swap", autospec=True, side_effect=Group._swap) as collective:
         nf4fuse.generate(model, None, [[5, 6, 7]], max_new_tokens=3, draft_tokens=0)
     calls = [(call.args[1].numel(), call.args[1].dtype) for call in collective.call_args_list]
     return (weights, Cache(Model(model), None, False).layout.page_bytes), calls

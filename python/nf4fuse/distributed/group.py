@@ -1,9 +1,7 @@
 """Ranks that make the same calls in the same order, such as those that hold one model."""
 
 import contextlib
-import os
 import threading
-import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -16,7 +14,7 @@ from . import world
 from .link import Link
 
 PATIENCE = timedelta(minutes=30)  # for a rank that is still loading, or busy with other work
-_SPIN_SECONDS = 0.01
+_TERM_TAG = 1  # keeps the terms of a sum apart from messages
 
 
 class Group:
@@ -62,15 +60,14 @@ class Group:
         """The all-reduce: x becomes its sum over the ranks.
 
         gloo's own adds in an order that depends on a value's place, so that a row's bits would
-        depend on its batch. On a CPU the terms are therefore gathered, which is also quicker for
-        a few tokens, and added in the order of the ranks.
+        depend on its batch. On a CPU the ranks therefore swap their terms, and add them in the
+        order of the ranks. That is also quicker, since a collective first wakes a worker thread.
         """
         with world.reaching(self._others):
             if not x.is_cpu:
                 dist.all_reduce(x, group=self._nccl or self._open())
                 return
-            terms = [torch.empty_like(x) for _ in self.members]
-            _wait(dist.all_gather(terms, x, self._open(), async_op=True))
+            terms = self._swap(x)
         torch.add(*terms[:2], out=x)
         for term in terms[2:]:
             x += term
@@ -90,6 +87,17 @@ class Group:
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
 
+    def _swap(self, x: Tensor) -> list[Tensor]:
+        """Every rank's x, by rank. This one's is a copy."""
+        gloo, terms = self._open(), [torch.empty_like(x) for _ in self.members]
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        transfers = [gloo.recv([terms[peer]], peer, _TERM_TAG) for peer in peers]
+        transfers += [gloo.send([x], peer, _TERM_TAG) for peer in peers]
+        terms[self.rank].copy_(x)
+        for transfer in transfers:
+            transfer.wait(world.SILENCE)
+        return terms
+
     def _open(self) -> Any:
         if self._gloo is None:
             raise ConnectionError("the ranks have parted after an error; load the model again")
@@ -97,11 +105,3 @@ class Group:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model that tensor_parallel has split cannot be copied or pickled")
-
-
-def _wait(work: Any) -> None:
-    """Waits, and keeps its core at first: a rank that slept may wake on another rank's core."""
-    end = time.monotonic() + _SPIN_SECONDS
-    while not work.is_completed() and time.monotonic() < end:
-        os.sched_yield()
-    work.wait(world.SILENCE)
