@@ -1,4 +1,4 @@
-"""Finds the prompt among the fields of a JSON object or a CSV row."""
+"""Finds the prompt among the fields of a JSON object or a table's row."""
 
 import reprlib
 from collections.abc import Collection, Iterable
@@ -22,13 +22,21 @@ def find(keys: Collection[str], fields: Iterable[str]) -> list[str]:
     return []
 
 
+def prompt_key(name: str, keys: Collection[str], fields: Collection[str]) -> str:
+    """The one key that stands for the prompt."""
+    if len(found := find(keys, fields)) != 1:
+        raise no_prompt(name, keys, fields)
+    return found[0]
+
+
+def no_prompt(name: str, keys: Collection[str], fields: Collection[str]) -> ValueError:
+    wanted, known = " or ".join(map(repr, fields)), reprlib.repr(list(keys))
+    count = "more than one" if find(keys, fields) else "no"
+    advice = "--field names another"
+    if count == "no" and find(keys, ["messages"]):
+        advice = f"--chat reads the messages of JSON or Parquet, and {advice}"
+    return ValueError(f"{name} has {count} field {wanted} among {known}; {advice}")
+
+
 def to_record(name: str, values: dict[str, Any], fields: Collection[str]) -> Record:
-    found = find(values, fields)
-    if len(found) != 1:
-        wanted, known = " or ".join(map(repr, fields)), reprlib.repr(list(values))
-        count = "more than one" if found else "no"
-        advice = "--field names another"
-        if not found and find(values, ["messages"]):
-            advice = f"--chat reads the messages of JSON Lines, and {advice}"
-        raise ValueError(f"{name} has {count} field {wanted} among {known}; {advice}")
-    return Record(name, values.pop(found[0]), values)
+    return Record(name, values.pop(prompt_key(name, values, fields)), values)

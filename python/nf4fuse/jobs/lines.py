@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import itertools
 import os
 import sys
 import zlib
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 MAX_LINE_BYTES = 16 * 2**20
+_PIECE_LETTERS = 2**20
 # UTF-32's marks come first, since one of them starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8",
@@ -18,14 +18,15 @@ _MARKS = {
 }  # fmt: skip
 # What a file with such a suffix is, which no encoding makes text.
 _NOT_TEXT = {
-    ".parquet": "a Parquet file", **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
+    **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls"), "an Excel workbook"),
     **dict.fromkeys((".ods", ".numbers"), "a spreadsheet"), ".docx": "a Word document",
     ".pdf": "a PDF document", **dict.fromkeys((".zip", ".tar", ".tgz", ".7z"), "an archive"),
     **dict.fromkeys((".bz2", ".xz", ".zst"), "compressed, and not by gzip"),
 }  # fmt: skip
 
-Lines = Iterator[tuple[int, str]]
+Line = tuple[int, str]  # its number, and its text or a piece of that
+Lines = Iterator[Line]
 
 
 def describe(path: str) -> str:
@@ -37,9 +38,24 @@ def suffix_of(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
-def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> Lines:
-    """Lines end at LF, CRLF or CR, each of which becomes LF; not at U+2028 and its kin.
+def whole_lines(pieces: Lines, source: str) -> Lines:
+    number, parts, size = 0, list[str](), 0
+    for number, piece in pieces:
+        parts.append(piece)
+        size += len(piece.removesuffix("\n").encode())
+        if size > MAX_LINE_BYTES:
+            raise ValueError(f"line {number} of {source} is longer than the limit of 16 MiB")
+        if piece.endswith("\n"):
+            yield number, "".join(parts)
+            parts, size = [], 0
+    if parts:
+        yield number, "".join(parts)
 
+
+def read_pieces(path: str, encoding: str, on_share: Callable[[float], None]) -> Lines:
+    """A file's lines, with long ones in pieces: a JSON array may be one line of any length.
+
+    Lines end at LF, CRLF or CR, each of which becomes LF; not at U+2028 and its kin.
     `on_share` hears how much of the file has been read, if it has a size.
     """
     if path == "-":
@@ -49,7 +65,7 @@ def read_lines(path: str, encoding: str, on_share: Callable[[float], None]) -> L
         return
     with open(path, "rb") as file:
         if kind := _NOT_TEXT.get(suffix := suffix_of(path)):
-            advice = "save its prompts as text, JSON Lines or CSV"
+            advice = "save its prompts as text, JSON, CSV or Parquet"
             raise ValueError(f"{path} is {kind}, and nf4fuse reads no {suffix}; {advice}")
         size = os.fstat(file.fileno()).st_size if file.seekable() else 0
         content = gzip.GzipFile(fileobj=file) if path.lower().endswith(".gz") else file
@@ -72,22 +88,24 @@ def _decode(file: io.BufferedReader | gzip.GzipFile, source: str, encoding: str)
         raise ValueError(f"--encoding must name a text encoding, got {encoding!r}") from None
     advice = f"is not {encoding} text; save it as UTF-8, or name its encoding with --encoding"
     advice += ". If it is compressed or no text at all, unpack or convert it"
+    number, is_line_start = 1, True
     try:
-        for number in itertools.count(1):
+        while True:
             try:
-                line = text.readline(MAX_LINE_BYTES + 2)
-                size = len(line.removesuffix("\n").encode())
+                piece = text.readline(_PIECE_LETTERS)
+                piece.encode()
             except UnicodeEncodeError:
                 raise ValueError(f"line {number} of {source} {advice}") from None
             except UnicodeError:
                 raise ValueError(f"{source}, at or after line {number}, {advice}") from None
-            if not line:
+            if not piece:
                 return
-            if "\0" in line:
+            if "\0" in piece:
                 raise ValueError(f"line {number} of {source} holds a NUL byte, so it {advice}")
-            if size > MAX_LINE_BYTES:
-                raise ValueError(f"line {number} of {source} is longer than the limit of 16 MiB")
-            yield number, line.lstrip("\ufeff")  # files that were joined have a mark each
+            # Files that were joined have a mark each.
+            yield number, piece.lstrip("\ufeff") if is_line_start else piece
+            is_line_start = piece.endswith("\n")
+            number += is_line_start
     finally:
         if not file.closed:
             text.detach()  # or it would close standard input
