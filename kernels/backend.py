@@ -1,8 +1,39 @@
-"""The Triton back end."""
+"""The Triton back end. If a kernel cannot compile or launch, the reference finishes its call."""
 
-from .launch_attention import attend
-from .launch_experts import project_experts
-from .launch_projection import dequantize, project
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import reference, trust
+from ..errors import LaunchError
+from ..nf4 import NF4Weight
+from . import launch_attention, launch_experts, launch_projection
 from .program import prepare
 
 __all__ = ["attend", "dequantize", "prepare", "project", "project_experts"]
+
+
+def _or_else(launch: Callable[..., None], twin: Callable[..., None]) -> Callable[..., None]:
+    def run(x: Tensor, *arguments: Any) -> None:
+        try:
+            launch(x, *arguments)
+        except LaunchError as error:
+            trust.withdraw_or_raise(error, x)
+            twin(x, *arguments)
+
+    return run
+
+
+attend = _or_else(launch_attention.attend, reference.attend)
+project = _or_else(launch_projection.project, reference.project)
+project_experts = _or_else(launch_experts.project_experts, reference.project_experts)
+
+
+def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
+    try:
+        return launch_projection.dequantize(weight, dtype)
+    except LaunchError as error:
+        trust.withdraw_or_raise(error, weight.packed.new_empty(0, dtype=dtype))
+        return reference.dequantize(weight, dtype)

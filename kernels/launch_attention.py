@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _C
 from ..backends import reference
-from ..backends.attention import AttentionOptions
+from ..backends.attention import WIDEST_GPU_HEAD, AttentionOptions
 from ..backends.program import PAGE_TOKENS, Attention, FlatBatch
 from ..errors import warn_of_reference
 from . import attention, paged, target, tiles
@@ -23,8 +23,8 @@ _LENGTH = attention.attention_kernel.arg_names.index("S")
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor) -> None:
     B, _, T, D = q.shape
-    if D > tiles.WIDEST_HEAD:
-        warn_of_reference(f"the attention kernel takes heads up to {tiles.WIDEST_HEAD}, got {D}")
+    if D > WIDEST_GPU_HEAD:
+        warn_of_reference(f"the attention kernel takes heads up to {WIDEST_GPU_HEAD}, got {D}")
         return reference.attend(q, k, v, options, out)
     if not B * T:
         return None

@@ -33,7 +33,7 @@ def mix(
     weights = queue.scratch("weights of experts", (pairs,), torch.float32)
     routed = choices, weights, _grouping(op.down, op.top_k), op.renormalizes
     arguments = queue.contiguous("router's logits", logits), *routed
-    queue.launch(routing.route_kernel, B * T, arguments, num_warps=1)
+    queue.launch(routing.route_kernel, B * T, arguments, num_warps=1, enable_fp_fusion=True)
 
     groups = _sort(queue, choices, op.down.experts)
     hidden = queue.scratch("gated", (pairs, op.gate_up.rows // 2), x.dtype)
@@ -54,7 +54,8 @@ def _grouping(stack: Stack, top_k: int) -> Grouping:
 def _sort(queue: Queue, choices: Tensor, experts: int) -> Groups:
     order = queue.scratch("order", choices.shape, torch.int32)
     groups = Groups(order, queue.scratch("counts", (experts,), torch.int32))
-    queue.launch(routing.sort_kernel, experts, (choices, groups, len(choices), _SORT_STEP))
+    arguments = choices, groups, len(choices), _SORT_STEP
+    queue.launch(routing.sort_kernel, experts, arguments, enable_fp_fusion=False)
     return groups
 
 

@@ -7,10 +7,11 @@ from itertools import pairwise, repeat
 from torch import Tensor
 
 from .. import _C
+from ..backends import reference, trust
 from ..backends.program import Attention, FlatBatch, Mixture, Op, Projection
 from ..backends.projection import Norm, Prologue, Rotary, Segment
 from ..backends.walk import Walk, last_tokens
-from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from ..errors import FLOAT_DTYPES, INDEX_DTYPES, LaunchError, check_tensor
 from . import launch_attention, launch_experts, launch_projection, prologue, target
 from .queue import Queue, Recorder, Work, Workspace, replay
 from .rebinding import AmbiguousError, Rebindable
@@ -23,8 +24,16 @@ class Program:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.ops, self._inputs, self._outputs = _with_gates_folded(ops, outputs), inputs, outputs
         self._recordings: dict[Hashable, Rebindable] = {}
+        self.twin = reference.prepare(ops, inputs, outputs)
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+        try:
+            self._launch(inputs, outputs)
+        except LaunchError as error:
+            trust.withdraw_or_raise(error, outputs[0])
+            self.twin.run(inputs, outputs)
+
+    def _launch(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         (B, *_, T, _), device = outputs[0].shape, outputs[0].device  # the first is no cache
         if B * T > FUSED_TOKENS:  # the host's time is lost in it
             return self._walk(Queue(device), inputs, outputs)

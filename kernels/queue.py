@@ -2,12 +2,17 @@
 
 import functools
 import math
+import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
+from .. import features
+from ..backends import trust
+from ..errors import LaunchError, is_out_of_memory
 from . import target
 
 
@@ -16,7 +21,9 @@ class Queue:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.target = device, target.current(device)
-        self.options = {"launch_pdl": True} if self.target.overlaps_launches else {}
+        # Without the option, a kernel's own wait for the last launch does nothing.
+        overlaps = self.target.overlaps_launches and "overlap" not in features.disabled()
+        self.options = {"launch_pdl": True} if overlaps else {}
 
     def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory that is the caller's until that name is asked for again."""
@@ -29,7 +36,20 @@ class Queue:
     def launch(
         self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
     ) -> None:
-        kernel[(programs,)](*arguments, **options, **self.options)
+        self._launch(kernel, programs, arguments, options)
+
+    def _launch(
+        self, kernel: Any, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """Gives the compiled kernel."""
+        try:
+            return kernel[(programs,)](*arguments, **options, **self.options)
+        except (triton.TritonError, subprocess.SubprocessError, OSError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            missing = target.missing_tool()
+            cause = f"Triton lacks {missing}" if missing else trust.summary(error)
+            raise LaunchError(f"{kernel.__name__} cannot compile or launch ({cause})") from error
 
     def contiguous(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The tensor, or a copy if a kernel cannot read it as it lies."""
@@ -48,7 +68,9 @@ class Work(NamedTuple):
 
     function: Callable[..., object]
     arguments: tuple[Any, ...]
-    launch: tuple[int, Any, Any] | None = None  # its programs, its handle and its metadata
+    # Its programs, its handle, its metadata, and the compiled kernel, which owns the handle. If
+    # two threads compile at once, Triton's cache keeps only one of theirs.
+    launch: tuple[int, Any, Any, Any] | None = None
 
 
 class Workspace:
@@ -85,13 +107,13 @@ class Recorder(Queue):
     def launch(
         self, kernel: Any, programs: int, arguments: tuple[Any, ...], **options: Any
     ) -> None:
-        compiled = kernel[(programs,)](*arguments, **options, **self.options)
+        compiled = self._launch(kernel, programs, arguments, options)
         if target.INTERPRETED:
             work = Work(functools.partial(kernel[(programs,)], **options), arguments)
         else:
-            work = Work(
-                compiled.run, arguments, (programs, compiled.function, compiled.packed_metadata)
-            )
+            function = compiled.run
+            launch = programs, compiled.function, compiled.packed_metadata, compiled
+            work = Work(function, arguments, launch)
         self.works.append(work)
 
 
@@ -109,5 +131,5 @@ def replay(works: Sequence[Work], device: torch.device) -> None:
             if launch is None:
                 function(*arguments)
             else:
-                programs, handle, metadata = launch
+                programs, handle, metadata, _ = launch
                 function(programs, 1, 1, stream, handle, metadata, None, None, None, *arguments)

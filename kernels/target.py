@@ -4,8 +4,13 @@ The answer comes from Triton's active driver and not from torch.cuda, so that th
 the tests' emulator run the real launchers on CPU tensors.
 """
 
+import ctypes
 import functools
+import os
+import shutil
+import sysconfig
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +19,7 @@ from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)  # `triton.jit` too reads it at import
 _STAY = nullcontext()
+_FAILED_STARTS: dict[torch.device, str] = {}  # kept, since each try may run a compiler
 
 
 class Target(NamedTuple):
@@ -59,11 +65,20 @@ def guard(device: torch.device) -> AbstractContextManager[object]:
 
 
 def why_unsupported(x: Tensor) -> str | None:
+    if x.device in _FAILED_STARTS:
+        return _FAILED_STARTS[x.device]
     hint = "use a GPU tensor, or set TRITON_INTERPRET=1 before Triton is imported"
     try:
         target = current(x.device)
-    except RuntimeError as error:
-        return f"Triton finds no GPU ({error}); {hint}"
+    except Exception as error:  # it builds a C module here, and asserts that it finds libcuda
+        cause = str(error).partition("\n")[0]
+        if not x.is_cuda:
+            return f"Triton finds no GPU ({cause}); {hint}"
+        missing = missing_tool() or _missing_driver(error)
+        reason = (
+            f"lacks {missing}" if missing else f"cannot start ({type(error).__name__}: {cause})"
+        )
+        return _FAILED_STARTS.setdefault(x.device, f"Triton {reason}")
     if x.device.type != target.device_type and not (INTERPRETED and x.is_cuda):
         return f"x is on device {x.device}; {hint}"
     if target.backend == "cuda" and target.arch < 75:
@@ -75,6 +90,27 @@ def why_unsupported(x: Tensor) -> str | None:
     if target.shared_bytes < 1024 * needed:
         return f"the kernels need {needed} KB of shared memory, got {target.shared_bytes // 1024}"
     return None
+
+
+def missing_tool() -> str | None:
+    """What Triton needs to build its launchers, if this machine is without it, and the remedy."""
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return "a C compiler; install gcc, or name one in CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python.h; install Python's headers, such as the package python3-dev"
+    return None
+
+
+def _missing_driver(error: Exception) -> str | None:
+    missing = "libcuda.so.1; name its folder in TRITON_LIBCUDA_PATH and LD_LIBRARY_PATH"
+    if torch.version.hip:
+        return None
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return missing
+    return missing if "libcuda" in str(error) else None
 
 
 @functools.cache

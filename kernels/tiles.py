@@ -16,7 +16,6 @@ from .target import Target
 TOKEN_COUNTS = 1, 4, 8, 16, 32, 64, 128, 256  # that the table has rows for
 FUSED_TOKENS = TOKEN_COUNTS[-1]  # beyond, weights are decoded once for the vendor's matrix product
 _FEW_TOKENS = 32
-WIDEST_HEAD = 256  # of attention
 MOST_SPLITS = 32
 _MOST_K_SPLITS = 8
 _BUSY_WARPS = 8  # of a product, for each multiprocessor

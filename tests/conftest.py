@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 from typing import NamedTuple
+from unittest import mock
 
 # Kernels compile beside the tests, and torch's idle threads would spin on the core that this needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -14,7 +15,7 @@ import torch
 
 import background
 from nf4fuse import patch
-from nf4fuse.backends import cpu
+from nf4fuse.backends import cpu, trust
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 HAS_GPU = torch.cuda.is_available()
@@ -125,6 +126,27 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_record_of_checks(tmp_path_factory):
+    """The tests plant faults, so they must neither read nor write the user's."""
+    with mock.patch("nf4fuse.backends.ground._path", tmp_path_factory.mktemp("checks").joinpath):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _trusted_gpu():
+    """The tests are to find a kernel's faults, which falling back to stock would hide."""
+    if not HAS_GPU:
+        yield
+        return
+    judge = trust._judge
+    with (
+        mock.patch.object(trust, "_judge", lambda b, *rest: judge(b, *rest) if b is cpu else ""),
+        mock.patch("nf4fuse.backends.is_on_trial", return_value=False),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -57,5 +57,11 @@ def main_loop(sass):
 
 def waits_first(sass):
     """Whether a program waits for the last launch before it reads, writes or leaves."""
-    first = re.search(r"\*/\s+(@!?\w+ )?(ACQBULK|LDG|LDGSTS|STG|LD|ST|EXIT|BRA)\b", sass)
-    return bool(first) and first.groups() == (None, "ACQBULK")
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+ )?(\w+)([^;]*);", sass)
+    furthest = 0  # that a branch has led; on sm_100 it loops until it has tensor memory
+    for at, predicate, opcode, rest in code:
+        if opcode == "BRA":
+            furthest = max(furthest, int(rest.split()[-1], 16))
+        elif opcode in ("ACQBULK", "LDG", "LDGSTS", "STG", "LD", "ST", "EXIT"):
+            return opcode == "ACQBULK" and not predicate and furthest <= int(at, 16)
+    return False

@@ -260,7 +260,8 @@ def test_a_static_step_on_triton_reads_nothing_back(stock_and_patched, monkeypat
     monkeypatch.setattr("nf4fuse.kernels.target.INTERPRETED", True)
     for name in ("placement", "layouts"):  # DLPack knows no meta device
         monkeypatch.setattr(f"nf4fuse._C.{name}", lambda *_: b"")
-    monkeypatch.setattr("nf4fuse.backends.choose", lambda *_: backend)
+    for name in ("choose", "find"):
+        monkeypatch.setattr(f"nf4fuse.backends.{name}", lambda *_: backend)
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     cache, x = transformers.StaticCache(ours.config, 16), torch.empty(1, 1, 64, device="meta")
     tables, mask = x.new_empty(2, 1, 1, 16), x.new_empty((1, 1, 1, 16), dtype=torch.bool)

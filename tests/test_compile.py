@@ -21,10 +21,13 @@ import emulator
 from machine_code import describe, empty_weight, waits_first
 
 FP32, BF16, FP16 = DTYPES
-SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, "gfx942": 64}
-every_target = pytest.mark.parametrize(
-    "arch", [80, 90, *(pytest.param(arch, marks=pytest.mark.slow) for arch in (75, 89, "gfx942"))]
-)
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99, "gfx942": 64}
+SLOW_TARGETS = [
+    pytest.param(arch, marks=pytest.mark.slow) for arch in (75, 86, 89, 100, 120, "gfx942")
+]
+# The bytes that attention may spill.
+SPILLS = {80: 16, 86: 16, 89: 16, 100: 16, 120: 80, "gfx942": 40}
+every_target = pytest.mark.parametrize("arch", [80, 90, *SLOW_TARGETS])
 
 
 def compile_qkv(tokens, nested, arch=90, dtype=BF16, K=4096):
@@ -130,7 +133,7 @@ def test_the_kernels_fit_and_use_tensor_cores(outcome, arch, tokens, dtype, nest
 def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head_dim, extras):
     # Spilling a few words beats halving the tile. And without tensor cores, a dot keeps a
     # whole head of each operand in registers.
-    spill = 256 if arch == 75 and head_dim == 256 else {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
+    spill = 256 if arch == 75 and head_dim == 256 else SPILLS.get(arch, 0)
     assert_fit(outcome.result(), arch, dtype, spill)
 
 
@@ -140,9 +143,10 @@ def test_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, head
 @every_target
 @pytest.mark.compiles(function=compile_paged)
 def test_paged_attention_fits_and_uses_tensor_cores(outcome, arch, tokens, dtype, extras):
-    spill = {80: 16, 89: 16, "gfx942": 40}.get(arch, 0)
-    if (arch, extras) == (80, "gemma"):
-        spill = 96 if metadata.version("triton").startswith("3.8.") else 40
+    spill = SPILLS.get(arch, 0)
+    if extras == "gemma":
+        is_worse = metadata.version("triton").startswith("3.8.")
+        spill = {80: 96 if is_worse else 40, 86: 40, 120: 128 if is_worse else 80}.get(arch, spill)
     assert_fit(outcome.result(), arch, dtype, spill)
 
 
@@ -176,14 +180,14 @@ def assert_fit(kernels, arch, dtype, stack_bytes=0):
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * SHARED_KB[arch]
         assert kernel.stack_bytes <= stack_bytes
-        assert waits_first(kernel.code) == (arch == 90)
+        assert waits_first(kernel.code) == (arch in (90, 100, 120))
         tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel", "paged_kernel")
         if arch == "gfx942":  # its matrix cores also have a full float32 mode, and a rounding one
             assert "v_mfma" in kernel.code or not tuned
             assert "xf32" not in kernel.code
         else:
             expected = tuned and dtype is not FP32 and arch >= 80
-            assert bool(re.search(r"\bHG?MMA\b", kernel.code)) == expected
+            assert bool(re.search(r"\b(HG?|UTCH)MMA\b", kernel.code)) == expected
 
 
 def launch_on(arch, dtype, card):

@@ -174,7 +174,12 @@ def tangent(function, x):
         tangent,
         lambda function, x: torch.func.jvp(function, (x + 1,), (x,))[1],
         lambda function, x: torch.func.vmap(function)(x),
-        lambda function, x: torch.jit.trace(function, x + 1, check_trace=False)(x),
+        pytest.param(
+            lambda function, x: torch.jit.trace(function, x + 1, check_trace=False)(x),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="torch has dropped it"
+            ),
+        ),
         lambda function, x: make_fx(function)(x + 1)(x),
     ],
     ids=["dual", "jvp", "vmap", "jit.trace", "make_fx"],

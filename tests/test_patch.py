@@ -259,14 +259,3 @@ def test_a_saved_model_has_the_bytes_of_stock(model, folder, tmp_path):
 def test_only_a_module_can_be_patched():
     with pytest.raises(TypeError, match=r"model.*str"):
         patch("llama")
-
-
-@pytest.mark.parametrize("version", ["5.28.0.dev0", "6.0.0", "5.16.2"])
-def test_an_untested_transformers_gets_only_our_linears(model, monkeypatch, version):
-    expected = logits(model)
-    monkeypatch.setattr("transformers.__version__", version)
-    report = patch(model)
-    assert report.fused == report.blocks == []
-    assert f"transformers, {version}, is untested" in report.skipped[ATTENTIONS[0]]
-    assert launches(model) == ["linear"] * 14 + ["head"]
-    assert distance(logits(model), expected) < CLOSE

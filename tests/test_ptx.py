@@ -197,7 +197,7 @@ def test_a_launch_that_does_not_wait_for_the_last_is_found(outcome, pattern, rep
 @pytest.mark.parametrize(("pattern", "replacement"), [(r"\bmma\.", "wmma.")], ids=["wmma"])
 @pytest.mark.compiles(function=emulate)
 def test_an_unknown_instruction_is_refused(outcome, pattern, replacement):
-    with pytest.raises(NotImplementedError, match="wmma"):
+    with pytest.raises(RuntimeError, match=r"NotImplementedError: .*wmma"):
         outcome.result()
 
 

@@ -128,3 +128,12 @@ def test_other_layers_are_refused_by_name(bnb):
 def test_a_weight_can_be_copied(clone):
     weight = random_weight(8, 64, nested=True)
     assert torch.equal(clone(weight).dequantize(), weight.dequantize())
+
+
+def test_float_storage_may_end_in_padding(bnb):
+    """bitsandbytes pads it from 0.51 on, and refused such a shape before."""
+    layer = bnb.nn.Linear4bit(7, 3, quant_type="nf4").to("cpu")
+    expected = NF4Weight.from_bitsandbytes(layer).dequantize()
+    padded = torch.nn.functional.pad(layer.weight.data.flatten(), (0, 1))
+    layer.weight.data = padded.view(torch.float32)[:, None]
+    assert torch.equal(NF4Weight.from_bitsandbytes(layer).dequantize(), expected)

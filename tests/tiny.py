@@ -99,6 +99,18 @@ CONFIGS = {
     "mpt": _SIX_HEADS,
     "mpt-clip": {"attn_config": {"clip_qkv": 0.1, "softmax_scale": 20.0}},
 }
+# Changes to the configs of some families that are not fused.
+_HYBRID = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+RECURRENT = {
+    "minimax": _HYBRID | _EXPERTS | {"block_size": 4},
+    "qwen3_5_text": _HYBRID | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
+    "jamba": _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+}
+GEMMA_4 = _LLAMA | _MIXED | {"head_dim": 16, "global_head_dim": 32}
+GEMMA_4 |= {"hidden_size_per_layer_input": 0}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_4_EXPERTS |= {"moe_intermediate_size": 32}
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Before these versions their attention is other code, which `patch` skips.
 OLD_CODE = tuple(
@@ -280,6 +292,8 @@ def counting():
             calls.append("step")
         elif any(isinstance(op, cpu.GivenAttention) for op in self.ops):
             calls.extend(["block", "qkv", "attention"])
+        elif not isinstance(self.ops[0], program.Projection):
+            calls.append("experts")
         elif len(self.ops) == 1:
             calls.append(kind_of(self.ops[0].segments))
         elif self.ops[0].x == "heads":  # the rest of a block, which began with the last "qkv"

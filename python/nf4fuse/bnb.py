@@ -1,5 +1,6 @@
 """Reads a bitsandbytes `Linear4bit` by its attributes, without importing bitsandbytes."""
 
+import math
 import warnings
 from typing import Any
 
@@ -45,6 +46,11 @@ def is_repacked(state: Any) -> bool:
     return bool(state.absmax.ndim == 2)
 
 
+def may_decode_wrongly(layer: Any) -> bool:
+    """With AVX-512, bitsandbytes takes the wrong scales where a block spans two rows."""
+    return bool(layer.weight.is_cpu and layer.in_features % layer.weight.quant_state.blocksize)
+
+
 def read(layer: Any) -> Any:
     """The layer's Params4bit, in the standard layout."""
     if reason := why_unreadable(layer):
@@ -60,8 +66,12 @@ def bytes_of(weight: Any) -> Tensor:
     """A Params4bit's own, flat."""
     with without_subclasses():
         packed: Tensor = weight.reshape(-1)
-    # quant_storage may present the same bytes as floats.
-    return packed if packed.dtype is torch.uint8 else packed.view(torch.uint8)
+    if packed.dtype is torch.uint8:
+        return packed
+    # quant_storage presents the same bytes as floats, the last of which may be padded.
+    size = (math.prod(weight.quant_state.shape) + 1) // 2
+    is_padded = len(packed) == -(-size // packed.itemsize)
+    return packed.view(torch.uint8)[: size if is_padded else None]
 
 
 def _undo_repack(weight: Any, state: Any) -> None:

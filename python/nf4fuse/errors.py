@@ -12,6 +12,9 @@ import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int64, torch.int32)
+_FATAL_ERRORS = re.compile(
+    "(CUDA|HIP).*(illegal|misaligned|device-side assert|launch failure|uncorrectable)"
+)
 
 
 class FallbackWarning(UserWarning):
@@ -20,6 +23,14 @@ class FallbackWarning(UserWarning):
 
 class ContextLengthError(ValueError):
     """A prompt is past the model's context. The server gives it a code, for clients to react."""
+
+
+class LaunchError(RuntimeError):
+    """A GPU kernel could not be compiled or launched."""
+
+
+class ModelTooLargeError(MemoryError):
+    """A model's weights do not fit. The message has the sizes and the remedy."""
 
 
 class _AllocationError(MemoryError, RuntimeError):
@@ -47,6 +58,20 @@ class DeviceMemoryError(torch.OutOfMemoryError):
 def is_out_of_memory(error: BaseException) -> bool:
     is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_torchs or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
+def is_device_lost(error: BaseException, device: torch.device) -> bool:
+    """Whether every later call on the device will fail too, as after an illegal access."""
+    if is_out_of_memory(error):
+        return False
+    if _FATAL_ERRORS.search(str(error)):
+        return True
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # such an error comes again
+    except RuntimeError:
+        return True
+    return False
 
 
 def allocate(like: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:

@@ -2,20 +2,33 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
-_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
+
+def _private(name: str) -> Any:
+    """That attribute of torch._C. If it is gone, only the calls that need it fail."""
+
+    def missing(*_: object) -> NoReturn:
+        raise ImportError(
+            f"nf4fuse needs torch._C.{name}, which torch {torch.__version__} lacks; upgrade "
+            "nf4fuse, or install an older torch"
+        )
+
+    return getattr(torch._C, name, missing)
+
+
 LIBRARY = torch._C.__file__
 
-is_any_autocast_on = torch._C._is_any_autocast_enabled
+_is_jit_tracing = getattr(torch._C, "_is_tracing", bool)  # torch 2.16 has dropped torch.jit.trace
+is_any_autocast_on: Callable[[], bool] = _private("_is_any_autocast_enabled")
 # Params4bit's __torch_function__ would cost more than a small product does.
-without_subclasses = torch._C.DisableTorchFunctionSubclass
-without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+without_subclasses = _private("DisableTorchFunctionSubclass")
+without_view_tracking = _private("_AutoDispatchBelowADInplaceOrView")
 
 
 def active_transform() -> str | None:
@@ -29,7 +42,9 @@ def active_transform() -> str | None:
         return "forward-mode differentiation"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform"
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(_MAKE_FX) is not None:
+    if _is_jit_tracing():
+        return "tracing"
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:  # make_fx
         return "tracing"
     return None
 

@@ -14,9 +14,11 @@ from .parse import parse
 from .program import Program
 
 _triton_run = JITFunction.run
-# Multiprocessors and a program's KB of shared memory: V100, T4, A100, RTX 4090, H100 and MI300X.
+# Multiprocessors and a program's KB of shared memory: V100, T4, A100, RTX 3090, RTX 4090, H100,
+# B200, RTX 5090 and MI300X.
 CARDS = {
-    70: (80, 96), 75: (40, 64), 80: (108, 163), 89: (128, 99), 90: (132, 227), "gfx942": (304, 64)
+    70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227),
+    100: (148, 227), 120: (170, 99), "gfx942": (304, 64),
 }  # fmt: skip
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..errors import allocate
 
+WIDEST_GPU_HEAD = 256
+
 
 class AttentionOptions(NamedTuple):
     scale: float

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from ..errors import warn_of_reference
 from ..nf4 import NF4Weight
-from . import cpu, reference
+from . import cpu, reference, trust
 from .attention import AttentionOptions
 from .experts import Stack
 from .program import Op, Program
@@ -52,14 +52,32 @@ def choose(name: str | None, x: Tensor) -> Backend:
 
 
 def find(name: str | None, x: Tensor) -> Backend | str:
-    """As `choose`, but where the device has no back end of its own, it gives the reason."""
-    source = "backend"
-    if name is None:
-        source, name = _VARIABLE, _C.getenv(_VARIABLE) or None  # os.environ takes eight calls
-    if name is None:
-        if x.is_cpu:
-            return cpu
-        return _triton(x) if x.is_cuda else f"there are no kernels for device {x.device}"
+    """As `choose`, but where the device has no back end that may run, it gives the reason."""
+    if name is not None:
+        return _named(name, "backend", x)
+    if name := _C.getenv(_VARIABLE):  # os.environ takes eight calls
+        return _named(name, _VARIABLE, x)
+    own = _own(x)
+    return own if isinstance(own, str) else trust.why_not(own, x) or own
+
+
+def find_unchecked(x: Tensor) -> Backend | str:
+    """What `find` gives with no name, were every check to pass."""
+    return _named(name, _VARIABLE, x) if (name := _C.getenv(_VARIABLE)) else _own(x)
+
+
+def is_on_trial(x: Tensor) -> bool:
+    """Whether x gets GPU kernels by default. We have run on no GPU."""
+    return not _C.getenv(_VARIABLE) and not isinstance(own := _own(x), str) and own is not cpu
+
+
+def _own(x: Tensor) -> Backend | str:
+    if x.is_cpu:
+        return cpu
+    return _triton(x) if x.is_cuda else f"there are no kernels for device {x.device}"
+
+
+def _named(name: str, source: str, x: Tensor) -> Backend:
     if name == "reference":
         return reference
     if name == "cpu":
@@ -78,12 +96,12 @@ def check_name(name: object, source: str = "backend") -> None:
         raise ValueError(f"{source} must be 'triton', 'cpu', 'reference' or None, got {name!r}")
 
 
-def describe(x: Tensor) -> str:
+def describe(x: Tensor, checked: bool = True) -> str:
     """What runs by default for such an input, for people to read."""
-    backend = choose(None, x)
+    backend = find(None, x) if checked else find_unchecked(x)
     if backend is cpu:
         return f"cpu ({cpu.instruction_set()})"
-    return "reference" if backend is reference else "triton"
+    return "reference" if backend is reference or isinstance(backend, str) else "triton"
 
 
 def _triton(x: Tensor) -> Backend | str:
@@ -98,9 +116,14 @@ def _triton(x: Tensor) -> Backend | str:
 @functools.cache
 def _import_triton() -> tuple[Backend, Callable[[Tensor], str | None]] | str:
     try:
-        import triton  # noqa: F401
+        import triton
     except ImportError as error:
         return f"Triton is missing ({error}); pip install triton"
-    from ..kernels import backend, target
-
+    try:
+        from ..kernels import backend, target
+    except (AttributeError, ImportError, TypeError) as error:
+        cause = trust.summary(error)
+        return (
+            f"the kernels do not fit Triton {triton.__version__} ({cause}); {trust.HOW_TO_REPORT}"
+        )
     return backend, target.why_unsupported

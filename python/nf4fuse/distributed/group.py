@@ -14,6 +14,7 @@ from . import world
 from .link import Link
 
 PATIENCE = timedelta(minutes=30)  # for a rank that is still loading, or busy with other work
+_REFUSAL = "refusal"  # the key of one, in place of a rank's settings
 _TERM_TAG = 1  # keeps the terms of a sum apart from messages
 
 
@@ -52,9 +53,17 @@ class Group:
 
     def agree(self, settings: dict[str, Any]) -> None:
         """Raises the same ValueError on every rank, unless all have those settings."""
-        first, *others = self.gather(settings)
+        gathered = self.gather(settings)
+        for peer, own in zip(self.members, gathered, strict=True):
+            if _REFUSAL in own:
+                raise ValueError(f"on rank {peer}, {own[_REFUSAL]}")
+        first, *others = gathered
         for peer, own in zip(self.members[1:], others, strict=True):
             world.check_alike(self.members[0], first, peer, own)
+
+    def refuse(self, error: BaseException) -> None:
+        """Takes the place of `agree` on a rank that has failed. The others raise its message."""
+        self.gather({_REFUSAL: str(error) or repr(error)})
 
     def add_up(self, x: Tensor) -> None:
         """The all-reduce: x becomes its sum over the ranks.

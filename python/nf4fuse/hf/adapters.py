@@ -91,12 +91,17 @@ class Adapter:
 
     def _check_report(self, model: Any, report: Any) -> None:
         name, faults = self._source.name, []
-        if report.unexpected_keys:
-            faults.append(f"the model has no place for {some_of(report.unexpected_keys)}")
+        if unexpected := [key for key in report.unexpected_keys if not self._is_second_copy(key)]:
+            faults.append(f"the model has no place for {some_of(unexpected)}")
         if missing := [key for key in report.missing_keys if text_uses(model, key)]:
             faults.append(f"it lacks {some_of(missing)}")
         if faults:
             raise ValueError(f"the adapter {name} does not fit the model: {'; '.join(faults)}")
+
+    def _is_second_copy(self, key: str) -> bool:
+        """With a whole embedding or head, PEFT saves one of `modules_to_save` under two keys."""
+        first = key.replace(".modules_to_save.", ".")
+        return first != key and first in self.shapes
 
     def _check_experts(self, model: Any) -> None:
         names = {

@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .. import bnb
 from ..backends import cpu
-from ..backends.attention import AttentionOptions, new_output
+from ..backends.attention import WIDEST_GPU_HEAD, AttentionOptions, new_output
 from ..backends.reference import attention as reference
 from ..errors import FLOAT_DTYPES, FallbackWarning
 from ..ops.attention import describe_options
@@ -18,6 +19,7 @@ from ..torch_compat import children_of, is_any_autocast_on, learns
 from . import qkv, reasons
 from .caches import ModelCache
 from .families import Arguments, Family
+from .gate import has_kernels
 from .layers import NORMS, cast
 from .prepared import may_prepare, prepared
 
@@ -34,9 +36,21 @@ def why_stock(module: Any, family: Family) -> str | None:
             is_known = reasons.class_name(norm) in NORMS and norm.weight is not None
             if reason := reasons.why_watched(norm) if is_known else reasons.unknown(norm):
                 return f"{name} {reason}"
+    is_wide = getattr(module, family.head_dim) > WIDEST_GPU_HEAD
+    if is_wide and next(module.parameters()).is_cuda:
+        return f"its heads are wider than the GPU kernel's {WIDEST_GPU_HEAD}"
     if family.keywords is None and family.dropout(module):
         return "it is training with attention dropout"
     return family.why_not(module) if family.why_not else None
+
+
+def has_kernels_for(module: Any, x: Tensor) -> bool:
+    """Whether there are kernels for its projection and its attention, whose dtypes may differ."""
+    layer, device = children_of(module)[module.family.qkv[0]], x.device
+    product = qkv.product_dtype(x, layer.base_layer if bnb.is_adapter(layer) else layer)
+    is_autocast = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+    attention = torch.get_autocast_dtype(device.type) if is_autocast else x.dtype
+    return has_kernels(device, product) and has_kernels(device, attention)
 
 
 def trains_as_stock(module: Any, arguments: Arguments) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..backends.attention import WIDEST_GPU_HEAD
 from ..backends.program import AllReduce, Angles, Mixture, Normalize, Op, Projection, Scale
 from ..backends.projection import Norm, Segment, qkv_segments, whole_segment
 from ..torch_compat import children_of
@@ -49,6 +50,9 @@ def describe_block(block: Any, layers: Layers, rotary: tuple[str, str] | None) -
     family: Family = attention.family
     if reason := attention.why_code_differs() or (family.why_not and family.why_not(attention)):
         raise UnsupportedError(attention, f"runs stock code: {reason}")
+
+    if layers.device.type == "cuda" and getattr(attention, family.head_dim) > WIDEST_GPU_HEAD:
+        raise UnsupportedError(attention, f"has heads of over {WIDEST_GPU_HEAD}")
 
     first_norm = _norm(block, wiring.before_attention, layers)
     qkv = describe_qkv(attention, layers, rotary)._replace(norm=first_norm)

@@ -15,6 +15,7 @@ from ..backends.experts import Stack
 from ..nf4 import NF4Weight
 from ..ops.experts import project_experts
 from ..torch_compat import SavesEntries
+from .gate import has_kernels
 
 _SETTINGS = ("has_gate", "has_bias", "is_transposed")  # from `use_experts_implementation`
 
@@ -77,6 +78,7 @@ class NF4Experts(SavesEntries):
     """
 
     float_class: ClassVar[type]
+    uses_reference = False  # where the rest of its model runs stock code
 
     def forward(
         self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -93,7 +95,8 @@ class NF4Experts(SavesEntries):
 
     def _product(self: Any, name: str, x: Tensor, choices: Tensor) -> Tensor:
         """Multiplies each token by its chosen experts, and gives [pairs, out]."""
-        y = project_experts(x, stack := read_stack(self, name), choices)
+        backend = "reference" if self.uses_reference or not has_kernels(x.device, x.dtype) else None
+        y = project_experts(x, stack := read_stack(self, name), choices, backend)
         if self.has_bias:  # transformers marks an unused choice with the count of experts
             biases = getattr(self, f"{name}_bias")[choices.clamp(0, stack.experts - 1)]
             y = y + (biases * (choices < stack.experts)[..., None]).to(y.dtype)

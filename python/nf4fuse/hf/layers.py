@@ -15,7 +15,7 @@ from .decoders import DECODERS, home_of
 from .experts import NF4Experts, read_stack
 from .reasons import class_name
 
-_HALVES = (torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
 _LINEAR = "torch.nn.modules.linear.Linear"
 _DENSE = (_LINEAR, "transformers.models.falcon.modeling_falcon.FalconLinear")
 
@@ -76,13 +76,6 @@ def read_norm(module: Any) -> Norm:
     eps, offset, centers = NORMS[class_name(module)]
     bias = module.bias if centers else None
     return Norm(module.weight, bias, getattr(module, eps), offset, centers)
-
-
-def for_compute(x: Tensor, layer: Any) -> Tensor:
-    """A compute dtype of 16 bits is followed. One of 32 needs no cast: all sums are that wide."""
-    if layer.compute_dtype in _HALVES:
-        return cast(x, layer.compute_dtype)
-    return x.float() if x.dtype is torch.float64 else x
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -148,7 +141,7 @@ class Layers:
 
     def _nf4(self, module: Any) -> NF4Weight:
         refuse_if(module, reasons.why_not_plain_nf4(module))
-        if module.compute_dtype in _HALVES and module.compute_dtype is not self.dtype:
+        if module.compute_dtype in HALVES and module.compute_dtype is not self.dtype:
             raise UnsupportedError(module, f"computes in {module.compute_dtype} among {self.dtype}")
         return self._shared(module, module.weight, NF4Weight.from_bitsandbytes(module))
 

@@ -5,17 +5,19 @@ import copy
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..distributed import world
-from ..errors import FallbackWarning, positive_int, require_extra
+from ..backends import ground
+from ..errors import FallbackWarning, require_extra
 from .adapters import Adapter
 from .experts import dense_bytes
 from .faults import check_report, reporting
-from .multimodal import is_multimodal
+from .fitting import format_size
+from .mapped import copy_from_files
+from .multimodal import is_multimodal, mark_absent
 from .patching import DENSE_EXPERTS, Report, patch
 from .sources import HUB_OPTIONS, REPOSITORY_OPTIONS, Source, locate, without_adapter
 
@@ -47,49 +49,41 @@ def load(
     """
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     options = from_pretrained_kwargs
-    if options.pop("output_loading_info", False):
-        raise ValueError("load returns a model alone, got output_loading_info=True")
-    if quantize_experts and not quantize:
-        raise ValueError("quantize_experts=True needs quantize=True, got False")
-    base, tuned = locate(name_or_path, adapter, **options)
-    options = {k: v for k, v in options.items() if k not in HUB_OPTIONS + REPOSITORY_OPTIONS}
-    splitter = _splitter(tensor_parallel, options, tuned or base)
+    # The ranks meet first, so that all hear of an error on any one.
+    splitter = _splitter(tensor_parallel, options)
     with splitter.group.in_step() if splitter else contextlib.nullcontext():
+        if options.pop("output_loading_info", False):
+            raise ValueError("load returns a model alone, got output_loading_info=True")
+        if quantize_experts and not quantize:
+            raise ValueError("quantize_experts=True needs quantize=True, got False")
+        base, tuned = locate(name_or_path, adapter, **options)
+        options = {k: v for k, v in options.items() if k not in HUB_OPTIONS + REPOSITORY_OPTIONS}
+        if splitter:
+            splitter.check_any_adapter(tuned or base)
         tuning = Adapter(tuned) if tuned else None
         as_text = bool(tuning and tuning.is_for_text_class)
         model = _load_base(base, options, quantize, quantize_experts, as_text, splitter)
         if tuning:
             model = tuning.onto(model)
-    if splitter:
-        from .splitting import finish
+        if splitter:
+            from .splitting import finish, try_family
 
-        finish(model)
+            finish(model)
+            try_family(model)
     if quantize or getattr(model, "is_quantized", False):
         _warn_of_stock_code(model, patch(model.eval()))
     return model.eval()
 
 
-def _splitter(size: int | None, options: dict[str, Any], source: Source) -> Any:
-    """Joins the other ranks, unless the model stays whole. `source` may hold an adapter."""
-    if size is None or (size := positive_int("tensor_parallel", size)) == 1:
+def _splitter(size: Any, options: dict[str, Any]) -> Any:
+    """Joins the other ranks, unless the model stays whole."""
+    if size is None or (size == 1 and size is not True):
         return None
-    from .splitting import Splitter, check_adapter
+    with _needing_transformers():
+        from .splitting import Splitter
 
-    world.check_size("tensor_parallel", size)
-    if (placed := options.get("device_map")) is None:
-        placed = world.gpu_of_this_rank() or "cpu"
-    try:
-        device = torch.device(placed[""] if isinstance(placed, dict) else placed)
-    except (KeyError, RuntimeError, TypeError):
-        raise ValueError(f"tensor_parallel needs one device a rank, got {placed!r}") from None
-    if device == torch.device("cuda"):
-        device = world.gpu_of_this_rank() or device
-    options["device_map"] = {"": device}
-    splitter = Splitter(size, device)
-    has_adapter = bool(source.file("adapter_config.json"))
-    splitter.group.agree({"having an adapter": has_adapter})
-    if has_adapter:
-        check_adapter(source, splitter.group)
+    splitter = Splitter(size, options.get("device_map"))
+    options["device_map"] = {"": splitter.device}
     return splitter
 
 
@@ -117,6 +111,8 @@ def _load_base(
     if name != source.name:
         model.name_or_path = model.config.name_or_path = source.name
         Adapter(source).into(model, options.get("adapter_name"))
+    copy_from_files(model)
+    mark_absent(model, report["missing_keys"])
     if asked is None:
         compute_in_own_dtype(model)
     return model
@@ -141,8 +137,6 @@ def _quantization(
     """The `quantization_config` to load with. One for 4 bits moves there from `config`."""
     from transformers import BitsAndBytesConfig
 
-    from .quantizer import request
-
     holders = config, config.get_text_config(decoder=True)
     stored = next(
         filter(None, (getattr(each, "quantization_config", None) for each in holders)), None
@@ -164,12 +158,30 @@ def _quantization(
         warnings.warn("the checkpoint's own quantization_config is used", stacklevel=4)
     for holder in holders:
         vars(holder).pop("quantization_config", None)
+    with _needing_transformers():
+        from .quantizer import request
+
     return request(settings, bool(stored), experts, options.get("key_mapping"), splitter)
+
+
+@contextlib.contextmanager
+def _needing_transformers() -> Iterator[None]:
+    """Guards the import of a module of ours that builds on transformers' internals."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        newest = ".".join(map(str, ground.TESTED["transformers"][1]))
+        raise ImportError(
+            f"nf4fuse.load needs a name that this transformers lacks ({error}); load the model "
+            f"with from_pretrained and call nf4fuse.patch, or install transformers {newest}"
+        ) from error
 
 
 def _model_class(config: Any, as_text: bool) -> Any:
     import transformers
 
+    if config.is_encoder_decoder:  # its class for causal models would be the decoder alone
+        raise _not_causal(config)
     is_remote = type(config).__module__.startswith("transformers_modules")
     if config.model_type == "falcon" and not is_remote:
         return _falcon_class()
@@ -181,8 +193,15 @@ def _model_class(config: Any, as_text: bool) -> Any:
     if not has_text_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     if not has_text_class and not hasattr(config, "auto_map"):
-        raise ValueError(f"a model of type {config.model_type!r} is no causal language model")
+        raise _not_causal(config)
     return transformers.AutoModelForCausalLM
+
+
+def _not_causal(config: Any) -> ValueError:
+    return ValueError(
+        f"a model of type {config.model_type!r} is no causal language model; load it in NF4 with "
+        "its own class of transformers, and call nf4fuse.patch on that"
+    )
 
 
 def _falcon_class() -> Any:
@@ -232,9 +251,3 @@ def _warn_of_stock_code(model: Any, report: Report) -> None:
     report.skipped = {name: why for name, why in report.skipped.items() if why != DENSE_EXPERTS}
     if report.skipped and report.linears:
         warnings.warn(f"part of the model runs stock code: {report}", FallbackWarning, stacklevel=3)
-
-
-def format_size(count: int) -> str:
-    from tqdm import tqdm
-
-    return str(tqdm.format_sizeof(count, "B"))

@@ -18,7 +18,7 @@ import torch
 from bitsandbytes.nn import Linear4bit, LinearNF4
 from torch import Tensor, nn
 
-from .. import backends
+from .. import backends, bnb
 from ..backends.program import Program, Projection
 from ..errors import FallbackWarning, allocate
 from ..nf4 import NF4Weight
@@ -27,11 +27,15 @@ from ..torch_compat import SeesMoves, is_any_autocast_on
 from . import attention, block, qkv, reasons
 from .decoders import DECODERS, Decoder, folder_of, home_of
 from .families import FAMILIES, Arguments, Family
+from .gate import has_kernels
 from .layers import Layers, cast
 from .prepared import forget, may_prepare, prepared
 from .shares import SHARE
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
+
+# Here and not in gate.py, since this imports the compiler, and with it perhaps Triton.
+torch.compiler.assume_constant_result(has_kernels)
 
 
 class Fused(SeesMoves):
@@ -78,10 +82,12 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
         self._check_whole()
         inputs = qkv.for_product(x, self)
         if (y := _prepared_linear(self, inputs)) is None:
-            if self._stays_stock():
+            backend = None if has_kernels(inputs.device, inputs.dtype) else "reference"
+            if self._stays_stock() or (backend and not bnb.may_decode_wrongly(self)):
                 stock: Tensor = super().forward(x)
                 return stock
-            y = linear(inputs, NF4Weight.from_bitsandbytes(self), beside(inputs, self.bias))
+            weight = NF4Weight.from_bitsandbytes(self)
+            y = linear(inputs, weight, beside(inputs, self.bias), backend=backend)
         return cast(y, x.dtype)
 
 
@@ -128,6 +134,8 @@ class FusedFamily(_StandsIn):
     def _forward(self, arguments: Arguments, cache: Any) -> Any:
         if self._stays_stock() or attention.trains_as_stock(self, arguments):
             return None
+        if not attention.has_kernels_for(self, arguments["hidden_states"]):
+            return None
         return attention.forward(self, arguments, cache)
 
 
@@ -162,8 +170,8 @@ def _prepared_linear(module: Any, x: Tensor) -> Tensor | None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _why_code_differs(kind: type[_StandsIn]) -> str | None:
     if not kind.has_known_signature:
-        return "this version of transformers has other code for it; use 5.25 to 5.27"
-    return reasons.why_untested_version() or reasons.why_replaced(kind.replaces)
+        return "this version of transformers has other code for it than 5.25 to 5.27 have"
+    return reasons.why_replaced(kind.replaces)
 
 
 def _forward_like(stock_forward: Any, names: list[str]) -> Any:

@@ -1,5 +1,6 @@
 """Several LoRA adapters on one base, of which one or none is active at a time."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +58,9 @@ def _why_it_cannot_share(source: Source, base: Mapping[str, torch.Tensor]) -> st
         return reason
     changed, copies = [], [f".{name}." for name in config.modules_to_save or ()]
     for key, tensor in load_peft_weights(source.name, "cpu", **source.options).items():
-        own = base.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
-        if own is None or (own.shape == tensor.shape and any(name in key for name in copies)):
+        own = base.get(re.sub(r"^base_model\.model\.|\.base_layer|\.original_module", "", key))
+        is_copy = ".original_module." not in key and any(name in key for name in copies)
+        if own is None or (own.shape == tensor.shape and is_copy):
             continue
         if not torch.equal(own.cpu(), tensor.to(own.dtype)):
             changed.append(key)

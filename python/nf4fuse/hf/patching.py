@@ -1,15 +1,22 @@
-"""Swaps the classes of a model's modules. Weights, state-dict keys and hooks stay as they are."""
+"""Swaps the classes of a model's modules. Values, state-dict keys and hooks stay as they are."""
 
+import functools
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .. import bnb
+from .. import backends, bnb
+from ..backends import ground, trust
 from ..errors import FallbackWarning, require_extra
 from ..torch_compat import children_of
-from .experts import dense_bytes
+from . import trial
+from .experts import NF4Experts, dense_bytes
+from .floats import float_layers
+from .layers import HALVES
+from .mapped import copy_if_room
 from .multimodal import text_uses
 from .prepared import forget
 from .reasons import class_forward_runs, stock_class, why_not_nf4, why_not_plain_lora
@@ -43,12 +50,18 @@ class Report:
 def patch(model: nn.Module, strict: bool = False) -> Report:
     """Makes the model's NF4 layers and attention modules run on our kernels, in place.
 
+    On a GPU, or with a library newer than our tests, it first checks them against stock. If that
+    fails, or the device has no kernels, the model stays stock, with a FallbackWarning.
+
     Args:
         strict: if anything would be skipped, raise ValueError and change nothing.
     """
     _check_model(model)
-    from .block import is_fusable
-    from .modules import FusedBlock, FusedHead, fused_class
+    try:
+        from . import modules  # noqa: F401, which imports the other libraries' names
+    except (AttributeError, ImportError) as error:
+        reason = f"a library has changed ({trust.summary(error)}); {trust.HOW_TO_REPORT}"
+        return _leave_stock(model, ["the model"], reason, strict)
 
     report = _survey(model)
     if not report.linears:
@@ -63,22 +76,12 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
             "pass strict=False to run stock code there; report.skipped then lists every reason."
         )
 
-    for name, module in model.named_modules():
-        state = vars(module)
-        if CPU_KERNEL in state and why_not_nf4(module) is None:
-            bnb.read(module)  # undoes a repack
-            state.setdefault("_nf4fuse_cpu_kernel", state[CPU_KERNEL])
-            state[CPU_KERNEL] = False
-        kind: type = type(module)
-        if (fused := fused_class(kind)) and class_forward_runs(module):
-            _set_class(module, fused)
-            state["_nf4fuse_skipped"] = report.skipped.get(name)
-    for name, module in model.named_modules():
-        head = children_of(module).get("lm_head") or children_of(module).get("embed_out")
-        if type(head) is nn.Linear and class_forward_runs(head):
-            _set_class(head, FusedHead)
-        if isinstance(module, FusedBlock) and is_fusable(module):
-            report.blocks.append(name)
+    copy_if_room(model)
+    _swap_classes(model, report)
+    is_split = any(map(share_of, model.modules()))  # then stock code cannot run it
+    if not is_split and (reason := _why_distrusted(model, report)):
+        stock = _leave_stock(model, [*report.fused, *report.linears], reason, strict)
+        return Report(skipped=stock.skipped | report.skipped)
     return report
 
 
@@ -100,6 +103,73 @@ def unpatch(model: nn.Module) -> None:
             _set_class(module, stock)
             state.pop("_nf4fuse_skipped", None)
             forget(module)
+
+
+def _swap_classes(model: nn.Module, report: Report) -> None:
+    from .block import is_fusable
+    from .modules import FusedBlock, FusedHead, fused_class
+
+    for name, module in model.named_modules():
+        state = vars(module)
+        state.pop("uses_reference", None)
+        if CPU_KERNEL in state and why_not_nf4(module) is None:
+            bnb.read(module)  # undoes a repack
+            state.setdefault("_nf4fuse_cpu_kernel", state[CPU_KERNEL])
+            state[CPU_KERNEL] = False
+        kind: type = type(module)
+        if (fused := fused_class(kind)) and class_forward_runs(module):
+            _set_class(module, fused)
+            state["_nf4fuse_skipped"] = report.skipped.get(name)
+    for name, module in model.named_modules():
+        head = children_of(module).get("lm_head") or children_of(module).get("embed_out")
+        if type(head) is nn.Linear and class_forward_runs(head):
+            _set_class(head, FusedHead)
+        if isinstance(module, FusedBlock) and is_fusable(module):
+            report.blocks.append(name)
+
+
+def _why_distrusted(model: nn.Module, report: Report) -> str:
+    """Why the patched model may not run here, or "". On tested ground, nothing is run for that."""
+    inputs = _inputs_of(model, report)
+    for like in inputs:
+        if isinstance(reason := backends.find(None, like), str):
+            return reason
+    if not any(map(trial.is_needed, inputs)):
+        return ""
+    try:
+        inner = trial.text_model_in(model)
+        ours = functools.partial(trial.own_outputs, inner)
+        return trial.why_unlike_stock(inner, "the patched model", ours)
+    except trial.NoYardstickError as error:
+        # The ops have passed. Only attention and blocks stand in for code that may have changed.
+        if report.fused and (version := ground.untested_libraries().get("transformers")):
+            return f"it cannot be compared with the stock code of transformers {version} ({error})"
+    return ""
+
+
+def _inputs_of(model: nn.Module, report: Report) -> list[Tensor]:
+    """An empty tensor of each device and dtype that the NF4 layers are known to compute in."""
+    # That of its first floats, which are the embedding's if it has one.
+    floats = (p for p in model.parameters() if p.is_floating_point() and bnb.why_not_nf4(p))
+    own = next((parameter.dtype for parameter in floats), None)
+    kinds: set[tuple[torch.device, torch.dtype]] = set()
+    for name in report.linears:
+        layer: Any = model.get_submodule(name)
+        dtype = layer.compute_dtype if layer.compute_dtype in HALVES else own
+        if dtype and not layer.weight.is_meta:
+            kinds.add((layer.weight.device, dtype))
+    return [torch.empty(0, dtype=dtype, device=device) for device, dtype in kinds]
+
+
+def _leave_stock(model: nn.Module, names: list[str], reason: str, strict: bool) -> Report:
+    unpatch(model)
+    if strict:
+        raise ValueError(f"strict=True, but the model must run stock code: {reason}")
+    for module in model.modules():
+        if isinstance(module, NF4Experts):
+            module.uses_reference = True
+    trust.warn(reason)
+    return Report(skipped=dict.fromkeys(names, reason))
 
 
 def _check_model(model: object) -> None:
@@ -141,8 +211,8 @@ def _survey(model: nn.Module) -> Report:
 
 
 def _normally_dense(model: nn.Module) -> set[nn.Module]:
-    """Adapters' own matrices, and a transformers model's heads, which lie outside its base."""
-    found: set[nn.Module] = set()
+    """Routers and their like, adapters' own matrices, and heads, which lie outside a base."""
+    found = set(map(model.get_submodule, float_layers(model)))
     for module in model.modules():
         if bnb.is_adapter(module):
             base = module.get_base_layer()  # type: ignore[operator]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _C, backends, bnb
+from .. import _C, bnb
 from ..errors import FLOAT_DTYPES
 from ..torch_compat import (
     active_transform,
@@ -21,6 +21,7 @@ from ..torch_compat import (
     without_subclasses,
 )
 from .describe import stock_forward
+from .gate import backend_for
 from .layers import Layers, UnsupportedError
 from .reasons import is_offloaded
 
@@ -47,7 +48,9 @@ def prepared(
     module: nn.Module, x: Tensor, prepare: Callable[..., Ops], *arguments: Hashable
 ) -> Ops | None:
     """What `prepare(module, layers, backend, *arguments)` gives, or None if that is unsupported."""
-    state, backend = module.__dict__, backends.choose(None, x)
+    if (backend := backend_for(x)) is None:
+        return None
+    state = module.__dict__
     kept, key = state.get(KEY), (id(state), backend, x.dtype, x.device)  # a copy has another id
     results = kept.results if kept is not None and kept.key == key and kept.holds() else {}
     if (request := (prepare, arguments)) not in results:

@@ -81,17 +81,24 @@ def project_checked(
 
 
 def for_product(x: Tensor, layer: Any) -> Tensor:
-    """x in the dtype of the layer's product.
+    return layers.cast(x, product_dtype(x, layer))
+
+
+def product_dtype(x: Tensor, layer: Any) -> torch.dtype:
+    """The dtype of an NF4 layer's product. One of 32 bits needs no cast: all sums are that wide.
 
     In training, float32 follows autocast as it does in bitsandbytes. Otherwise the backward pass,
     and on a GPU the forward pass too, would go without the 16-bit units.
     """
-    x = layers.for_compute(x, layer)
-    if x.dtype is torch.float32 and (layer.training or torch.is_grad_enabled()):
+    if layer.compute_dtype in layers.HALVES:
+        half: torch.dtype = layer.compute_dtype
+        return half
+    dtype = torch.float32 if x.dtype is torch.float64 else x.dtype
+    if dtype is torch.float32 and (layer.training or torch.is_grad_enabled()):
         device = x.device.type
         if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-            return x.to(torch.get_autocast_dtype(device))
-    return x
+            return torch.get_autocast_dtype(device)
+    return dtype
 
 
 def _layer_and_term(

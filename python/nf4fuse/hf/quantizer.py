@@ -5,6 +5,7 @@ import functools
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
@@ -15,6 +16,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .experts import NF4Experts, nf4_class, quantize_parameter, stack_names
 from .faults import some_of, wrong_shape
+from .fitting import check_model
+from .floats import float_layers
+from .mapped import give_back
 from .splitting import Splitter, shrink
 from .stored import Stored
 
@@ -66,10 +70,13 @@ class _Quantizer(Bnb4BitHfQuantizer):
             replace_with_bnb_linear(model, _exactly(model, dense), settings, pre_quantized=True)
         else:
             self.quantization_config = own = copy.copy(settings)
-            if own.llm_int8_skip_modules is not None:  # it replaces the list that has the tied ones
-                pairs = model.all_tied_weights_keys.items()
-                tied = {name.rpartition(".")[0] for pair in pairs for name in pair}
-                own.llm_int8_skip_modules = own.llm_int8_skip_modules + _exactly(model, tied)
+            # A list replaces transformers' own, which has the head and the tied layers.
+            skipped = own.llm_int8_skip_modules
+            if skipped is None:
+                skipped = self.get_modules_to_not_convert(model)
+            pairs = model.all_tied_weights_keys.items()
+            tied = {name.rpartition(".")[0] for pair in pairs for name in pair}
+            own.llm_int8_skip_modules = [*skipped, *_exactly(model, tied | float_layers(model))]
             super()._process_model_before_weight_loading(model, device_map, **kwargs)
             self.quantization_config = settings
         for path, module in model.named_modules():
@@ -79,6 +86,9 @@ class _Quantizer(Bnb4BitHfQuantizer):
         if cuts:
             shrink(model, cuts)
             stored.cut(model, cuts, settings.bnb_4bit_use_double_quant, device_map[""])
+        if isinstance(device_map, dict) and set(device_map) == {""} and device_map[""] != "disk":
+            nested = settings.bnb_4bit_use_double_quant
+            check_model(model, torch.device(device_map[""]), nested, not self._is_quantized)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -143,6 +153,8 @@ class _Quantize(Bnb4bitQuantize):
             else:
                 kwargs["full_layer_name"] = name
                 found |= super().convert({name: value}, model=model, **kwargs)
+            if found[name].data_ptr() != floats.data_ptr():
+                give_back(floats)
         return found
 
 

@@ -1,7 +1,6 @@
 """Why a module must run its own code. Each function gives the reason, or None if there is none."""
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,6 @@ from torch import nn
 
 from .. import bnb
 from ..torch_compat import forward_hooks, has_global_hooks, has_other_hooks, parameters_of
-
-# Of transformers. The kernels stand in for its code, so a version that nobody has read stays stock.
-OLDEST, NEWEST = (5, 17), (5, 27)
 
 _NF4_LORA, _DENSE_LORA = "peft.tuners.lora.bnb.Linear4bit", "peft.tuners.lora.layer.Linear"
 _NF4_LINEARS = ("bitsandbytes.nn.modules.Linear4bit", "bitsandbytes.nn.modules.LinearNF4")
@@ -35,14 +31,6 @@ def _is_ours(module: nn.Module) -> bool:
 
 def unknown(module: object) -> str:
     return f"is a {type(module).__name__}, which may compute something else"
-
-
-def why_untested_version() -> str | None:
-    version = importlib.import_module("transformers").__version__
-    if OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
-        return None
-    tested = " to ".join(".".join(map(str, each)) for each in (OLDEST, NEWEST))
-    return f"this version of transformers, {version}, is untested; use {tested}"
 
 
 def why_replaced(functions: Sequence[tuple[Any, str]]) -> str | None:

@@ -1,5 +1,6 @@
 """The steps by which `load` gives each rank its share of a model."""
 
+import copy
 import json
 import os
 import socket
@@ -10,18 +11,24 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .. import bnb
+from .. import backends, bnb
+from ..backends import ground, trust
 from ..distributed import world
 from ..distributed.group import Group
+from ..errors import positive_int
+from . import trial
 from .adapters import FILES, Adapter, why_not_plain
 from .cuts import cuts_of
 from .faults import some_of
 from .fingerprint import digest
 from .modules import FusedHead
+from .patching import patch
 from .shares import SHARE, Cut, Share
 from .sources import Source
+from .synthetic import random_causal_lm
 
 _CUT = "_nf4fuse_cut"
+_TRIAL_VOCABULARY = 256
 # Of a LoRA. The engine runs none of them.
 _EXTRAS = "use_dora", "lora_bias", "target_parameters", "modules_to_save", "trainable_token_indices"
 _LOCAL_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config")
@@ -30,8 +37,18 @@ _LOCAL_SETTINGS = ("_name_or_path", "transformers_version", "quantization_config
 class Splitter:
     """Joins the ranks that will hold one model with this one, and plans this one's share."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        everyone, on_gpu = Group(world.rank_and_count()[1]), device.type == "cuda"
+    def __init__(self, size: Any, device_map: Any) -> None:
+        count = world.rank_and_count()[1]
+        try:
+            size = positive_int("tensor_parallel", size)
+            world.check_size("tensor_parallel", size)
+            self.device = device = _device_of(device_map)
+        except (TypeError, ValueError) as error:
+            if count > 1:
+                (everyone := Group(count)).refuse(error)
+                everyone.close()
+            raise
+        everyone, on_gpu = Group(count), device.type == "cuda"
         everyone.agree({"tensor_parallel": size, "the device": device.type})
         own = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else socket.gethostname()
         places = everyone.gather(own)
@@ -39,6 +56,12 @@ class Splitter:
         if on_gpu and len(set(places)) == len(places):  # NCCL refuses ranks that share a card
             self.group.use_nccl()
         everyone.close()
+
+    def check_any_adapter(self, source: Source) -> None:
+        has_adapter = bool(source.file("adapter_config.json"))
+        self.group.agree({"having an adapter": has_adapter})
+        if has_adapter:
+            check_adapter(source, self.group)
 
     def plan(self, model: Any, files: Sequence[str], settings: Any) -> dict[str, Cut]:
         """Marks a model that has no weights yet as split. Gives the cuts by their layers' names."""
@@ -105,6 +128,33 @@ def finish(model: Any) -> None:
                 down.weight.data = down.weight.data[:, cut.columns].contiguous()
             if len(up.weight) != cut.shape[0]:
                 up.weight.data = cut.of_rows(up.weight.data)
+
+
+def try_family(model: Any) -> None:
+    """Stock cannot run a share. So on untested ground, a random block is tried in its place."""
+    weight = model.get_input_embeddings().weight
+    if not trial.is_needed(weight) or isinstance(backends.find(None, weight), str):
+        return
+    config = copy.deepcopy(model.config.get_text_config(decoder=True))
+    config.vocab_size = _TRIAL_VOCABULARY
+    whole = random_causal_lm(config, 1, weight.dtype, weight.device)
+    try:
+        patch(whole, strict=True)
+    except ValueError as error:
+        # The reference stands in for a GPU's kernels, but reads a family's code as they do.
+        reason = str(error).partition(": ")[2].removesuffix(f"; {trust.HOW_TO_REPORT}")
+        if ground.untested_libraries() or not trust.withdraw(weight.device, weight.dtype, reason):
+            raise ValueError(f"the model cannot be split: {reason}") from error
+
+
+def _device_of(device_map: Any) -> torch.device:
+    if device_map is None:
+        device_map = world.gpu_of_this_rank() or "cpu"
+    try:
+        device = torch.device(device_map[""] if isinstance(device_map, dict) else device_map)
+    except (KeyError, RuntimeError, TypeError):
+        raise ValueError(f"tensor_parallel needs one device a rank, got {device_map!r}") from None
+    return (world.gpu_of_this_rank() or device) if device == torch.device("cuda") else device
 
 
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:

@@ -1,6 +1,6 @@
 """The product, bias, addend and rotary have a backward pass of their own. The rest is PyTorch's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,10 +56,12 @@ def can_write_in_place(x: Tensor, segments: Sequence[Segment], rotary: Rotary | 
     return not torch.is_grad_enabled() or not learns((*_inputs(x, segments), *(rotary or ())[:2]))
 
 
-def _inputs(x: Tensor, segments: Sequence[Segment]) -> Iterator[Tensor | None]:
-    yield x
+def _inputs(x: Tensor, segments: Sequence[Segment]) -> list[Tensor | None]:
+    """A list, since torch 2.16 cannot compile a generator that is left halfway."""
+    inputs: list[Tensor | None] = [x]
     for segment in segments:
-        yield from (segment.bias, segment.addend, *(segment.norm or ())[:2])
+        inputs += [segment.bias, segment.addend, *(segment.norm or ())[:2]]
+    return inputs
 
 
 def _is_merged(segments: Sequence[Segment]) -> bool:
