@@ -4,7 +4,6 @@ It calls nothing of nf4fuse's that an older build lacks.
 """
 
 import functools
-import importlib
 import json
 import os
 import sys
@@ -81,10 +80,6 @@ def triton(_: str) -> Work:
     """The host's side alone. A launch costs it the same at any size, so the blocks are small."""
     stub_driver.install()
     os.environ["NF4FUSE_BACKEND"] = "triton"
-    if not hasattr(backends := importlib.import_module("nf4fuse.backends"), "find"):
-        # A build from before that variable.
-        choose = backends.choose
-        backends.choose = lambda _, x: choose("triton", x)
     model = _random_model("llama", 32)
     # No kernel writes anything, and whatever the memory held may be NaN.
     torch.Tensor.max = lambda logits, dim: torch.max(logits.new_zeros(len(logits), 1), dim)

@@ -76,7 +76,9 @@ def stepper(model: Any, rows: int, cached: int) -> Callable[[], object]:
     reader, sampler = PromptReader(engine, None, _MOST_STEPS), Sampler(Sampling(), 0, 0)
     own = [reader.row("", ids, sampler, ()) for ids in prompts_for(model, rows, cached + 1)]
     engine.cache.reserve(
-        cached + _MOST_STEPS, rows * engine.cache.layout.need(cached + _MOST_STEPS)
+        cached + _MOST_STEPS,
+        rows * engine.cache.layout.need(cached + _MOST_STEPS),
+        engine.step_size,
     )
     for row in own:
         past = engine.pasts.of(row)

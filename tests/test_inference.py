@@ -78,6 +78,42 @@ def test_unpatched_models_of_other_kinds(name):
     check_both(dense(name, **OTHERS[name]), micro_batch_size=2)
 
 
+@pytest.mark.parametrize("name", tiny.RECURRENT)
+def test_no_padding_reaches_a_recurrent_state(name):
+    model = dense(name, **tiny.RECURRENT[name])
+    with watching(model) as seen:
+        found = generate(model, None, PROMPTS, max_new_tokens=NEW)
+    read = [row for ids in seen if ids.shape[1] > 1 for row in ids.tolist()]
+    assert sorted(read) == sorted(prompt for prompt in PROMPTS if prompt[1:])
+    assert [each.tokens for each in found] == [solo_tokens(model, prompt) for prompt in PROMPTS]
+
+
+def test_a_cache_whose_layers_differ_in_size_can_be_limited():
+    model, bytes_a_token = dense("gemma4_text", **tiny.GEMMA_4), 2 * 2 * (16 + 32) * 4
+    check_both(model, max_cache_bytes=13 * bytes_a_token)
+    with pytest.raises(ValueError, match="which holds 12 for each row"):
+        generate(
+            model, None, PROMPTS[2:3], max_new_tokens=4, max_cache_bytes=13 * bytes_a_token - 1
+        )
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "mixtral"])
+def test_router_logits_that_training_left_on_are_not_asked_for(name):
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+    sizes |= {"head_dim": 16, "num_key_value_heads": 2}
+    check_both(dense(name, output_router_logits=True, **sizes), dense(name, **sizes))
+
+
+def test_dropout_stays_off_until_the_last_of_two_calls_ends():
+    model = dense().train()
+    first, second = Model(model).evaluating(), Model(model).evaluating()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not any(module.training for module in model.modules())
+    assert all(module.training for module in model.modules())
+
+
 def test_adapters_and_training_mode():
     peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)

@@ -108,6 +108,27 @@ for name in ("plain", "padded"):
     found[name] = [length, *compiled]
 print(json.dumps(found))
 """
+AFTER_A_LOST_RACE = """
+import gc, json, sys, torch, weakref, stub_driver
+stub_driver.install()
+import nf4fuse
+from nf4fuse.backends.program import Projection
+from nf4fuse.backends.projection import whole_segment
+from nf4fuse.kernels import product, program, queue
+
+segment = whole_segment(nf4fuse.NF4Weight.quantize(torch.ones(16, 64)), None)
+prepared = program.prepare([Projection("x", (segment,), ("y",))], ["x"], ["y"])
+tensors = (torch.ones(1, 1, 64),), (torch.ones(1, 1, 16),)
+works = prepared.record(queue.Workspace(torch.device("cpu")), *tensors)
+kernels = product.few_kernel.device_caches[0][0]
+kept = weakref.ref(*kernels.values())
+kernels.clear()  # as when a second thread has compiled it too, and stores its own
+gc.collect()
+is_alive = kept() is not None
+del works
+gc.collect()
+print(json.dumps([is_alive, kept() is not None]))
+"""
 needs_the_stub = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="needs no real driver"
 )
@@ -147,6 +168,12 @@ def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
     # model's attention has other strides for one key.
     assert found["engine"] == [[16, 16], [13, 13], [13, 0], [13, 0]]
     assert found["forward"][1:] == [[12, 2], [12, 0]]
+
+
+@needs_the_stub
+@pytest.mark.slow
+def test_a_kept_launch_keeps_its_kernel_alive(tmp_path):
+    assert on_the_stub(AFTER_A_LOST_RACE, tmp_path) == [True, False]
 
 
 def replays(launch):

@@ -1,6 +1,7 @@
 """From logits to a token, and from tokens to text."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -104,3 +105,58 @@ def test_special_tokens_show_only_where_a_stop_string_has_them(stops, text):
         if not stream.has_stopped:
             stream.add(token)
     assert (stream.whole, stream.has_stopped) == (text, bool(stops))
+
+
+def text_of(tokenizer, ids):
+    stream = Text(tokenizer, tokenizer("b").input_ids, ())
+    for token in ids:
+        stream.add(token)
+    return stream
+
+
+def test_any_bytes_give_the_tokenizers_own_text():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    rng, letters = random.Random(0), bytes_to_unicode()
+    data = "ab é語😀\ufffd".encode() + b"\xff\xed\xa0"
+    pieces = {data[start : start + size] for start in range(len(data)) for size in (1, 2, 3)}
+    names = ["".join(map(letters.get, piece)) for piece in sorted(pieces)]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    for _ in range(300):
+        ids = rng.choices(range(len(names)), k=12)
+        assert text_of(tokenizer, ids).whole == tokenizer.decode(ids), ids
+
+
+def test_sentencepiece_keeps_its_replacement_characters_and_its_spaces():
+    tokenizer, text = sentencepiece_like(), " \ufffd\ufffd\ufffd語 a\n😀"
+    ids = tokenizer(text[1:]).input_ids
+    assert text_of(tokenizer, ids).whole == text
+    assert text_of(tokenizer, ids[:-1]).whole == " " + tokenizer.decode(ids[:-4]) + "\ufffd" * 3
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_half_characters_without_end_are_not_decoded_again_and_again(make):
+    tokenizer = make()
+    half = tokenizer("é").input_ids[-2]
+    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        stream = text_of(tokenizer, [half] * 500)
+    assert (stream.whole, list(stream.offsets)) == ("\ufffd" * 500, list(range(500)))
+    assert sum(len(call.args[0]) for call in decode.call_args_list) < 10 * 500
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_an_id_that_the_tokenizer_lacks_changes_no_text(make):
+    tokenizer = make()
+    ids = tokenizer("a 語 a").input_ids
+    padded = [each for token in ids for each in (token, len(tokenizer) + 3)]
+    assert text_of(tokenizer, padded).whole == text_of(tokenizer, ids).whole
+
+
+def test_a_finished_row_frees_its_generator():
+    sampler = Sampler(Sampling(1.0), 0, 0)
+    draw([sampler], torch.zeros(1, 4))
+    sampler.finish()
+    assert not any(isinstance(value, torch.Generator) for value in vars(sampler).values())

@@ -82,3 +82,13 @@ def chain(length):
 def test_a_schema_that_cannot_be_followed_says_why(model, schema, message):
     with pytest.raises(ValueError, match=f"json_schema.*{message}"):
         nf4fuse.generate(model, TOKENIZER, ["a"], json_schema=schema)
+
+
+def test_an_error_in_the_trial_of_a_schema_refuses_it(model, tmp_path, monkeypatch):
+    schema = {"const": "tried once"}
+    (tmp_path / "llguidance.py").write_text("raise MemoryError('no room')")
+    with monkeypatch.context() as patches:
+        patches.setenv("PYTHONPATH", str(tmp_path))  # only the trial's process reads it
+        with pytest.raises(ValueError, match=r"cannot be followed: .*MemoryError: no room"):
+            nf4fuse.generate(model, TOKENIZER, ["a"], json_schema=schema)
+    assert nf4fuse.generate(model, TOKENIZER, ["a"], json_schema=schema)[0].text == '"tried once"'

@@ -12,6 +12,7 @@ import torch
 
 import nf4fuse
 import tiny
+from nf4fuse.backends import cpu, ground
 from nf4fuse.cli import memory
 from nf4fuse.distributed.group import Group
 from nf4fuse.engine.model import Model
@@ -266,6 +267,7 @@ def misuses(folder, target):
         model.get_base_model().model.layers[0],
         functools.partial(nf4fuse.score, model, None),
     )
+    make = functools.partial(nf4fuse.generate, model, None)
     calls = [
         (NotImplementedError, "has no forward", lambda: model(tiny.TOKENS)),
         (NotImplementedError, "has no forward", lambda: model.generate(tiny.TOKENS)),
@@ -281,6 +283,9 @@ def misuses(folder, target):
         (ValueError, "rank 1 differs from rank 0: the prompts", lambda: run([[5, rank]])),
         (ValueError, "token_budget from '9' to '10'", lambda: run([[5]], token_budget=9 + rank)),
         (ValueError, "prompt 0 has 3 tokens", lambda: run([[5, 6, 7]], max_length=2)),
+        (ValueError, "max_length must be positive", lambda: run([[5]], max_length=9 * rank)),
+        (ValueError, "top_p must be", lambda: make([[5]], top_p=1 + rank)),
+        ((TypeError, ValueError), "prompts must be", lambda: make([[5]] if rank else 5)),
     ]
     for kind, message, call in calls:
         with pytest.raises(kind, match=message):
@@ -301,6 +306,42 @@ def test_a_misuse_is_named_and_leaves_the_model_usable(ranks, tmp_path):
     tiny.add_lora(tiny.stock(folder := save(tmp_path / "base"))).save_pretrained(tmp_path / "lora")
     first, second = ranks(2).call(misuses, folder, tmp_path)
     assert first == second and not (tmp_path / "out").exists()
+
+
+def load_with(folder, **options):
+    """Rank 1 alone has those options."""
+    own = options if os.environ["RANK"] == "1" else {}
+    nf4fuse.load(folder, **{"tensor_parallel": 2, "device_map": "cpu"} | own)
+
+
+@pytest.mark.parametrize(
+    "options", [{"tensor_parallel": 3}, {"device_map": "auto"}, {"adapter": "./absent"}], ids=str
+)
+def test_a_bad_argument_of_load_on_one_rank_fails_on_all(ranks, tmp_path, options):
+    outcomes = ranks(2).outcomes(load_with, save(tmp_path), **options)
+    assert all(isinstance(outcome, (OSError, ValueError)) for outcome in outcomes)
+
+
+def on_untested_ground(folder, is_faulty):
+    from test_trust import fallbacks, new_process
+
+    attend = cpu.attend
+    spoiled = lambda *given: attend(*given) or given[-1].mul_(1 + is_faulty)  # noqa: E731
+    with (
+        new_process(folder / f"record {os.environ['RANK']}"),
+        mock.patch.dict(ground.TESTED, transformers=((5, 0), (5, 1))),
+        mock.patch.object(cpu, "attend", spoiled),
+        fallbacks() as messages,
+        tiny.counting() as calls,
+    ):
+        found = answers(folder)
+    return found[1], "step" in calls, len(messages)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_reference_stands_in_for_kernels_that_fail_their_check(ranks, tmp_path, is_faulty):
+    expected = answers(folder := save(tmp_path), 1)[1], not is_faulty, int(is_faulty)
+    assert ranks(2).call(on_untested_ground, folder, is_faulty) == [expected] * 2
 
 
 def failing_step(folder, victim):

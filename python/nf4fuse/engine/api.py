@@ -18,18 +18,7 @@ from .runners import open_runner
 from .sampling import Sampler, Sampling, checked_seed
 from .scheduler import Scheduler
 from .text import checked_stops
-from .together import together
-
-
-class _Unset(float):
-    """A default that can be told from the same number, given by a caller."""
-
-
-class _UnsetInt(int):
-    pass
-
-
-_ZERO, _ONE, _NO_TOP_K = _Unset(0), _Unset(1), _UnsetInt(0)
+from .together import refusing_together, together
 
 
 @dataclass(frozen=True)
@@ -70,12 +59,13 @@ def score(
         max_length: replaces the model's context length as the limit of a prompt.
         max_cache_bytes: the most memory for keys and values.
     """
-    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
+    with refusing_together(model):
+        limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
+        wrapped = Model(model, max_length)
+        listed = as_list("prompts", prompts)
 
     def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
         return reader.scoring_row(_name(index), prompt)
-
-    wrapped, listed = Model(model, max_length), as_list("prompts", prompts)
 
     def run() -> list[Score]:
         return list(map(score_of, _run(wrapped, tokenizer, listed, limits, 0, new_row)))
@@ -91,13 +81,13 @@ def generate(
     micro_batch_size: int | None = None,
     token_budget: int | None = None,
     max_new_tokens: int = 64,
-    temperature: float = _ZERO,
-    top_k: int = _NO_TOP_K,
-    top_p: float = _ONE,
-    min_p: float = _ZERO,
-    repetition_penalty: float = _ONE,
-    presence_penalty: float = _ZERO,
-    frequency_penalty: float = _ZERO,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
     json_schema: dict[str, Any] | str | None = None,
     generation_config: bool = False,
     stop: str | Sequence[str] = (),
@@ -111,7 +101,7 @@ def generate(
     The arguments of `score` mean the same, with a row's new tokens counted in.
 
     Args:
-        temperature: 0 is greedy.
+        temperature: 0 is greedy, and so is None. The other sampling settings are off at None.
         min_p, repetition_penalty: as in transformers.
         presence_penalty, frequency_penalty: as at OpenAI, from -2 to 2.
         json_schema: a dict or its JSON. Each text is then a value that it accepts, unless it is cut
@@ -123,40 +113,31 @@ def generate(
         draft_tokens: the most tokens that a row guesses ahead in a step, to save time. 0 is off.
             None adapts on a CPU, and is off on a GPU.
     """
-    count = positive_int("max_new_tokens", max_new_tokens)
     options = {
         "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p,
         "repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
     }  # fmt: skip
-    given = {k: v for k, v in options.items() if not isinstance(v, (_Unset, _UnsetInt))}
-    sampling, stops = Sampling.checked(**given), checked_stops(stop)
-    if stops and tokenizer is None:
-        raise TypeError("stop strings need a tokenizer")
-    if not isinstance(generation_config, bool):
-        raise TypeError(f"generation_config must be a bool, got {type(generation_config).__name__}")
-    wrapped = Model(model, max_length)
-    if generation_config:
-        sampling = Sampling.checked(**with_generation_config(wrapped, given))
-    if json_schema is not None:
-        check_tokenizer(tokenizer)
-        grammar = checked_schema("json_schema", json_schema)
-        sampling = replace(
-            sampling, grammar=Grammar("json_schema", grammar, tokenizer, wrapped.vocabulary)
-        )
-    settings = {"the call": "generate", "max_new_tokens": count, "stop": sorted(stops), **options}
-    settings |= {"json_schema": json_schema, "generation_config": generation_config, "seed": seed}
-    if seed is None:
-        seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
-    seed = checked_seed(seed)
-    limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes, draft_tokens)
+    with refusing_together(model):
+        count = positive_int("max_new_tokens", max_new_tokens)
+        stops = checked_stops(stop)
+        if stops and tokenizer is None:
+            raise TypeError("stop strings need a tokenizer")
+        wrapped = Model(model, max_length)
+        sampling = _sampling(wrapped, tokenizer, options, generation_config, json_schema)
+        settings = {"the call": "generate", "max_new_tokens": count, "stop": sorted(stops)}
+        settings |= options | {"json_schema": json_schema, "seed": seed}
+        settings["generation_config"] = generation_config
+        if seed is None:
+            seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
+        seed = checked_seed(seed)
+        limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes, draft_tokens)
+        listed = as_list("prompts", prompts)
 
     def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
         row = reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)
         row.text.let_lag()
         return row
-
-    listed = as_list("prompts", prompts)
 
     def run() -> list[Completion]:
         return list(map(completion_of, _run(wrapped, tokenizer, listed, limits, count, new_row)))
@@ -171,6 +152,22 @@ def score_of(row: Row) -> Score:
 def completion_of(row: Row) -> Completion:
     row.text.catch_up()
     return Completion(row.text.whole, row.tokens, row.finish_reason)
+
+
+def _sampling(
+    model: Model, tokenizer: Any, options: dict[str, Any], generation_config: Any, json_schema: Any
+) -> Sampling:
+    if not isinstance(generation_config, bool):
+        raise TypeError(f"generation_config must be a bool, got {type(generation_config).__name__}")
+    given = {name: value for name, value in options.items() if value is not None}
+    if generation_config:
+        given = with_generation_config(model, given)
+    sampling = Sampling.checked(**given)
+    if json_schema is None:
+        return sampling
+    check_tokenizer(tokenizer)
+    schema = checked_schema("json_schema", json_schema)
+    return replace(sampling, grammar=Grammar("json_schema", schema, tokenizer, model.vocabulary))
 
 
 def _name(index: int) -> str:

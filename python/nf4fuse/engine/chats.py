@@ -45,8 +45,16 @@ class ChatTemplate:
             text = str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         check_text(name, text, self._tokenizer)
         ids = reader.read_text(name, text, special_tokens=False)  # the template has them
-        if not self._spells_special_tokens([messages, options], ids):
+        used = {self._special_tokens[token] for token in self._special_tokens.keys() & ids}
+        spelled = [
+            (token, is_key)
+            for each, is_key in _strings([messages, options])
+            for token in used
+            if token in each
+        ]
+        if not spelled:
             return ids
+        self._check_sanitizable(name, spelled)
         options |= {"sanitize_control_tokens": True, "tokenizer_kwargs": {"verbose": False}}
         with self._lock, _refusing(name):
             ids = self._sanitizer.apply_chat_template(messages, **options)["input_ids"]
@@ -78,17 +86,22 @@ class ChatTemplate:
         except Exception:
             return False
 
-    def _spells_special_tokens(self, data: Any, ids: list[int]) -> bool:
-        """Whether a user's text could have ended its turn. Older transformers cannot prevent it."""
-        if not hasattr(self._tokenizer, "sanitize_control_tokens"):
-            return False
-        text, special = json.dumps(data, ensure_ascii=False), self._special_tokens
-        return any(special[token] in text for token in special.keys() & ids)
+    def _check_sanitizable(self, name: str, spelled: list[tuple[str, bool]]) -> None:
+        """Refuses a special token that transformers cannot make plain text: it would end a turn."""
+        for token, is_key in spelled:
+            if is_key:
+                raise ValueError(f"a key in {name} spells the special token {token}; rename it")
+            if not hasattr(self._tokenizer, "sanitize_control_tokens"):
+                raise ValueError(
+                    f"{name} spells the special token {token}, which this transformers cannot send "
+                    "as plain text; leave it out, or upgrade transformers to 5.27"
+                )
 
     @functools.cached_property
     def _special_tokens(self) -> dict[int, str]:
-        added, marks = self._tokenizer.added_tokens_decoder, self._tokenizer.chat_control_tokens
-        return {i: t.content for i, t in added.items() if t.special or t.content in (marks or ())}
+        added = self._tokenizer.added_tokens_decoder
+        marks = getattr(self._tokenizer, "chat_control_tokens", None) or ()
+        return {i: t.content for i, t in added.items() if t.special or t.content in marks}
 
     @functools.cached_property
     def _sanitizer(self) -> Any:
@@ -105,6 +118,19 @@ def _refusing(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # a template is a program, and may raise anything
         raise ValueError(f"the chat template refuses {name}: {str(error)[:500]}") from error
+
+
+def _strings(data: Any) -> Iterator[tuple[str, bool]]:
+    """Every string in a JSON value, with whether it is a key."""
+    values = [data]
+    while values:
+        if isinstance(value := values.pop(), str):
+            yield value, False
+        elif isinstance(value, dict):
+            yield from ((str(key), True) for key in value)
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
 
 
 def _tool(name: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def with_generation_config(model: Model, given: Mapping[str, Any]) -> dict[str, 
     ]
     if ignored:
         message = f"the model's generation_config sets {', '.join(ignored)}, which nf4fuse ignores"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     own = {name: value for name, value in stated_options(model).items() if name not in given}
     try:
         Sampling.checked(**own)

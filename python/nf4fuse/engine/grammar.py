@@ -41,7 +41,11 @@ def checked_schema(name: str, schema: Any) -> str:
         raise ValueError(f"{name} must be a JSON object: {error}") from None
     if size > MAX_SCHEMA_BYTES:
         raise SchemaError(f"{name} has {size} bytes, past the limit of {MAX_SCHEMA_BYTES}")
-    if fault := _fault_of(grammar := _GRAMMAR + text):
+    try:
+        fault = _fault_of(grammar := _GRAMMAR + text)
+    except ChildProcessError as error:  # which is not remembered, as it may not be the schema's
+        fault = str(error)
+    if fault:
         raise _refusal(name, fault)
     return grammar
 
@@ -117,7 +121,8 @@ def _fault_of(grammar: str) -> str:
     program = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     trial = subprocess.run(program, input=grammar.encode(), capture_output=True)
     if trial.returncode > 0:
-        raise OSError(f"cannot try the schema: {trial.stderr.decode(errors='replace')}")
+        cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ChildProcessError(f"trying it failed with {cause}")
     return "it is too complex, or nested too deeply" if trial.returncode else trial.stdout.decode()
 
 

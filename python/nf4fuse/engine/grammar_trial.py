@@ -7,6 +7,7 @@ schema is first tried here, in a process that may die.
 import resource
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 _SECONDS = 2  # of CPU time, in which it cannot take more than a few hundred megabytes
 _STACK_BYTES = 2**20  # less than that of any thread which will compile it again
@@ -22,4 +23,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (_SECONDS, _SECONDS))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_compile).start()
+    ThreadPoolExecutor(1).submit(_compile).result()  # an error there must fail the process

@@ -1,15 +1,16 @@
 """What differs between causal models from transformers, as far as running batches goes."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import positive_int, require_extra
+from ..hf.eval_mode import evaluating
 from ..hf.shares import share_of
 from ..torch_compat import is_compiled
 from .rope import Rope
@@ -18,6 +19,8 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_position
 _DEFAULT_CONTEXT = 2048
 # Not RWKV's "state": its cached step mixes the rows of a batch.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Of a cache. The last holds nothing, as a layer that reads another's keys does.
+_KEY_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 # They take no position ids, and need none: ALiBi depends on distances alone.
 _ALIBI_TYPES = ("bloom", "mpt")
 # transformers lists them as causal, but what follows a token changes its logits.
@@ -80,11 +83,11 @@ class Model:
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"the model's eos_token_id must be token ids, got {ids!r}") from None
 
-    @property
+    @functools.cached_property
     def may_pad_left(self) -> bool:
         if self._cache_name is None or "attention_mask" not in self._arguments:
             return False
-        if getattr(self.inner, "_is_stateful", False):  # padding may leak into a recurrent state
+        if not _keeps_only_keys(self.inner):  # padding may leak into any other state
             return False
         if getattr(self.config, "attn_temperature_tuning", False):  # Llama 4 counts padding there
             return False
@@ -103,17 +106,8 @@ class Model:
             activate(self.module, adapter)
             self.adapter = adapter
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Turns dropout off for a while."""
-        training = [module for module in self.module.modules() if module.training]
-        for module in training:
-            module.training = False
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.module)
 
     def read(self, ids: Tensor, last_only: bool) -> Tensor:
         """The logits of a batch that is padded on the right. No cache is kept."""
@@ -136,6 +130,8 @@ class Model:
 
     def _call(self, ids: Tensor, options: dict[str, Any]) -> Any:
         given = {k: v for k, v in options.items() if v is not None and k in self._arguments}
+        if getattr(self.config, "output_router_logits", False):  # left there by training
+            given["output_router_logits"] = False
         with self.rope.lock:
             self.rope.reset(self.device)  # another batch may have run since this one's last step
             return self.module(input_ids=ids.to(self.device), **given)
@@ -167,6 +163,19 @@ def _looks_ahead(model: Any) -> bool:
     if getattr(config, "is_decoder", True):
         return False
     return {part.is_causal for part in model.modules() if hasattr(part, "is_causal")} == {False}
+
+
+def _keeps_only_keys(model: Any) -> bool:
+    """Whether its cache is known to hold each token's key and value, and nothing else."""
+    from transformers import DynamicCache
+
+    if getattr(model, "_is_stateful", False):  # as remote code and transformers 5.17 say it
+        return False
+    try:
+        layers = DynamicCache(config=model.config).layers
+    except (AttributeError, KeyError, ValueError):  # it has kinds of layers of its own
+        return False
+    return all(type(layer).__name__ in _KEY_LAYERS for layer in layers)
 
 
 def _active_adapter(parts: list[nn.Module]) -> Any:

@@ -16,7 +16,7 @@ from .rows import Row
 from .sampling import draw
 from .transfer import to_device, to_host, wait
 
-_LOGITS_A_DRAW = 2**18, 2**24  # on a CPU they should stay in its cache; a GPU wants few launches
+LOGITS_A_DRAW = 2**18, 2**24  # on a CPU they should stay in its cache; a GPU wants few launches
 
 
 def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
@@ -95,7 +95,7 @@ def pick_drafted(
 
 def _sample(live: dict[int, Row], logits: Tensor, tokens: Tensor) -> None:
     """Replaces the greedy tokens of rows that sample."""
-    step = max(1, _LOGITS_A_DRAW[not logits.is_cpu] // logits.shape[1])
+    step = max(1, LOGITS_A_DRAW[not logits.is_cpu] // logits.shape[1])
     for alike in _grouped(live, lambda row: None if row.search else row.sampler.settings):
         for slots in (alike[first : first + step] for first in range(0, len(alike), step)):
             try:

@@ -30,6 +30,7 @@ class Row:
     logprobs: Logprobs | None = None  # of the new tokens, if it is given
     scores_prompt: bool = False  # into `prompt_logprobs`. Only then may there be no new tokens.
     adapter: str | None = None  # one of the model's named ones
+    client: bytes = b""  # rows share prefixes only with those of the same one
     finishes_prompt: bool = False  # its one new token is the last of the prompt that is scored
 
     tokens: list[int] = field(default_factory=list)
@@ -161,4 +162,4 @@ class Request:
     def __init__(self, groups: Iterable[list[Row]] = ()) -> None:
         self.waiting = deque(Group(rows, self) for rows in groups)
         self.running: list[Group] = []
-        self.is_suspect = False  # it was in a step that failed, and so shares no other
+        self.is_suspect = False  # a step of it has failed, so it runs alone until it gets a token

@@ -51,7 +51,7 @@ class Load(NamedTuple):
     fillers: int = 0  # of those, with the finished ones
     places: int = 0  # in the live rows' input
     padding: int = 0  # of those
-    cached_tokens: int = 0  # of prompts, which were shared and not read
+    cached_tokens: int = 0  # of prompts, which were shared and not read; in whole pages
 
 
 class Room(Protocol):

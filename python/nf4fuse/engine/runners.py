@@ -29,8 +29,10 @@ def _engine(model: Model, limits: Limits) -> Runner | str:
         return "the model is not patched"
     from ..hf.layers import UnsupportedError
     from .paged.runner import Engine
+    from .paged.trial import why_unlike_stock
 
     try:
-        return Engine(model, limits)
+        engine = Engine(model, limits)
     except UnsupportedError as error:
         return error.explain(model.module)
+    return why_unlike_stock(model) or engine

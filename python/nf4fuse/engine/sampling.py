@@ -145,7 +145,7 @@ class Sampler:
                 state.add(token)
 
     def finish(self) -> None:
-        self._seen = self._matcher = None
+        self._generator = self._seen = self._matcher = None
 
     def fill_uniform(self, out: Tensor) -> None:
         """The random numbers of one token."""

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     load: Load
     prompt_tokens: int  # of the rows that started
     new_tokens: int
+    error: Exception | None  # of the step, or else of any one row
 
 
 class Scheduler:
@@ -43,6 +44,11 @@ class Scheduler:
     @property
     def running_rows(self) -> int:
         return sum(len(group.rows) for group in list(self._running))
+
+    def requests(self) -> set[Request]:
+        """Those that have rows running or waiting."""
+        with self._lock:
+            return {*self._queue, *(group.request for group in self._running)}
 
     def submit(self, request: Request) -> None:
         with self._lock:
@@ -97,15 +103,23 @@ class Scheduler:
             for group in groups:
                 rows[group.request] += group.rows
             before = _count_tokens(groups)
+            failure = None
             try:
                 load = self.runner.run() if groups else load
             except Exception as error:
+                failure = error
                 self._isolate(groups, error)
+            else:
+                # A piece of a prompt proves too little: it is read again after each failure.
+                if _count_tokens(groups) > before or not all(group.is_live for group in groups):
+                    for request in rows:
+                        request.is_suspect = False
             for row in itertools.chain.from_iterable(rows.values()):
+                failure = failure or row.error
                 if isinstance(cause := row.error, torch.OutOfMemoryError):
                     row.error = self.runner.explained(cause, row.max_new_tokens > 0)
             self._retire()
-        return Step(rows, load, self._prompt_tokens, _count_tokens(groups) - before)
+        return Step(rows, load, self._prompt_tokens, _count_tokens(groups) - before, failure)
 
     def _fill(self) -> None:
         memory = self.runner.memory()

@@ -1,12 +1,13 @@
 """The text of a completion, as its tokens arrive."""
 
+import array
 import reprlib
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from ..packing.prompts import as_list
-
-UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+from .detokenizer import Detokenizer, Gain, decode
 
 
 def checked_stops(stop: Any) -> tuple[str, ...]:
@@ -19,22 +20,19 @@ def checked_stops(stop: Any) -> tuple[str, ...]:
     return tuple(stops)
 
 
-def decode(tokenizer: Any, ids: Sequence[int], skip_special: bool) -> str:
-    options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
-    return str(tokenizer.decode(ids, **options))
-
-
 class Text:
-    """Tokens are decoded behind earlier ones, since many tokenizers drop a text's first space."""
+    """`whole` is the text so far, without a stop string. `offsets` has each token's place in it."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        self._behind, self._open = prompt, list[int]()  # open: no whole characters yet
-        self._closed = ""  # the text of all tokens before the open ones
-        self.whole = ""  # so far, and without a stop string
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._detokenizer = Detokenizer(tokenizer, prompt, skip_special=True)
+        self._closed = ""  # the text before any unfinished character
+        self.whole = ""
+        self.offsets = array.array("q")
         self.has_stopped = False
-        self._may_lag, self._unread = False, list[tuple[int, bool]]()
-        self._skips_special = True
+        self._may_lag = False
+        self._unread = deque[tuple[int, bool]]()
 
     def let_lag(self) -> None:
         """Leaves decoding to `catch_up`, unless a stop string could end the row."""
@@ -42,7 +40,7 @@ class Text:
 
     def keep_special_tokens(self) -> None:
         """Leaves special tokens in the text, for a parser whose marks they are."""
-        self._skips_special = False
+        self._detokenizer.skip_special = False
 
     def add(self, token: int, may_stop: bool = True) -> None:
         if self._tokenizer is not None:
@@ -52,17 +50,14 @@ class Text:
 
     def catch_up(self) -> None:
         while self._unread:
-            self._read(*self._unread.pop(0))
+            self._read(*self._unread.popleft())
 
     def _read(self, token: int, may_stop: bool) -> None:
         searched = len(self._closed) + 1  # a stop string must end here or later
-        if not self._decode([token]) and (special := decode(self._tokenizer, [token], False)):
-            # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.
-            if any(special in stop for stop in self._stops):
-                self.whole = self._closed = self.whole + special
-                self._behind, self._open = self._open or self._behind, []
-        else:
-            self._extend(token)
+        abandoned, own = self._gain(token)
+        self.offsets.append(len(self._closed) + len(abandoned))
+        self._closed += abandoned + own
+        self.whole = self._closed + self._detokenizer.unfinished
         found = (self.whole.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
         if may_stop and (places := [at for at in found if at >= 0]):
             self.whole, self.has_stopped = self.whole[: min(places)], True
@@ -79,16 +74,11 @@ class Text:
         )
         return text[: len(text) - max(begun, default=0)]
 
-    def _extend(self, token: int) -> None:
-        # A run of U+FFFD stays open, and is decoded again at each step. With byte fallback, a cut
-        # in it could fall inside a character, and change the text.
-        self._open.append(token)
-        before, after = self._decode(self._behind), self._decode(self._behind + self._open)
-        # With byte fallback, one stray byte spoils the whole run of bytes that it follows.
-        new = after[len(before) :] if after.startswith(before) else self._decode(self._open)
-        self.whole = self._closed + new
-        if new and not new.endswith(UNFINISHED):
-            self._closed, self._behind, self._open = self.whole, self._open, []
-
-    def _decode(self, ids: list[int]) -> str:
-        return decode(self._tokenizer, ids, self._skips_special)
+    def _gain(self, token: int) -> Gain:
+        is_shown = decode(self._tokenizer, [token], self._detokenizer.skip_special)
+        if is_shown or not (special := decode(self._tokenizer, [token], False)):
+            return self._detokenizer.add(token)
+        # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.
+        if any(special in stop for stop in self._stops):
+            return Gain(self._detokenizer.flush(), special)
+        return Gain("", "")

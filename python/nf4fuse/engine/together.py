@@ -3,14 +3,30 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from torch import nn
+
 from ..distributed.group import PATIENCE
+from ..hf.shares import share_of
 from .model import Model
 
 Result = TypeVar("Result")  # a dataclass that JSON can hold
 _ERRORS = ValueError, TypeError, FloatingPointError, MemoryError, RuntimeError
+
+
+@contextlib.contextmanager
+def refusing_together(module: object) -> Iterator[None]:
+    """Guards the checks before `together`: if they fail on this rank, the others raise too."""
+    try:
+        yield
+    except BaseException as error:
+        parts = module.modules() if isinstance(module, nn.Module) else ()
+        if share := next(filter(None, map(share_of, parts)), None):
+            with share.group.lock, contextlib.suppress(ConnectionError):
+                share.group.refuse(error)
+        raise
 
 
 def together(
@@ -24,8 +40,10 @@ def together(
 
     group = model.share.group
     with group.lock:
-        texts = {name: repr(value) for name, value in settings.items()}
-        texts |= {"the prompts' digest": _digest(prompts), "the adapters' state": _adapters(model)}
+        with refusing_together(model.module):
+            texts = {name: repr(value) for name, value in settings.items()}
+            texts["the prompts' digest"] = _digest(prompts)
+            texts["the adapters' state"] = _adapters(model)
         group.agree(texts | {"the context": model.context})
         if group.rank:
             outcome = follow(model, PATIENCE)

@@ -178,8 +178,11 @@ def _steps_left(row: Row) -> int:
 
 def _bytes_a_token(model: Model) -> int:
     """The bytes of a token's keys and values in every layer, as far as a config says."""
-    config: Any = model.config
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-    return int(2 * config.num_hidden_layers * width * model.inner.dtype.itemsize)
+    whole: Any = model.config
+    configs = getattr(whole, "per_layer_config", None) or [whole] * whole.num_hidden_layers
+    values = 0
+    for config in configs:  # Gemma 4's differ
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        values += 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    return int(values * model.inner.dtype.itemsize)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ... import backends
-from ...backends import cpu, reference
+from ... import backends, resources
+from ...backends import cpu, reference, trust
+from ...backends.attention import WIDEST_GPU_HEAD
 from ...backends.program import PAGE_TOKENS
 from ...errors import DeviceMemoryError
 from ...hf.describe_model import Description
@@ -16,13 +17,16 @@ from ...torch_compat import is_any_autocast_on
 from ..model import Model
 from . import step as steps
 from .pasts import Pasts
+from .plan import StepSize
 from .pool import Layout, Pool, pages_for
 from .screen import ScreenedStep
+from .step_memory import step_bytes
 
 # Of the free memory, where the caller names no size. Only a single long row may take the second.
 _USUAL_SHARE, _LARGEST_SHARE = 0.5, 0.9
-# A CPU maps pages as they are used, and may be in a container with far less than the free memory.
-# So where the caller names no size, it keeps only this much for prefixes that no row holds.
+_LEAST_SHARE = 1 / 16  # which it keeps however large a step may be, as most steps are far smaller
+# A CPU maps pages as they are used, and other programs need its memory too. So where the caller
+# names no size, it keeps only this much for prefixes that no row holds.
 _MOST_UNUSED_BYTES = 2**31
 
 
@@ -55,7 +59,7 @@ class Cache:
         windows = [layer.window for layer in self._described.layers]
         self.layout = Layout(windows, keys[0].heads, keys[0].head_dim, self._described.like)
         neighbours, page = model.share.neighbours if model.share else 1, self.layout.page_bytes
-        free = most_bytes or _free_memory(model.device) // neighbours
+        free = self._free_bytes = most_bytes or resources.free_memory(model.device) // neighbours
         self.usual_pages = free // page if most_bytes else int(free * _USUAL_SHARE) // page
         self.most_pages = free // page if most_bytes else int(free * _LARGEST_SHARE) // page
         if most_bytes and self.most_pages < self.layout.need(1):
@@ -99,9 +103,9 @@ class Cache:
         lengths = range(pages_for(self._model.context) * PAGE_TOKENS, 0, -PAGE_TOKENS)
         return next((n for n in lengths if self.layout.need(n) <= self.most_pages), 0) + 1
 
-    def reserve(self, length: int, pages: int) -> None:
+    def reserve(self, length: int, pages: int, largest: StepSize) -> None:
         """Makes the pool large enough for that many pages, within its limit. It must be empty."""
-        pages = max(min(pages, self.usual_pages), self.layout.need(length))
+        pages = max(min(pages, self._pages_beside(largest)), self.layout.need(length))
         pages = max(1, min(pages, self.most_pages))
         if self.steps and self.pool and length <= self.length and pages <= self.pool.count:
             return
@@ -135,12 +139,20 @@ class Cache:
         self.pool, self.steps, self.length = pool, built, length
         self.pasts = Pasts(pool, self.switch, self._shares_prefixes)
 
-    def reserve_share(self, rows: int) -> None:
+    def reserve_share(self, rows: int, largest: StepSize) -> None:
         """Reserves for that many rows of any length, as far as the usual share goes."""
-        self.most_pages = self.usual_pages
-        self.reserve(self._model.context, rows * self.layout.need(self._model.context))
+        self.most_pages = self._pages_beside(largest)
+        self.reserve(self._model.context, rows * self.layout.need(self._model.context), largest)
         assert self.pool
         self.usual_pages = self.pool.count  # a larger pool would have to be warmed up again
+
+    def _pages_beside(self, largest: StepSize) -> int:
+        """The usual share, unless that step would then not fit."""
+        if self._most_bytes:
+            return self.usual_pages
+        left = self._free_bytes - step_bytes(self._described, largest)
+        room = max(left, int(self._free_bytes * _LEAST_SHARE))
+        return min(self.usual_pages, room // self.layout.page_bytes)
 
     def _wrapper(self, adapter: str | None) -> Callable[[steps.Step], steps.Step]:
         """What goes around an adapter's steps. On a split model, other ranks must hear of them."""
@@ -162,20 +174,12 @@ class Cache:
 def _backend(model: Model, described: Description) -> backends.Backend:
     backend = backends.find(None, described.like)
     refuse = functools.partial(UnsupportedError, model.module)
+    if isinstance(backend, str) and model.share:  # stock code cannot run it
+        trust.warn_once(backend)
+        return reference
     if isinstance(backend, str):
         raise refuse(f"has no kernels here: {backend}")
-    if backend not in (cpu, reference):
-        from ...kernels.tiles import WIDEST_HEAD
-
-        if described.layers[0].block.qkv.segments[0].head_dim > WIDEST_HEAD:
-            raise refuse(f"has heads of over {WIDEST_HEAD}")
+    is_wide = described.layers[0].block.qkv.segments[0].head_dim > WIDEST_GPU_HEAD
+    if is_wide and backend not in (cpu, reference):
+        raise refuse(f"has heads of over {WIDEST_GPU_HEAD}")
     return backend
-
-
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cuda":  # what torch has cached is free too
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    import psutil
-
-    return int(psutil.virtual_memory().available)

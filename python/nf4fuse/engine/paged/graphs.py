@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from ... import features
 from ...kernels import target
 
 Launch = Callable[[], None]
@@ -53,7 +54,7 @@ def graph_capturer(device: torch.device) -> Callable[[Launch], Launch] | None:
 
     The caller must keep it for as long as it uses those graphs.
     """
-    if device.type != "cuda" or target.INTERPRETED:
+    if device.type != "cuda" or target.INTERPRETED or "graphs" in features.disabled():
         return None
     try:
         capturer = _IDLE[device].pop()

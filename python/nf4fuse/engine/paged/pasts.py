@@ -23,6 +23,14 @@ class Past:
     waited_at: int = -1  # its length when it last waited for another row's pages
 
 
+def shown_tokens(cached: int) -> int:
+    """A count of shared tokens as clients may see it: in whole pages.
+
+    With the exact count, one could guess another's prompt a token at a time.
+    """
+    return cached - cached % PAGE_TOKENS
+
+
 class Pasts:
     """A row that is longer than `switch` has longrope's other rotary table."""
 
@@ -33,7 +41,7 @@ class Pasts:
 
     def of(self, row: Row) -> Past:
         """A row that has just passed the switch is read again, as in transformers' Phi3."""
-        past, first_angle = self._pasts.get(row), self._first_angle(row)
+        past, first_angle = self._pasts.get(row), self._first_angle(row.length)
         if past is None or past.first_angle != first_angle:
             self.release(row)
             past = self._pasts[row] = Past(self.pool.empty_tables(), first_angle)
@@ -47,7 +55,7 @@ class Pasts:
         return row.length - (prefix.length if prefix else 0)
 
     def share(self, row: Row, past: Past) -> int:
-        """Takes a longer prefix than it has, if there is one. Gives the prompt tokens spared."""
+        """Takes a longer prefix than it has, if there is one. Gives the gain in `shown_tokens`."""
         prefix = self._find(row)
         if not prefix or prefix.length <= len(past.ids):
             return 0
@@ -59,9 +67,10 @@ class Pasts:
         if prefix.scores and prefix.length > len(row.prompt_logprobs.values):
             scores = functools.reduce(Logprobs.then, prefix.scores, Logprobs())
             row.prompt_logprobs = scores[: prefix.length]
+        shown = shown_tokens(row.cached_tokens)
         row.cached_tokens += spared
         row.furthest = max(row.furthest, prefix.length)
-        return spared
+        return shown_tokens(row.cached_tokens) - shown
 
     def advance(self, row: Row, past: Past, ids: list[int]) -> None:
         """Notes that a step has read those tokens."""
@@ -91,18 +100,20 @@ class Pasts:
             self._offer(row, past)
             self.pool.release(past.tables)
 
-    def _first_angle(self, row: Row) -> int:
-        return self._switch if row.length > self._switch else 0
+    def _first_angle(self, length: int) -> int:
+        return self._switch if length > self._switch else 0
 
     def _find(self, row: Row) -> Prefix | None:
         if not self._prefixes:
             return None
-        ids = row.between(0, row.length)
-        return self._prefixes.find(
-            ids, (row.adapter, self._first_angle(row)), row.scored_alternatives
-        )
+        kind = row.client, row.adapter, self._first_angle(row.length)
+        return self._prefixes.find(row.between(0, row.length), kind, row.scored_alternatives)
 
     def _offer(self, row: Row, past: Past) -> None:
-        if self._prefixes:
-            scores = (row.alternatives, row.prompt_logprobs) if row.scores_prompt else None
-            self._prefixes.add(past.ids, (row.adapter, past.first_angle), past.tables, scores)
+        if not self._prefixes:
+            return
+        # A row that has since passed the switch was scored with the other table.
+        has_scores = row.scores_prompt and past.first_angle == self._first_angle(len(row.prompt))
+        scores = (row.alternatives, row.prompt_logprobs) if has_scores else None
+        kind = row.client, row.adapter, past.first_angle
+        self._prefixes.add(past.ids, kind, past.tables, scores)

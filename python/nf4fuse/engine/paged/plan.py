@@ -112,6 +112,7 @@ class Plan:
             start < end <= start + len(ids)
             and ids[end - 1 - start] == token
             and own.first_angle == past.first_angle
+            and other.client == row.client
             and wanted in (None, other.scored_alternatives)
             and other.between(0, end) == row.between(0, end)
             for other, own, start, ids, _ in self._long_pieces

@@ -7,7 +7,7 @@ which serves one model as it was when the call, the job or the server began.
 import bisect
 import functools
 import operator
-from collections import defaultdict
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -66,17 +66,21 @@ class Prefix(NamedTuple):
 
 
 class Prefixes:
-    """Rows share only within a `kind`: their adapter and their rotary table.
+    """Rows share only within a `kind`: their client, their adapter and their rotary table.
 
     `alternatives` is None, unless a row is scored.
     """
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._roots = pool, defaultdict[Hashable, _Node](_Node)
+        self._pool = pool
+        # A root lives as long as its children hold it, so past clients leave nothing behind.
+        self._roots = weakref.WeakValueDictionary[Hashable, _Node]()
 
     def find(self, ids: list[int], kind: Hashable, alternatives: int | None) -> Prefix | None:
         """The last of the tokens is left to read, for its logits. So is the last scored one."""
-        node, path, length = self._roots[kind], list[_Node](), 0
+        if (node := self._roots.get(kind)) is None:
+            return None
+        path, length = list[_Node](), 0
         while length == len(path) * PAGE_TOKENS:
             node, count = node.nearest(tuple(ids[length : length + PAGE_TOKENS]), alternatives)
             path.append(node)
@@ -98,7 +102,7 @@ class Prefixes:
         scores: tuple[int, Logprobs] | None,
     ) -> None:  # fmt: skip
         """Keeps a row's pages, which hold those tokens. The row may go on to fill the last one."""
-        node = self._roots[kind]
+        node = self._roots.setdefault(kind, _Node())
         for start, pages in zip(range(0, len(ids), PAGE_TOKENS), tables.T.tolist(), strict=False):
             own = tuple(ids[start : start + PAGE_TOKENS])
             node = self._child(node, own, pages)

@@ -4,24 +4,27 @@ Launches freeze their sizes and addresses. So a step is padded to a bucket of si
 own input buffer. A padding token stores no key, and a padding sequence has no tokens.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import FallbackWarning
+from ...backends import trust
+from ...backends.program import AllReduce
+from ...errors import FallbackWarning, LaunchError
 from ...kernels import target
 from ...kernels.program import Program
 from ...kernels.queue import Work, Workspace, replay
 from ...kernels.tiles import FUSED_TOKENS
 from .graphs import Launch, graph_capturer
-from .step import Inputs
+from .step import DirectStep, Inputs
 
 _TOKEN_STEP = 128  # buckets double up to this, and then grow by it
 # Beside a prompt, padding sequences and spare logits cost next to nothing.
@@ -80,8 +83,32 @@ class ReplayedStep:
         self._tables, self._table_width = tables, table_width
         self.workspace, self._buckets = Workspace(like.device), dict[Sizes, Bucket]()
         self._capture = graph_capturer(like.device) if graphs else None
+        self._stand_in: DirectStep | None = None  # the reference, once a kernel has failed
 
     def run(self, inputs: Inputs) -> Tensor:
+        if self._stand_in is None:
+            with self._standing_in():
+                return self._replay(inputs)
+        assert self._stand_in
+        return self._stand_in.run(inputs)
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """The reference goes on with the rows under way, whose keys are in the pool."""
+        try:
+            yield
+        except LaunchError as error:
+            if any(isinstance(op, AllReduce) for op in self._program.ops):
+                raise  # the other ranks are halfway through the step
+            trust.withdraw_or_raise(error, self._like)
+            self._stand_in = DirectStep(self._program.twin, self._like, self._vocabulary)
+
+    def _warm_up(self, sizes: Sizes) -> None:
+        if self._stand_in is None:
+            with self._standing_in():
+                self._record(sizes, None)
+
+    def _replay(self, inputs: Inputs) -> Tensor:
         sizes = Sizes.padded(len(inputs.ids), len(inputs.lengths), count := len(inputs.wanted))
         if (bucket := self._buckets.get(sizes)) is None:
             bucket = self._record(sizes, inputs)
@@ -103,7 +130,7 @@ class ReplayedStep:
         found = {Sizes.padded(t, min(r, t), min(w, t)) for t, r, w in steps}
         # The largest first, so that the others share its scratch memory.
         ordered = sorted(found - self._buckets.keys(), reverse=True)
-        return [functools.partial(self._record, sizes, None) for sizes in ordered]
+        return [functools.partial(self._warm_up, sizes) for sizes in ordered]
 
     def _record(self, sizes: Sizes, inputs: Inputs | None) -> Bucket:
         """Runs a step in a new bucket. That compiles its kernels, which a capture may not do."""

@@ -63,7 +63,7 @@ class Engine(Runner):
 
     def reserve(self, groups: Sequence[Group] | None) -> None:
         if groups is None:
-            return self.cache.reserve_share(MOST_BATCHES * self.step_size.rows)
+            return self.cache.reserve_share(MOST_BATCHES * self.step_size.rows, self.step_size)
         lengths = [_final_length(row) for group in groups for row in group.rows]
         layout, rows = self.cache.layout, self.step_size.rows
         # A sliding layer holds more than it needs while it reads a long piece.
@@ -71,7 +71,13 @@ class Engine(Runner):
         pages = sum(sorted(map(layout.need, lengths))[-rows:]) + piece
         if self.limits.budget or not self.limits.size:
             pages = min(pages, len(layout.windows) * (pages_for(self.budget(True)) + 2 * rows))
-        return self.cache.reserve(max(lengths, default=1), pages)
+        scored = [len(row.prompt) for group in groups for row in group.rows if row.scores_prompt]
+        largest = StepSize(
+            min(rows, len(lengths)),
+            min(self.step_size.prompt_tokens, sum(lengths)),
+            min(self.step_size.scored_logits, sum(scored) * self.cache.vocabulary),
+        )
+        return self.cache.reserve(max(lengths, default=1), pages, largest)
 
     def warm_ups(self) -> list[Callable[[], object]]:
         rows, tokens, logits = self.step_size

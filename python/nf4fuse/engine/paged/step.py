@@ -1,7 +1,7 @@
 """A model's whole step as one program, and the arrays that are all that changes between steps."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -77,6 +77,24 @@ def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
     slots = np.ascontiguousarray(tables[:, owners, pages] * PAGE_TOKENS + places)
     vectors = [np.array(each, np.int32) for each in (ids, angles, wanted, starts, lengths)]
     return Inputs(*vectors, tables, slots)  # type: ignore[call-arg]
+
+
+def run_steps(
+    step: Step, pool: Pool, ids: Sequence[list[int]], counts: Iterable[Sequence[int]]
+) -> list[Tensor]:
+    """Runs rows of ids, in steps that each have a count for every row. Gives each step's logits."""
+    tables = [pool.empty_tables()] * len(ids)
+    lengths = [0] * len(ids)
+    logits = []
+    for step_counts in counts:
+        runs = []
+        for row, count in enumerate(step_counts):
+            start = lengths[row]
+            lengths[row] += count
+            tables[row] = pool.extended(tables[row], lengths[row])
+            runs.append(Run(ids[row][start : lengths[row]], start, 0, tables[row]))
+        logits.append(step.run(flatten(runs, range(sum(step_counts)))).clone())
+    return logits
 
 
 def build(
