@@ -60,6 +60,7 @@ def serving(model, tokenizer=TOKENIZER, **settings):
         thread.start()
         try:
             with Client(base_url=server.url, timeout=120, trust_env=False) as client:
+                client.service = service
                 yield client
         finally:
             server.stop()

@@ -10,10 +10,10 @@ import warnings
 import pytest
 import torch
 
-from nf4fuse import FallbackWarning
-from nf4fuse.backends import cpu
+from nf4fuse import FallbackWarning, backends
+from nf4fuse.backends import cases, cpu
 from nf4fuse.backends.program import Angles
-from nf4fuse.cli import check_engine, check_ops, main
+from nf4fuse.cli import check_engine, main
 from nf4fuse.engine.paged.step import Inputs
 
 PROMPT = "The Eiffel Tower is in the city of"
@@ -35,7 +35,7 @@ def folder(tiny_model, tmp_path):
 
 
 def generate(folder):
-    return main(["generate", str(folder), "--prompt", "Hello", "--max", "8"])
+    return main(["generate", str(folder), "--prompt", "Hello", "--max-new-tokens", "8"])
 
 
 @pytest.mark.slow
@@ -137,7 +137,7 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 42 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 87 checks passed", done.stdout, re.S
     )
 
 
@@ -153,7 +153,7 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 14 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 29 checks FAILED", capsys.readouterr().out)
 
 
 def _with_one_page(inputs):
@@ -169,14 +169,14 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
     run = cpu.Program.run
 
     def wrong(program, inputs, outputs):
-        if len(inputs) != len(Inputs._fields):
+        if inputs[0].is_floating_point():  # an op's case, and no step of the engine
             return run(program, inputs, outputs)
         changed = fault(Inputs(*(tensor.numpy() for tensor in inputs)))
         return run(program, tuple(map(torch.from_numpy, changed)), outputs)
 
     monkeypatch.setattr(cpu.Program, "run", wrong)
     assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
-    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 14 checks"
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 29 checks"
     assert re.search(pattern, capsys.readouterr().out)
 
 
@@ -190,15 +190,16 @@ def test_check_fails_a_graph_that_the_engine_would_give_up(monkeypatch, triton_d
     monkeypatch.setattr(check_engine, "_STEPS", [[1]])
     _, graphed = check_engine.cases(torch.device(triton_device), torch.float32)
     with warnings.catch_warnings(action="ignore"), pytest.raises(FallbackWarning, match="other"):
-        graphed.run(backend=None)
+        graphed.run(backends.find(None, torch.empty(0, device=triton_device)))
 
 
 @pytest.mark.triton
 @pytest.mark.slow
 def test_checks_cases_pass_on_triton(triton_device):
     where = torch.device(triton_device), torch.float16
-    for case in (*check_ops.cases(*where), *check_engine.cases(*where)):
-        assert check_ops.difference(case, "triton") <= check_ops.LIMITS[torch.float16], case.name
+    kernels = backends.choose("triton", torch.empty(0, device=triton_device))
+    for case in (*cases.every_case(*where), *check_engine.cases(*where)):
+        assert cases.difference(case, kernels) <= cases.LIMITS[torch.float16], case.name
 
 
 def test_check_on_a_model(tiny_model, monkeypatch, capsys):

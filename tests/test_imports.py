@@ -18,7 +18,7 @@ PACKAGE = Path(nf4fuse.__file__).parent
 ORDER = [
     "__main__", "cli", "server", "jobs", "__init__", "inference", "engine", "packing", "hf",
     "distributed", "layer", "quantized", "cache", "ops", "backends", "positions", "nf4", "bnb",
-    "errors", "threads", "torch_compat", "_C",
+    "errors", "resources", "features", "threads", "torch_compat", "_C",
 ]  # fmt: skip
 SAME = {"kernels": "backends"}  # the Triton back end has a folder of its own
 
@@ -57,7 +57,10 @@ def test_a_cpu_call_loads_no_heavy_library_and_triton_explains_itself():
 import sys, torch, nf4fuse
 x, weight = torch.ones(64), nf4fuse.NF4Weight.quantize(torch.ones(2, 64))
 nf4fuse.linear(x, weight)
-print(sorted({"triton", "transformers", "bitsandbytes", "peft"} & set(sys.modules)))
+for name in nf4fuse.__all__:
+    getattr(nf4fuse, name)
+heavy = {"torch._dynamo", "triton", "transformers", "bitsandbytes", "peft"}
+print(sorted(heavy & set(sys.modules)))
 nf4fuse.linear(x, weight, backend="triton")
 """
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -77,16 +77,26 @@ def test_a_full_disk_leaves_nothing(byte_model, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_being_stopped_leaves_nothing(byte_model, tmp_path, monkeypatch, number):
     monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(number))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    handler = signal.signal(number, usual)  # a shell may ignore it
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):
-            sys.exit(main(["quantize", str(byte_model), str(tmp_path / "nf4")]))
+            sys.exit(main(["quantize", str(byte_model), str(tmp_path / "new/nf4")]))
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(number, handler)
     assert not list(tmp_path.iterdir())
+
+
+def test_under_nohup_a_hangup_is_ignored(byte_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGHUP))
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert main(["quantize", str(byte_model), str(tmp_path / "nf4")]) == 0
+    finally:
+        signal.signal(signal.SIGHUP, handler)
 
 
 def _without_tokenizer(folder):
@@ -140,7 +150,8 @@ def test_a_server_with_another_models_tokenizer_does_not_start(tmp_path, capsys)
 
 def test_a_chat_ends_at_the_tokenizers_end_token(folder, capsys):
     def made(*flags):
-        words = ["generate", str(folder), "--prompt", "Hi", "--output", "-", "--max", "6", *flags]
+        words = ["generate", str(folder), "--prompt", "Hi", "--output", "-", *flags]
+        words += ["--max-new-tokens", "6"]
         assert main(words) == 0
         return json.loads(capsys.readouterr().out)
 

@@ -195,7 +195,7 @@ def test_a_split_server_answers_as_a_whole_one(byte_model, tmp_path, monkeypatch
     with Client(
         base_url=re.search("http://[0-9.:]+", log.read_text())[0], trust_env=False
     ) as client:
-        for name, adapter in (("base", None), ("a", "lora")):
+        for name, adapter in ((None, None), ("a", "lora")):
             whole = load(byte_model, adapter=adapter, device_map="cpu")
             body = {"model": name, "prompt": ["abc", "de"], "max_tokens": 6, "temperature": 0}
             choices = good(client.post("/v1/completions", json=body))["choices"]

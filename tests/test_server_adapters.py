@@ -79,7 +79,7 @@ def test_each_request_gets_its_own_adapter(run, byte_model, tmp_path, capsys, se
         name: peft.PeftModel.from_pretrained(tiny.stock(byte_model), folder)
         for name, folder in folders.items()
     }
-    stock["other"] = tiny.stock(byte_model)
+    stock[str(byte_model)] = tiny.stock(byte_model)
     expected = {name: PROMPT + solo_tokens(own, PROMPT, NEW) for name, own in stock.items()}
     assert len({tuple(each) for each in expected.values()}) == 3
 
@@ -94,9 +94,21 @@ def test_each_request_gets_its_own_adapter(run, byte_model, tmp_path, capsys, se
         for name in names:  # each time, another adapter has just scored the same tokens
             body = {"model": name, "prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
             reply = good(client.post("/v1/completions", json=body))
-            assert reply["model"] == (name if name in folders else str(byte_model))
+            assert reply["model"] == name
             logprobs = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
             assert logprobs == pytest.approx(solo_odds(stock[name], PROMPT)[0], abs=2e-2)
+        assert ask()["tokens"] == [expected[str(byte_model)]]
+        chat = {"messages": [{"role": "user", "content": "a"}]}
+        for refused in (
+            client.post("/v1/completions", json={"model": "a.11", "prompt": "a"}),
+            client.post("/v1/chat/completions", json={"model": "A.1"} | chat),
+            client.put("/api", json={"model_name": "any", "prompts": ["a"]}),
+            client.put("/tokenize", json={"model": 1, "prompts": ["a"]}),
+            client.get("/v1/models/b"),
+        ):
+            error = refused.json()["error"]
+            assert (refused.status_code, error["code"]) == (404, "model_not_found")
+            assert error["message"].endswith(f"there are '{byte_model}', 'a.1', 'b/2'")
 
     run(byte_model, *(f"--adapter={name}={folder}" for name, folder in folders.items()), use=use)
     assert f"runner: {runner}" in capsys.readouterr().err
@@ -125,7 +137,9 @@ def test_an_adapter_has_its_own_chat_template(run, byte_model, tmp_path):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
     def use(client):
-        replies = (client.post("/v1/chat/completions", json=body | {"model": m}) for m in "ab")
+        replies = (
+            client.post("/v1/chat/completions", json=body | own) for own in ({"model": "a"}, {})
+        )
         return [good(reply)["usage"]["prompt_tokens"] for reply in replies]
 
     assert run(byte_model, f"--adapter=a={folder}", use=use) == [2, 19]

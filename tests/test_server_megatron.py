@@ -47,7 +47,7 @@ def test_any_count_of_prompts_gives_solo_results(tmp_path, name, is_watched):
 
 def test_text_and_segments_hold_the_prompt_and_the_generation(client, model):
     with scripted(model, ids_of("a€xy")):
-        reply = client.api(["é a"], tokens_to_generate=5, model_name="ignored", stop_token=-7)
+        reply = client.api(["é a"], tokens_to_generate=5, model_name="ignored", stop_token=7)
     assert reply["text"] == ["é a€xy"]
     assert reply["segments"] == [["", "é", " ", "a", "", "", "€", "x", "y"]]
     assert reply["logprobs"] is None

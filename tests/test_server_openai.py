@@ -163,10 +163,11 @@ def test_replies_and_metrics_count_the_cached_tokens(byte_model, shares):
         usage = good(client.post("/v1/completions", json=body))["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
-    with serving(nf4fuse.load(byte_model), shares_prefixes=shares) as client:
-        assert [cached("a" * 20), cached("a" * 15 + "bbbbb")] == [0, 15 * shares]
-        client.wait_for(cached_tokens_total=15 * shares, cached_share=15 * shares / 40)
-        assert cached("c" * 20, n=3) == 0  # its samples share it, and it is read once
+    model = nf4fuse.load(byte_model, max_position_embeddings=256)
+    with serving(model, shares_prefixes=shares) as client:
+        assert [cached("a" * 200), cached("a" * 195 + "bbbbb")] == [0, 128 * shares]
+        client.wait_for(cached_tokens_total=128 * shares, cached_share=128 * shares / 400)
+        assert cached("c" * 200, n=3) == 0  # its samples share it, and it is read once
 
 
 def test_drafts_and_prefixes_change_no_reply(byte_model):

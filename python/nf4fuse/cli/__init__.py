@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"{__name__}.{args.command}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            _keep_to_limits()
             status = command.run(args)
         sys.stdout.flush()
         return status or 0
@@ -49,6 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             _flush_or_drop(stream)
+
+
+def _keep_to_limits() -> None:
+    import torch
+
+    from .. import resources
+
+    resources.spare_address_space()
+    # torch starts a thread for each of the host's cores, whatever a container's quota.
+    is_chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
+    if not is_chosen and (cores := resources.usable_cores()) < torch.get_num_threads():
+        torch.set_num_threads(cores)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

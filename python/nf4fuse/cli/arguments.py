@@ -7,12 +7,11 @@ from typing import Any
 from .. import __version__
 
 KEY_VARIABLE = "NF4FUSE_API_KEY"
-_SERVER_LIMITS = {
-    "--max-body-bytes": (2**25, "of a request"),
-    "--max-prompts": (4096, "in one request"),
-    "--max-queue": (16384, "prompts that wait"),
-    "--max-text-bytes": (2**21, "of one text to tokenize"),
-    "--max-reply-tokens": (3_000_000, "new or scored, with their alternatives"),
+# Their defaults shrink where memory is short: with these, one request may take about 1 GB.
+REQUEST_LIMITS = {
+    "max_body_bytes": (2**25, "of a request"),
+    "max_text_bytes": (2**21, "of one text to tokenize"),
+    "max_reply_tokens": (3_000_000, "new or scored, with their alternatives"),
 }
 
 
@@ -33,16 +32,10 @@ def parser() -> argparse.ArgumentParser:
 def _generate(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_mutually_exclusive_group(required=True)
     sources.add_argument("--prompt", action="extend", nargs="+", metavar="TEXT", help="one or more")
-    # Abbreviations that scripts may use, and that later flags would make ambiguous.
-    hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
-    sources.add_argument("--p", "--pr", dest="prompt", action="extend", nargs="+", **hidden)
     _job(parser, sources)
     add = parser.add_argument
     add("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
-    add("--m", "--ma", "--max", "--max-", dest="max_new_tokens", type=int, **hidden)
-    add("--mi", dest="micro_batch_size", type=int, **hidden)
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    add("--te", dest="temperature", type=float, **hidden)
     add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="and among those that add up to P")
     add("--min-p", type=float, metavar="P", help="and those at least P times as likely as the best")
@@ -59,9 +52,6 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 def _score(parser: argparse.ArgumentParser) -> None:
     _job(parser)
     parser.set_defaults(draft_tokens=None)
-    abbreviations = "--ma", "--max", "--max-"  # as in `_generate`
-    parser.add_argument(*abbreviations, dest="max_length", type=int, help=argparse.SUPPRESS)
-    parser.add_argument("--t", dest="token_budget", type=int, help=argparse.SUPPRESS)
 
 
 def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
@@ -70,10 +60,10 @@ def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
         "--input",
         metavar="FILE",
         required=sources is None,
-        help="a prompt on each line, JSON Lines or CSV; - is standard input",
+        help="a prompt on each line, JSON, CSV or Parquet; - is standard input",
     )
     _model(parser)
-    add, formats = parser.add_argument, ["text", "jsonl", "csv"]
+    add, formats = parser.add_argument, ["text", "jsonl", "csv", "parquet"]
     add("--format", choices=formats, help="default: by the suffix, or else the first line")
     add("--field", metavar="NAME", help="the prompt's field; default: prompt, or else text")
     add("--encoding", default="utf-8", help="of an input with no byte-order mark; default: utf-8")
@@ -91,11 +81,13 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, so this machine only")
     add("--port", type=int, default=5000, help="default: 5000; 0 takes any free one")
     add("--api-key", metavar="KEY", help=f"that clients must send; default: ${KEY_VARIABLE}")
-    for flag, (default, meaning) in _SERVER_LIMITS.items():
-        add(flag, type=int, default=default, metavar="N", help=f"{meaning}; default: {default}")
+    add("--max-prompts", type=int, default=4096, metavar="N", help="in a request; default: 4096")
+    add("--max-queue", type=int, default=16384, metavar="N", help="that wait; default: 16384")
+    for name, (most, meaning) in REQUEST_LIMITS.items():
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=int, metavar="N", help=f"{meaning}; default: up to {most}")
     _drafts(parser)
     add("--no-prefix-cache", action="store_true", help="share no keys and values between prompts")
-    add("--n", "--no", "--no-", dest="no_quantize", action="store_true", help=argparse.SUPPRESS)
     add("--throughput", choices=["dry_run"], help="run `nf4fuse throughput`, and no server")
     _dry_run(parser.add_argument_group("with --throughput"))
 

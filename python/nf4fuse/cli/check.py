@@ -1,33 +1,28 @@
 """`nf4fuse check`: are the kernels right on this machine, and on this model?"""
 
 import argparse
-import itertools
 import platform
 import warnings
 from collections import defaultdict
 from importlib import metadata
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from .. import __version__, backends
-from ..backends import reference
+from .. import __version__, backends, features
+from ..backends import cases, ground, reference, trust
 from ..engine.api import score
 from ..engine.model import Model
 from ..engine.runner import Limits
 from ..engine.runners import open_runner
 from ..errors import FLOAT_DTYPES, FallbackWarning
-from ..hf.patching import CPU_KERNEL, patch, unpatch
+from ..hf import gate, trial
+from ..hf.patching import patch
 from ..packing.prompts import checked_ids
-from . import check_engine, check_ops
+from . import check_engine
 from . import model as model_arguments
 from .devices import default_device, describe_device
 
 _PACKAGES = ("torch", "triton", "transformers", "bitsandbytes", "peft")
-# RMS difference of the logits from stock's, over their RMS. It grows with a model's depth, so these
-# leave room: a wrong kernel gives about 1.
-_LOGIT_LIMITS = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 
 
@@ -61,24 +56,32 @@ def _show_machine(device: torch.device) -> None:
         except metadata.PackageNotFoundError:
             print(f"{package}: not installed")
     print(f"device: {describe_device(device)}")
-    print(f"back end: {backends.describe(torch.zeros(1, device=device))}")
+    if disabled := features.disabled():
+        print(f"turned off: {', '.join(sorted(disabled))}")
+    print(f"back end: {backends.describe(torch.zeros(1, device=device), checked=False)}")
 
 
 def _check_ops(device: torch.device, dtype: torch.dtype) -> list[bool]:
-    limit = check_ops.LIMITS[dtype]
+    limit = cases.LIMITS[cases.rounding_of(dtype, device)]
     print(f"\n{dtype}: RMS difference from the reference, at most {limit:g}")
-    if backends.choose(None, torch.zeros(1, dtype=dtype, device=device)) is reference:
-        print("  skipped: the kernels do not take it on this device")
+    backend = backends.find_unchecked(torch.zeros(1, dtype=dtype, device=device))
+    if isinstance(backend, str) or backend is reference:
+        print(f"  skipped: {backend if isinstance(backend, str) else 'the reference is named'}")
         return []
     outcomes = []
-    for case in itertools.chain(check_ops.cases(device, dtype), check_engine.cases(device, dtype)):
+    for case in (*cases.every_case(device, dtype), *check_engine.cases(device, dtype)):
         try:
-            outcomes.append(_judge(case.name, check_ops.difference(case, None), limit))
+            outcomes.append(_judge(case.name, cases.difference(case, backend), limit))
         except Exception as error:  # compilers and drivers have kinds of their own
             print(f"  {case.name:42}FAILED: {type(error).__name__}: {error}", flush=True)
             outcomes.append(False)
     if not check_engine.has_graphs(device, dtype):
-        print(f"  {check_engine.GRAPHED:42}skipped: there are none on this device")
+        print(f"  {check_engine.GRAPHED:42}skipped: they are off, or this device has none")
+    key = trust.key_of(backend, device, dtype)
+    if all(outcomes):
+        ground.remember(key)
+    elif ground.recall(key) == "":  # an earlier pass no longer holds
+        ground.forget(key)
     return outcomes
 
 
@@ -97,7 +100,7 @@ def _check_model(args: argparse.Namespace) -> bool:
     for what, names in groups.items():
         print(f"  {what}: {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else ""))
     if not report.linears:
-        print("  FAILED: it has no NF4 layer; quantize it with bnb_4bit_quant_type='nf4'")
+        print("  FAILED: no layer runs on our kernels, which need bnb_4bit_quant_type='nf4'")
         return False
 
     limits = Model(model, args.max_length)
@@ -105,28 +108,19 @@ def _check_model(args: argparse.Namespace) -> bool:
     ids = checked_ids("the tokenizer's output", ids, limits.vocabulary - 1)
     tokens = torch.tensor([ids], device=model.device)
     print(f"  runner: {open_runner(limits, Limits()).name}")
-    ours = _logits(model, tokens)
+    prompt_tokens = max(len(ids) - trial.DECODE_STEPS, 1)
+    ours = trial.own_outputs(limits.inner, tokens, prompt_tokens)
     (scored,) = score(model, None, [ids], max_length=args.max_length)
-    unpatch(model)
-    for module in model.modules():
-        if hasattr(module, CPU_KERNEL):  # it rounds to bfloat16, so it is no yardstick
-            setattr(module, CPU_KERNEL, False)
-    stock, limit = _logits(model, tokens), _LOGIT_LIMITS[model.dtype]
-    difference = float((ours - stock).norm() / stock.norm())
+    with gate.as_stock():
+        stock = trial.own_outputs(limits.inner, tokens, prompt_tokens)
+    limit = trial.LIMITS[model.dtype]
+    difference = trial.distance(model, ours, stock, prompt_tokens)
     passed = _judge(f"logits against stock's, at most {limit:g}", difference, limit)
     if len(ids) == 1:
         return passed
-    expected = stock[0].log_softmax(1)[range(len(ids) - 1), ids[1:]].cpu()
+    expected = stock[0].float().log_softmax(1)[range(len(ids) - 1), ids[1:]].cpu()
     difference = float((torch.tensor(scored.logprobs) - expected).norm() / expected.norm())
     return _judge("the runner's log-probabilities, likewise", difference, limit) and passed
-
-
-def _logits(model: Any, tokens: Tensor) -> Tensor:
-    """The logits of a prompt, and of one more token through the cache."""
-    first = model(input_ids=tokens, use_cache=True)
-    cache = {name: first[name] for name in ("cache", "past_key_values") if name in first}
-    last = model(input_ids=tokens[:, :1], **cache)
-    return torch.cat([first.logits, last.logits], 1).float()
 
 
 def _judge(name: str, difference: float, limit: float) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends.cases import Case
 from ..backends.program import PAGE_TOKENS, Angles, Gather, Op, Projection
 from ..backends.projection import Norm, Segment, qkv_segments, whole_segment
 from ..engine.paged import step
@@ -15,13 +16,11 @@ from ..errors import FallbackWarning
 from ..hf.decoders import Alibi
 from ..hf.describe import Block, Layer
 from ..nf4 import NF4Weight
-from .check_ops import Case
 
 GRAPHED = "engine, as a CUDA graph"
 _WIDTH, _HEADS, _KV_HEADS, _HEAD_DIM, _VOCABULARY = 128, 4, 2, 64, 96
 # Each row's tokens in each step. The first row crosses a page's edge within a piece of its prompt,
-# and another as it decodes. Nine rows are padded to as many as the prompts have logits, so that
-# both take the same kernels.
+# and another as it decodes.
 _SHORT = [1, 2, 3, 1, 1, 9, 1, 1]
 _STEPS = [PAGE_TOKENS - 1, *_SHORT], [PAGE_TOKENS, *_SHORT], *[[1] * 9] * 3
 _ROWS, _LENGTH = len(_STEPS[0]), sum(counts[0] for counts in _STEPS)
@@ -35,7 +34,7 @@ def cases(device: torch.device, dtype: torch.dtype) -> list[Case]:
 
 
 def has_graphs(device: torch.device, dtype: torch.dtype) -> bool:
-    if backends.describe(torch.empty(0, dtype=dtype, device=device)) != "triton":
+    if backends.describe(torch.empty(0, dtype=dtype, device=device), checked=False) != "triton":
         return False
     from ..engine.paged.graphs import graph_capturer
 
@@ -78,21 +77,11 @@ class _Model:
         return Alibi()
 
 
-def _run(model: _Model, graphs: bool, backend: str | None) -> Tensor:
+def _run(model: _Model, graphs: bool, backend: backends.Backend) -> Tensor:
     """The logits of every step. A graph that the engine would give up is an error here."""
     pool = Pool(Layout([None], _KV_HEADS, _HEAD_DIM, model.like), _ROWS + pages_for(_LENGTH))
     for cached in pool.pages_of(0)[:2]:
         cached.fill_(torch.nan)
-    chosen = backends.choose(backend, model.like)
-    runner = step.build(model, chosen, pool, model.rotary, _LENGTH, pages_for(_LENGTH), graphs)
-    tables, lengths, logits = [pool.empty_tables()] * _ROWS, [0] * _ROWS, []
-    for counts in _STEPS:
-        runs, wanted = [], list[int]()
-        for row, count in enumerate(counts):
-            start, lengths[row] = lengths[row], lengths[row] + count
-            tables[row] = pool.extended(tables[row], lengths[row])
-            runs.append(step.Run(model.ids[row][start : lengths[row]], start, 0, tables[row]))
-            wanted.append(sum(counts[: row + 1]) - 1)
-        with warnings.catch_warnings(action="error", category=FallbackWarning):
-            logits.append(runner.run(step.flatten(runs, wanted)).clone())
-    return torch.cat(logits)
+    runner = step.build(model, backend, pool, model.rotary, _LENGTH, pages_for(_LENGTH), graphs)
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        return torch.cat(step.run_steps(runner, pool, model.ids, _STEPS))

@@ -18,7 +18,9 @@ def checked_device(text: str) -> torch.device:
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return gpu_of_this_rank() or torch.device("cuda", 0)
 
 
 def describe_device(device: torch.device) -> str:

@@ -10,8 +10,8 @@ from ..hf.cuts import cuts_of, heads_of
 from ..hf.describe import child
 from ..hf.describe_model import language_model
 from ..hf.experts import stack_names
+from ..hf.fitting import nf4_bytes
 from ..hf.shares import Cut
-from ..nf4 import part_sizes
 
 
 class Memory(NamedTuple):
@@ -52,15 +52,10 @@ def _weight_bytes(model: Any, blocks: nn.Module, cuts: dict[nn.Module, Cut]) -> 
         if cut := cuts.get(module):
             rows, columns = cut.shape
             blocksize = cut.blocksize(module.in_features, 64)
-            sizes[module.weight] = _nf4_bytes(rows * columns, blocksize)
+            sizes[module.weight] = nf4_bytes(rows * columns, blocksize)
             if module.bias is not None:
                 sizes[module.bias] = rows * module.bias.itemsize
         else:
             for name in ["weight"] if isinstance(module, nn.Linear) else stack_names(module):
-                sizes[getattr(module, name)] = _nf4_bytes(getattr(module, name).numel(), 64)
+                sizes[getattr(module, name)] = nf4_bytes(getattr(module, name).numel(), 64)
     return sum(sizes.values())
-
-
-def _nf4_bytes(values: int, blocksize: int) -> int:
-    packed_bytes, blocks, _ = part_sizes((1, values), blocksize)
-    return packed_bytes + 4 * blocks

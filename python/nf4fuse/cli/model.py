@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..distributed.world import gpu_of_this_rank
 from ..engine.api import generate
 from ..engine.model import Model
 from ..engine.runner import Runner, checked_drafts
-from ..errors import is_out_of_memory, positive_int, require_extra
+from ..errors import ModelTooLargeError, is_out_of_memory, positive_int, require_extra
+from ..hf.gate import has_kernels
 from ..hf.loading import load
 from ..hf.sources import Source, locate
 from ..packing.packer import checked_size
+from .devices import default_device
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -51,8 +52,7 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
     options["tensor_parallel"] = getattr(args, "tensor_parallel", None)
     if args.no_quantize and args.quantize_experts:
         raise ValueError("--quantize-experts and --no-quantize exclude each other")
-    if device := args.device or gpu_of_this_rank():
-        options["device_map"] = {"": device}
+    options["device_map"] = {"": args.device or default_device()}
     with naming(args.model):
         model = load(args.model, quantize_experts=args.quantize_experts, **options)
         try:
@@ -81,11 +81,15 @@ def _whole_config(source: Source) -> Any:
     return AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.options)
 
 
+def uses_kernels(model: Model) -> bool:
+    return model.is_patched and has_kernels(model.device, model.inner.dtype)
+
+
 def describe(runner: Runner) -> str:
     """What computes the model's steps, for people to read."""
     model = runner.model
     probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)
-    kernels = backends.describe(probe) if model.is_patched else "stock"
+    kernels = backends.describe(probe) if model.share or uses_kernels(model) else "stock"
     split = f", split over {model.share.group.size} ranks" if model.share else ""
     return f"kernels: {kernels}; runner: {runner.name}{split}"
 
@@ -124,7 +128,7 @@ def naming(model: str) -> Iterator[None]:
         reason = " ".join(str(error).split())
         if isinstance(error, KeyError):  # its text is the key alone
             reason = f"{reason} is unknown or missing"
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) and not isinstance(error, ModelTooLargeError):
             reason = (
                 f"it does not fit in memory; try a smaller model or another --device ({reason})"
             )

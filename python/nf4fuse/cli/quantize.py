@@ -17,7 +17,8 @@ from typing import Any
 from .. import bnb
 from ..errors import FallbackWarning
 from ..hf.experts import NF4Experts
-from ..hf.loading import compute_in_own_dtype, format_size
+from ..hf.fitting import format_size
+from ..hf.loading import compute_in_own_dtype
 from ..hf.sources import Source
 from . import model as model_arguments
 
@@ -26,6 +27,8 @@ _PROCESSOR_FILES = (
     "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
     "chat_template.json",
 )  # fmt: skip
+# They end a process without unwinding it. Ctrl-C is an exception already.
+_ENDING_SIGNALS = signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 _LOG_SECONDS = 10  # between two states of a progress bar, where that goes to a file
 
 
@@ -67,18 +70,23 @@ def _load(args: argparse.Namespace) -> Any:
 @contextlib.contextmanager
 def _appearing_whole(folder: Path) -> Iterator[Path]:
     """Gives a folder beside it to fill, which gets its name at the end, or else is deleted."""
-    with _writing(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        holder = tempfile.TemporaryDirectory(".partial", ".nf4fuse-", folder.parent)
-    with holder, _unwinding_when_terminated():
-        draft = Path(holder.name, "model")  # the holder is private to its owner
+    # Missing folders above it are made at the end, so that a failure leaves none.
+    nearest = next(each for each in folder.absolute().parents if os.path.lexists(each))
+    with _unwinding_when_terminated(), _draft_holder(folder, nearest) as holder:
+        draft = Path(holder, "model")  # the holder is private to its owner
         yield draft
         with _writing(folder):
             for path in filter(Path.is_file, draft.rglob("*")):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
                 shutil.copymode(draft / "config.json", path)  # safetensors' files are private
+            folder.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(folder)
+
+
+def _draft_holder(folder: Path, within: Path) -> tempfile.TemporaryDirectory[str]:
+    with _writing(folder):
+        return tempfile.TemporaryDirectory(".partial", ".nf4fuse-", within)
 
 
 @contextlib.contextmanager
@@ -91,11 +99,23 @@ def _writing(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unwinding_when_terminated() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, before)
+    is_main = threading.current_thread() is threading.main_thread()
+    # Not one that nohup has told it to ignore.
+    numbers = [n for n in _ENDING_SIGNALS if is_main and signal.getsignal(n) is signal.SIG_DFL]
+
+    def handle_with(handler: Any) -> None:
+        for number in numbers:
+            signal.signal(number, handler)
+
+    def unwind(number: int, _frame: object) -> None:
+        handle_with(signal.SIG_IGN)  # a closing terminal sends two, which would cut this short
+        sys.exit(128 + number)
+
+    handle_with(unwind)
+    try:
         yield
+    finally:
+        handle_with(signal.SIG_DFL)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """`nf4fuse serve`: Megatron's protocol and OpenAI's, over HTTP."""
 
 import argparse
-import ipaddress
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import resources
 from ..distributed.world import rank_and_count
 from ..engine.model import Model
 from ..engine.runner import Runner
@@ -21,13 +21,16 @@ from ..hf.sources import Source, locate
 from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
 from . import ranks, throughput
-from .arguments import KEY_VARIABLE
+from .arguments import KEY_VARIABLE, REQUEST_LIMITS
 from .sampling import all_options
 
 _TRIAL_TEXT = "Hello, world"
 # The model's thread needs the GIL back after each kernel. Beside a thread that builds a large
 # reply, it would wait Python's usual 5 ms each time.
 _SWITCH_SECONDS = 0.0005
+# The cache may take half of the free memory, and the largest request half of the rest.
+_MEMORY_FOR_FULL_LIMITS = 2**32
+_LEAST_SHARE_OF_LIMITS = 1 / 64
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,14 +63,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    from ..server.running import Server, bind
+    from ..server.running import Server, bind, is_loopback
     from ..server.service import NamedAdapter, Service, Settings
 
     key = _api_key(args)
-    batches = args.micro_batch_size, args.token_budget
-    limits = args.max_body_bytes, args.max_prompts, args.max_queue, args.max_cache_bytes
     with bind(args.host, args.port) as bound:  # first, since loading may take minutes
-        if key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+        if key is None and not is_loopback(bound):
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
         adapters, sources = list[NamedAdapter](), _adapter_sources(args)
@@ -78,12 +79,24 @@ def _serve(args: argparse.Namespace) -> None:
         model = _load_model(args, sources)
         for name, _, own in [(args.model, None, tokenizer), *adapters]:
             _check_tokenizer(name, own, model)
-        shortcuts = args.draft_tokens, not args.no_prefix_cache
-        sizes = args.max_text_bytes, args.max_reply_tokens
-        settings = Settings(args.model, *batches, key, *limits, *shortcuts, *sizes)
+        settings = Settings(
+            name=args.model,
+            micro_batch_size=args.micro_batch_size,
+            token_budget=args.token_budget,
+            api_key=key,
+            max_prompts=args.max_prompts,
+            max_queue=args.max_queue,
+            max_cache_bytes=args.max_cache_bytes,
+            draft_tokens=args.draft_tokens,
+            shares_prefixes=not args.no_prefix_cache,
+            **_request_limits(args),
+        )
         options = all_options(args, model, {}, Sampling(temperature=1.0))
         service = Service(model, tokenizer, settings, adapters, options)
         _warm_up(service.runner)
+        if not (service.runner.pads or model.share or model_arguments.uses_kernels(model)):
+            del service  # a kernel has just failed, and stock code is faster than the reference
+            service = Service(model, tokenizer, settings, adapters, options)
         server = Server(service, bound)
         _log_to_stderr()
         _stop_on_signals(server.stop)
@@ -92,6 +105,15 @@ def _serve(args: argparse.Namespace) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run()
     ranks.dismiss(model)
+
+
+def _request_limits(args: argparse.Namespace) -> dict[str, int]:
+    """The flags' values, and for the others as much as the free memory allows."""
+    share = min(resources.free_memory(torch.device("cpu")) / _MEMORY_FOR_FULL_LIMITS, 1)
+    share = max(share, _LEAST_SHARE_OF_LIMITS)
+    return {
+        name: getattr(args, name) or int(most * share) for name, (most, _) in REQUEST_LIMITS.items()
+    }
 
 
 def _adapter_sources(args: argparse.Namespace) -> dict[str, Source]:

@@ -10,7 +10,7 @@ from .. import backends
 from ..engine.model import context_length
 from ..errors import FLOAT_DTYPES, real
 from ..hf.dry_run import DryRun, Result
-from ..hf.loading import format_size
+from ..hf.fitting import format_size
 from . import memory
 from . import model as model_arguments
 from .devices import default_device, describe_device

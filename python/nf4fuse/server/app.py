@@ -14,7 +14,8 @@ from .service import Service
 Handler = Callable[[Service, Request], Awaitable[Response]]
 
 
-async def _health(_service: Service, _request: Request) -> Response:
+async def _health(service: Service, _request: Request) -> Response:
+    service.worker.check_alive()
     return Response(bodies.encode({"status": "ok"}), media_type="application/json")
 
 
@@ -41,12 +42,12 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 ]
 
 
-def create_app(service: Service) -> Gate:
+def create_app(service: Service, is_loopback: bool) -> Gate:
     handlers: dict[Any, Any] = {RoutingError: _refuse, Exception: _apologise}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     for method, path, handler in _ROUTES:
         app.add_api_route(path, _bound(handler, service), methods=[method])
-    return Gate(app, service.settings.api_key, service.worker.metrics)
+    return Gate(app, service.settings.api_key, is_loopback, service.worker.metrics)
 
 
 def _bound(handler: Handler, service: Service) -> Callable[[Request], Awaitable[Response]]:
@@ -57,7 +58,7 @@ def _bound(handler: Handler, service: Service) -> Callable[[Request], Awaitable[
 
 
 async def _refuse(request: Request, error: HTTPException) -> Response:
-    if error.status_code in (404, 405):
+    if error.status_code in (404, 405) and not isinstance(error, bodies.CodedError):
         known = ", ".join(f"{method} {path}" for method, path, _ in _ROUTES)
         error.detail = f"no route for {request.method} {request.url.path[:100]}; there are {known}"
     return bodies.error_reply(error)

@@ -19,10 +19,24 @@ from ..errors import ContextLengthError
 
 CLIENT_GONE = 499  # for the log and the metrics; nobody is left to read it
 SILENCE_SECONDS = 60  # or a stalled client would hold up a shutdown for ever
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 # Of arrays and objects in a body. Each takes two bytes there, and a hundred once it is parsed.
 _MOST_BRACKETS, _BYTES_A_BRACKET = 2**21, 16
 _CHUNK_BYTES = 2**19  # of a reply. Work on one goes on after its client has gone.
+
+
+class CodedError(HTTPException):
+    """An error with one of OpenAI's codes, by which clients react to it."""
+
+    def __init__(self, status: int, message: str, code: str) -> None:
+        super().__init__(status, message)
+        self.code = code
 
 
 class Body(pydantic.BaseModel):
@@ -77,7 +91,8 @@ async def checked(function: Callable[..., Result], *arguments: Any) -> Result:
     try:
         return await asyncio.to_thread(function, *arguments)
     except ContextLengthError as error:  # LiteLLM and LangChain look for these words
-        raise HTTPException(400, f"{error}: the prompt is too long") from error
+        message = f"{error}: the prompt is too long"
+        raise CodedError(400, message, "context_length_exceeded") from error
     except (TypeError, ValueError) as error:
         raise HTTPException(400, str(error)) from error
     except RecursionError:
@@ -156,7 +171,7 @@ def _next_chunk(pieces: Iterator[bytes]) -> bytes:
 def error_content(error: HTTPException) -> dict[str, Any]:
     """The body of an error. Megatron's clients read `message`, and OpenAI's read `error`."""
     kind = _ERROR_TYPES.get(error.status_code, "invalid_request_error")
-    code = "context_length_exceeded" if isinstance(error.__cause__, ContextLengthError) else None
+    code = error.code if isinstance(error, CodedError) else None
     details = {"message": error.detail, "type": kind, "param": None, "code": code}
     return {"message": error.detail, "error": details}
 

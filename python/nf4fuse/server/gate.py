@@ -1,4 +1,4 @@
-"""What every request passes through: the API key, the log line and the latency."""
+"""What every request passes through: the check of its sender, the log line and the latency."""
 
 import hmac
 import logging
@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .bodies import CLIENT_GONE, error_reply
 from .metrics import Metrics
+from .origins import why_foreign
 
 _log = logging.getLogger("nf4fuse.server")
 
@@ -17,8 +18,11 @@ _log = logging.getLogger("nf4fuse.server")
 class Gate:
     """Handlers may leave a `job`, `is_quiet` and a stream's last `status` in `request.state`."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, is_loopback: bool, metrics: Metrics
+    ) -> None:
         self._app, self._key, self._metrics = app, api_key, metrics
+        self._is_loopback = is_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, state = time.perf_counter(), scope.setdefault("state", {})
@@ -31,22 +35,25 @@ class Gate:
             await send(message)
 
         try:
-            if self._admits(scope):
-                await self._app(scope, receive, noting)
-            else:
-                reason = "send the server's API key in the header 'Authorization: Bearer KEY'"
-                refusal = HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
-                await error_reply(refusal)(scope, receive, noting)
+            refusal = self._refusal(scope)
+            await (error_reply(refusal) if refusal else self._app)(scope, receive, noting)
         finally:
             status = state.get("status", status if is_whole else CLIENT_GONE)
             self._note(scope, status, time.perf_counter() - start)
 
-    def _admits(self, scope: Scope) -> bool:
-        if self._key is None or scope["path"] == "/health":
-            return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    def _refusal(self, scope: Scope) -> HTTPException | None:
+        if scope["path"] == "/health":
+            return None
+        headers = Headers(scope=scope)
+        if self._key is None:
+            reason = why_foreign(headers, self._is_loopback)
+            return HTTPException(403, reason) if reason else None
+        scheme, _, key = headers.get("authorization", "").partition(" ")
         matches = hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode())
-        return matches and scheme.lower() == "bearer"
+        if matches and scheme.lower() == "bearer":
+            return None
+        reason = "send the server's API key in the header 'Authorization: Bearer KEY'"
+        return HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
 
     def _note(self, scope: Scope, status: int, seconds: float) -> None:
         # Not the client's own path, which may hold any text and would make endless labels.

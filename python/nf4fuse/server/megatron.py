@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import reprlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,14 +51,14 @@ async def answer(service: Service, request: Request) -> Response:
     body = await service.read(request, Body)
     request.state.is_quiet = body.no_log
     served = service.served(body.model or body.model_name)
-    job = await service.start(request, lambda: _groups(service, served, body))
+    job = await service.start(request, body, lambda: _groups(service, served, body))
     async for _ in job.deltas():
         pass
     return await bodies.reply(_reply(served, body, [group[0] for group in job.groups]))
 
 
 def _groups(service: Service, served: Served, body: Body) -> list[list[Row]]:
-    _check(body)
+    _check(body, service.model.vocabulary)
     if body.beam_width:
         _check_beams(service, body, body.beam_width)
     service.check_prompts("prompts", body.prompts, body.beam_width or 1)
@@ -98,7 +99,7 @@ def _sampling(service: Service, body: Body, reader: PromptReader) -> Sampling:
     )
 
 
-def _check(body: Body) -> None:
+def _check(body: Body, vocabulary: int) -> None:
     for old, new in _RETIRED.items():
         if old in (body.model_extra or {}):
             raise ValueError(f"{old} is retired; use {new}")
@@ -112,6 +113,9 @@ def _check(body: Body) -> None:
         raise ValueError(f"top_p_decay of {body.top_p_decay} needs a top_p")
     if body.top_p_bound > body.top_p:
         raise ValueError(f"top_p_bound of {body.top_p_bound} is above top_p of {body.top_p}")
+    if body.stop_token is not None and not 0 <= body.stop_token < vocabulary:
+        found = reprlib.repr(body.stop_token)
+        raise ValueError(f"stop_token is {found}, outside the vocabulary of {vocabulary} tokens")
 
 
 def _check_beams(service: Service, body: Body, width: int) -> None:
@@ -126,9 +130,6 @@ def _check_beams(service: Service, body: Body, width: int) -> None:
     ):
         if getattr(body, option) != getattr(plain, option):
             raise ValueError(f"{option} cannot be combined with beam_width")
-    if body.stop_token is not None and not 0 <= body.stop_token < service.model.vocabulary:
-        limit = f"the vocabulary of {service.model.vocabulary} tokens"
-        raise ValueError(f"stop_token is {body.stop_token}, outside {limit}")
 
 
 def _read(served: Served, reader: PromptReader, name: str, prompt: Any, add_bos: bool) -> list[int]:

@@ -1,5 +1,6 @@
 """The socket, the two threads, and the end of both."""
 
+import ipaddress
 import socket
 import threading
 
@@ -8,6 +9,8 @@ import uvicorn
 from . import bodies
 from .app import create_app
 from .service import Service
+
+_LAST_REPLIES_SECONDS = 10  # after the device has failed
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -26,11 +29,16 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
+def is_loopback(bound: socket.socket) -> bool:
+    return ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+
+
 class Server:
     def __init__(self, service: Service, bound: socket.socket) -> None:
         options = {"lifespan": "off", "ws": "none", "log_config": None, "access_log": False}
+        app = create_app(service, is_loopback(bound))
         # Longer than clients keep an idle connection, or they may send on one that is closing.
-        config = uvicorn.Config(create_app(service), timeout_keep_alive=75, **options)  # type: ignore[arg-type]
+        config = uvicorn.Config(app, timeout_keep_alive=75, **options)  # type: ignore[arg-type]
         self._http, self._worker, self._socket = uvicorn.Server(config), service.worker, bound
         bound.listen(config.backlog)
         host, port = bound.getsockname()[:2]
@@ -42,8 +50,12 @@ class Server:
         Another would get a second team of OpenMP threads. With more of those than cores, they
         sleep between kernels, and do not spin.
         """
-        threading.Thread(target=self._answer, name="http", daemon=True).start()
+        (http := threading.Thread(target=self._answer, name="http", daemon=True)).start()
         self._worker.run()
+        if self._worker.failure:
+            self.stop()
+            http.join(_LAST_REPLIES_SECONDS)
+            raise OSError(self._worker.failure)
         if not self._http.should_exit:
             raise OSError("the HTTP server has failed")
 

@@ -1,6 +1,7 @@
 """What the routes share: the model's side of reading a request, and the way to the worker."""
 
 import asyncio
+import hashlib
 import reprlib
 import secrets
 import sys
@@ -22,6 +23,9 @@ from .bodies import Schema
 from .job import Job
 from .served import Served
 from .worker import Worker
+
+# Fields by which clients, and the gateways that pool them, say whose request it is.
+CLIENT_FIELDS = "user", "safety_identifier", "prompt_cache_key", "cache_salt"
 
 
 @dataclass(frozen=True)
@@ -68,8 +72,14 @@ class Service:
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks weakly
 
     def served(self, name: Any) -> Served:
-        """What a request's `model` names. Anything but an adapter's name means the base."""
-        return self.adapters.get(name, self.base) if isinstance(name, str) else self.base
+        """What a request's `model` names. Where there is only one model, any name means it."""
+        if not self.adapters or name in (None, "", self.base.name):
+            return self.base
+        if isinstance(name, str) and name in self.adapters:
+            return self.adapters[name]
+        known = ", ".join(map(repr, [self.base.name, *self.adapters]))
+        message = f"there is no model {reprlib.repr(name)}; there are {known}"
+        raise bodies.CodedError(404, message, "model_not_found")
 
     async def read(self, request: Request, schema: type[Schema]) -> Schema:
         return await bodies.read(request, schema, self.settings.max_body_bytes)
@@ -100,9 +110,13 @@ class Service:
         self.worker.check_room(len(prompts) * copies)
 
     async def start(
-        self, request: Request, prepare: Callable[[], list[list[Row]]], streams: bool = False
-    ) -> Job:
+        self, request: Request, body: bodies.Body, prepare: Callable[[], list[list[Row]]],
+        streams: bool = False,
+    ) -> Job:  # fmt: skip
         job = Job(await bodies.checked(prepare), streams)
+        client = await bodies.checked(_client_of, request, body)
+        for row in job.rows:
+            row.client = client
         self._check_reply(job.rows)
         self.worker.submit(job)
         request.state.job = job
@@ -130,6 +144,14 @@ class Service:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self.worker.cancel(job)
+
+
+def _client_of(request: Request, body: bodies.Body) -> bytes:
+    """A digest of all that tells clients apart. Sharing a prefix would reveal it to another."""
+    address = request.client and request.client.host
+    fields = [(body.model_extra or {}).get(name) for name in CLIENT_FIELDS]
+    identity = [address, request.headers.get("authorization"), *fields]
+    return hashlib.sha256(bodies.encode(identity)).digest()
 
 
 def seed_or_random(seed: int | None) -> int:

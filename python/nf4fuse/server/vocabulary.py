@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.detokenizer import UNFINISHED, Detokenizer, decode
 from ..engine.grammar import byte_tokenizer
-from ..engine.text import UNFINISHED, decode
 from ..packing.prompts import tokenize
-
-_LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most that many bytes
 
 
 class Vocabulary:
@@ -42,27 +40,22 @@ class Vocabulary:
         """A string for each token. A character that spans tokens is in the last of them."""
         if UNFINISHED not in "".join(pieces := list(map(self.piece, ids))):
             return pieces
-        segments = list[str]()
-        while (start := len(segments)) < len(ids):
-            count, text = 1, self.piece(ids[start])
-            while text.endswith(UNFINISHED) and count < min(_LONGEST_CHARACTER, len(ids) - start):
-                count += 1
-                text = self._within_text(ids[start : start + count])
-            if text.endswith(UNFINISHED):  # no character was completed
-                count, text = 1, self.piece(ids[start])
-            segments += [""] * (count - 1) + [text]
-        return segments
+        return self._segments_behind(self._anchor, ids)
 
-    def offsets(self, ids: Sequence[int], text: str, start: int) -> list[int]:
-        """Where each token begins in its text, which may lack special tokens or a first space."""
-        offsets, at, segments = [], 0, self.segments(ids)
-        if "".join(segments) == text:
-            return list(itertools.accumulate(map(len, segments), initial=start))[:-1]
-        for segment in segments:
-            offsets.append(start + at)
-            forms = (segment, segment.removeprefix(" "), "")
-            at += len(next(form for form in forms if text.startswith(form, at)))
-        return offsets
+    def echo(self, prompt: str | list[int], ids: list[int]) -> tuple[str, list[int]]:
+        """A prompt's text, and where each of its tokens begins in that."""
+        text = prompt if isinstance(prompt, str) else self.decode(ids)
+        offsets, end = _places_in(text, self.segments(ids))
+        if end == len(text):
+            return text, offsets
+        if not isinstance(prompt, str):
+            segments = self._segments_behind([], ids)
+            text = "".join(segments)
+            return text, _places_in(text, segments)[0]
+        if getattr(self._tokenizer, "is_fast", False):  # it has normalized the text
+            spans = self._tokenizer(prompt, return_offsets_mapping=True).offset_mapping
+            offsets = list(itertools.accumulate((start for start, _ in spans), max))
+        return text, offsets
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenizes with no special token, and no space that the text does not have."""
@@ -92,5 +85,28 @@ class Vocabulary:
     def _encode(self, text: str) -> list[int]:
         return self.encode(text, special_tokens=False)
 
+    def _segments_behind(self, context: list[int], ids: Sequence[int]) -> list[str]:
+        detokenizer = Detokenizer(self._tokenizer, context, skip_special=False)
+        segments = [""]  # the context's
+        for token in ids:
+            abandoned, own = detokenizer.add(token)
+            segments[-1] += abandoned
+            segments.append(own)
+        segments[-1] += detokenizer.flush()
+        return segments[1:]
+
     def _within_text(self, ids: Sequence[int]) -> str:
         return self.decode([*self._anchor, *ids])[self._anchor_length :]
+
+
+def _places_in(text: str, segments: list[str]) -> tuple[list[int], int]:
+    """Where each segment begins, and the last ends. A text may lack special tokens or a space."""
+    if "".join(segments) == text:
+        *offsets, end = itertools.accumulate(map(len, segments), initial=0)
+        return offsets, end
+    offsets, end = [], 0
+    for segment in segments:
+        offsets.append(end)
+        forms = (segment, segment.removeprefix(" "), "")
+        end += len(next(form for form in forms if text.startswith(form, end)))
+    return offsets, end

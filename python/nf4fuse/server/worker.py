@@ -2,15 +2,16 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 
 import torch
 from fastapi import HTTPException
 
 from ..engine.grammar import SchemaError
-from ..engine.rows import Row
+from ..engine.rows import Request, Row
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
-from ..errors import DeviceMemoryError
+from ..errors import DeviceMemoryError, is_device_lost
 from .job import Job
 from .metrics import Metrics
 
@@ -24,9 +25,15 @@ class Worker:
         scheduler = self._scheduler = Scheduler(runner)
         self._max_queue, self._is_stopped = max_queue, False
         self._changed = threading.Condition()
+        self.failure: str | None = None  # why no step can run any more
         self.metrics = Metrics(lambda: scheduler.waiting_rows, lambda: scheduler.running_rows)
 
+    def check_alive(self) -> None:
+        if self.failure:
+            raise HTTPException(503, self.failure)
+
     def check_room(self, count: int) -> None:
+        self.check_alive()
         if (queued := self._scheduler.waiting_rows) + count > self._max_queue:
             message = f"the queue holds {queued} of at most {self._max_queue} prompts"
             raise HTTPException(429, f"{message}, and got {count} more", {"Retry-After": "1"})
@@ -51,9 +58,21 @@ class Worker:
             with torch.inference_mode():
                 step = self._scheduler.step()
             self.metrics.note_step(step)
+            if step.error and is_device_lost(step.error, self._scheduler.runner.model.device):
+                self._fail(step.error, step.rows)
+                return
             for job, rows in step.rows.items():
                 assert isinstance(job, Job)
                 self._report(job, rows)
+
+    def _fail(self, error: Exception, stepped: Iterable[Request]) -> None:
+        """Ends every job. Only a new process can use the device again."""
+        cause = str(error).partition("\n")[0]
+        with self._changed:
+            self.failure = f"the device has failed, and the server must be restarted: {cause}"
+        for job in {*stepped, *self._scheduler.requests()}:
+            assert isinstance(job, Job)
+            self.cancel(job, HTTPException(503, self.failure))
 
     def _wait(self) -> bool:
         with self._changed:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ...engine.text import decode
+from ...engine.detokenizer import decode
 
 _TEXT_FIELDS = {"content": "content"} | dict.fromkeys(
     ("reasoning_content", "reasoning", "thinking"), "reasoning_content"

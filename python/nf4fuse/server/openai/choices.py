@@ -22,25 +22,21 @@ class Completions:
         self._echoed: dict[int, int] = {}  # the length of each row's echo, once it is out
 
     def choice(self, row: Row, delta: Delta) -> Choice:
-        echo = self._echo(delta.number)
+        is_echoed = self._body.echo and delta.number not in self._echoed
+        echo, offsets = "", list[int]()
+        if is_echoed:
+            prompt = self._body.prompts[delta.number // self._body.n]
+            echo, offsets = self._vocabulary.echo(prompt, row.prompt)
+            self._echoed[delta.number] = len(echo)
         logprobs = None
         if row.logprobs is not None:
-            start = self._echoed.get(delta.number, 0) + delta.offset
             tokens, found = row.tokens[delta.tokens], row.logprobs[delta.tokens]
-            offsets = self._vocabulary.offsets(tokens, delta.text, start)
-            if echo is not None:
+            if is_echoed:
                 tokens, found = row.prompt + tokens, row.prompt_logprobs.then(found)
-                offsets = self._vocabulary.offsets(row.prompt, echo, 0) + offsets
+            start = self._echoed.get(delta.number, 0)
+            offsets += [start + offset for offset in _offsets(row, delta)]
             logprobs = self._logprobs(tokens, found) | {"text_offset": offsets}
-        return {"text": (echo or "") + delta.text} | _common(delta, logprobs)
-
-    def _echo(self, number: int) -> str | None:
-        if not self._body.echo or number in self._echoed:
-            return None
-        prompt = self._body.prompts[number // self._body.n]
-        text = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
-        self._echoed[number] = len(text)
-        return text
+        return {"text": echo + delta.text} | _common(delta, logprobs)
 
     def _logprobs(self, tokens: list[int], found: Logprobs) -> dict[str, Any]:
         piece, unscored = self._vocabulary.piece, len(tokens) - len(found.values)
@@ -97,6 +93,13 @@ class Chats:
             "logprob": finite(logprob),
             "bytes": None if raw is None else [*raw],
         }
+
+
+def _offsets(row: Row, delta: Delta) -> list[int]:
+    """Where a delta's tokens begin in the row's text. An end token, or a stop's, is at the end."""
+    end = delta.offset + len(delta.text)
+    offsets = [min(offset, end) for offset in row.text.offsets[delta.tokens]]
+    return offsets + [end] * (delta.tokens.stop - delta.tokens.start - len(offsets))
 
 
 def _common(delta: Delta, logprobs: Any) -> Choice:

@@ -6,15 +6,16 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from ..bodies import Body, SamplingBody
+from ..service import CLIENT_FIELDS
 
 MAX_ALTERNATIVES = 20
 MAX_MESSAGES = 2**16
 
 # They cannot change the answer: labels, and hints on billing, caching and speed.
 _IGNORED = (
-    "user", "metadata", "safety_identifier", "request_id", "session_id", "chat_id", "id", "store",
-    "service_tier", "priority", "prompt_cache_key", "prompt_cache_retention", "cache_prompt",
-    "cache_control", "keep_alive", "prediction", "parallel_tool_calls", "usage",
+    *CLIENT_FIELDS, "metadata", "request_id", "session_id", "chat_id", "id", "store",
+    "service_tier", "priority", "prompt_cache_retention", "cache_prompt", "cache_control",
+    "keep_alive", "prediction", "parallel_tool_calls", "usage",
 )  # fmt: skip
 # Likewise in a message, where clients send back what they made of a reply.
 _IGNORED_IN_MESSAGES = ("id", "cache_control", "annotations", "parsed", "provider_specific_fields")
@@ -45,7 +46,7 @@ class ResponseFormat(Body):
 
 
 class Options(SamplingBody):
-    model: str = Field("", max_length=4096)  # an adapter's name; any other means the base
+    model: str = Field("", max_length=4096)
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)

@@ -1,6 +1,7 @@
 """From a request to its reply, whole or as server-sent events."""
 
 import asyncio
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
@@ -9,6 +10,7 @@ from typing import Any
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
+from ...engine.paged.pasts import shown_tokens
 from .. import bodies
 from ..job import Delta, Job
 from ..served import Served
@@ -22,7 +24,8 @@ from .tools import plan_tools
 async def complete(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Completion)
     served = service.served(body.model)
-    job = await service.start(request, lambda: completion_rows(service, served, body), body.stream)
+    rows = functools.partial(completion_rows, service, served, body)
+    job = await service.start(request, body, rows, body.stream)
     return await _Reply(served, body, job, Completions(served.vocabulary, body)).send(request)
 
 
@@ -30,7 +33,8 @@ async def chat(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Chat)
     served = service.served(body.model)
     tools = await bodies.checked(lambda: plan_tools(served, body, answer_schema(body)))
-    job = await service.start(request, lambda: chat_rows(service, served, body, tools), body.stream)
+    rows = functools.partial(chat_rows, service, served, body, tools)
+    job = await service.start(request, body, rows, body.stream)
     return await _Reply(served, body, job, Chats(served.vocabulary, body, tools)).send(request)
 
 
@@ -95,7 +99,8 @@ class _Reply:
     def _with_usage(self, choices: Iterable[Choice]) -> dict[str, Any]:
         rows, n = self._job.rows, self._body.n
         # A prompt counts once, so what its samples share among themselves does not count.
-        cached = sum(min(r.cached_tokens for r in rows[i : i + n]) for i in range(0, len(rows), n))
+        prompts = (rows[first : first + n] for first in range(0, len(rows), n))
+        cached = sum(shown_tokens(min(row.cached_tokens for row in own)) for own in prompts)
         usage = self._counts(sum(len(row.tokens) for row in rows))
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return self._head | {"choices": choices, "usage": usage}
