@@ -51,7 +51,8 @@ check() {
   # Most of the time goes to compiling.
   if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n auto --maxprocesses 16); fi
   step tests 260 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m triton "${few_tests[@]}"
-  step check 90 "$python" -m nf4fuse check
+  # A pass is remembered, which spares the other stages the check at first use.
+  step check 90 xargs -P 3 -n 1 "$python" -m nf4fuse check --dtype <<<"float32 bfloat16 float16"
   if [ -n "$gpu" ] && command -v compute-sanitizer >/dev/null; then
     # Without torch's caching allocator, each tensor's own bounds are checked.
     step sanitizer 100 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \

@@ -8,7 +8,8 @@ import pytest
 from ranks import torchrun
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {path: path.read_text() for path in PATHS}
 EXAMPLES = {
     f"{path.name}-{number}": example
     for path, text in PAGES.items()

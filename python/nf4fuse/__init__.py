@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FallbackWarning", "FusedAttention", "KVCache", "NF4Weight", "alibi_slopes", "attention",
     "fused_qkv", "generate", "linear", "load", "pack", "patch", "run_batched", "score", "unpatch",
