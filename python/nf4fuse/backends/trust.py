@@ -85,6 +85,16 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {line[:300]}"
 
 
+def verdict_on(error: Exception, what: str, device: torch.device, key: str) -> str:
+    """The failure of the check with that key. A lack of memory is none, and is raised again."""
+    if is_out_of_memory(error):
+        raise error
+    failure = f"{what} ({summary(error)}); {HOW_TO_REPORT}"
+    if is_device_lost(error, device):  # so that the next process has a device to use
+        ground.remember(key, failure)
+    return failure
+
+
 def key_of(backend: Any, device: torch.device, dtype: torch.dtype) -> str:
     return ground.key_of(device, dtype, backend.__name__)
 
@@ -121,11 +131,6 @@ def _first_failure(backend: Any, device: torch.device, dtype: torch.dtype, where
             if not difference <= limit:
                 return f"{subject} is off by {difference:.1e} on {where}; {HOW_TO_REPORT}"
     except Exception as error:  # compilers and drivers have kinds of their own
-        if is_out_of_memory(error):
-            raise
-        failure = f"{subject} cannot run on {where} ({summary(error)}); {HOW_TO_REPORT}"
-        if is_device_lost(error, device):  # so that the next process has a device to use
-            ground.remember(key, failure)
-        return failure
+        return verdict_on(error, f"{subject} cannot run on {where}", device, key)
     ground.remember(key)
     return ""

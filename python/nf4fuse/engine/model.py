@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import positive_int, require_extra
+from ..hf.decoders import CACHE_NAMES
 from ..hf.eval_mode import evaluating
 from ..hf.shares import share_of
 from ..torch_compat import is_compiled
@@ -17,8 +18,6 @@ from .rope import Rope
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEFAULT_CONTEXT = 2048
-# Not RWKV's "state": its cached step mixes the rows of a batch.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Of a cache. The last holds nothing, as a layer that reads another's keys does.
 _KEY_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 # They take no position ids, and need none: ALiBi depends on distances alone.
@@ -58,7 +57,7 @@ class Model:
         )
 
         self._arguments = inspect.signature(type(self.inner).forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
+        self._cache_name = next((name for name in CACHE_NAMES if name in self._arguments), None)
         adapter = _active_adapter(parts)
         virtual_tokens = getattr(adapter, "num_virtual_tokens", 0)
         if virtual_tokens or getattr(adapter, "alora_invocation_tokens", None):

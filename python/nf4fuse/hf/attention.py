@@ -20,7 +20,7 @@ from . import qkv, reasons
 from .caches import ModelCache
 from .families import Arguments, Family
 from .gate import has_kernels
-from .layers import NORMS, cast
+from .layers import NORMS, autocast_dtype, cast
 from .prepared import may_prepare, prepared
 
 _OWN = ("hidden_states", "position_embeddings", "attention_mask")
@@ -48,9 +48,8 @@ def has_kernels_for(module: Any, x: Tensor) -> bool:
     """Whether there are kernels for its projection and its attention, whose dtypes may differ."""
     layer, device = children_of(module)[module.family.qkv[0]], x.device
     product = qkv.product_dtype(x, layer.base_layer if bnb.is_adapter(layer) else layer)
-    is_autocast = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
-    attention = torch.get_autocast_dtype(device.type) if is_autocast else x.dtype
-    return has_kernels(device, product) and has_kernels(device, attention)
+    attention = autocast_dtype(device) or x.dtype
+    return has_kernels(device, product) and (attention is product or has_kernels(device, attention))
 
 
 def trains_as_stock(module: Any, arguments: Arguments) -> bool:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# What a whole model calls its cache. Not RWKV's "state": its cached step mixes the rows of a batch.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
 
 class Wiring(NamedTuple):
     """Where a block has its norms, by their names."""

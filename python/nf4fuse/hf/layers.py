@@ -78,6 +78,13 @@ def read_norm(module: Any) -> Norm:
     return Norm(module.weight, bias, getattr(module, eps), offset, centers)
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None where autocast is off."""
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 

@@ -95,9 +95,7 @@ def product_dtype(x: Tensor, layer: Any) -> torch.dtype:
         return half
     dtype = torch.float32 if x.dtype is torch.float64 else x.dtype
     if dtype is torch.float32 and (layer.training or torch.is_grad_enabled()):
-        device = x.device.type
-        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-            return torch.get_autocast_dtype(device)
+        return layers.autocast_dtype(x.device) or dtype
     return dtype
 
 

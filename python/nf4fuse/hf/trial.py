@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from .. import backends
 from ..backends import cases, ground, trust
-from ..errors import is_device_lost, is_out_of_memory
+from ..errors import is_out_of_memory
 from . import gate
+from .decoders import CACHE_NAMES
 from .eval_mode import evaluating
 from .experts import stack_names
+from .layers import autocast_dtype
 from .reasons import class_name
 
 # RMS difference of a token's logits from stock's, over their RMS. It grows with a model's depth, so
@@ -22,7 +24,6 @@ from .reasons import class_name
 LIMITS = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 ROWS, PROMPT_TOKENS, DECODE_STEPS = 4, 6, 3
 _COUNTED, _COUNTED_IN_A_MIXTURE = 0.7, 0.25  # of the tokens; the first leaves out one row
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 Outputs = Callable[[Tensor], Tensor]  # from ids of [rows, tokens] to [rows, tokens, any]
 _verdicts: dict[str, str] = {}  # by a trial's key; "" for a pass
@@ -95,7 +96,7 @@ def own_outputs(model: Any, ids: Tensor, prompt_tokens: int = PROMPT_TOKENS) -> 
             return states
         for piece in (ids[:, :prompt_tokens], *ids[:, prompt_tokens:].T[..., None]):
             output = model(input_ids=piece, use_cache=True, return_dict=True, **cache)
-            name = next((name for name in _CACHE_NAMES if name in output), None)
+            name = next((name for name in CACHE_NAMES if name in output), None)
             cache = {name: output[name]} if name else {}
             logits.append(output.logits)
     return torch.cat(logits, 1)
@@ -140,12 +141,7 @@ def _try(model: Any, subject: str, ours: Outputs, length: int | None, key: str) 
     try:
         difference = distance(model, ours(ids), stock)
     except Exception as error:  # such as for a private name that a library no longer has
-        if is_out_of_memory(error):
-            raise
-        failure = f"{subject} fails {where} ({trust.summary(error)}); {trust.HOW_TO_REPORT}"
-        if is_device_lost(error, weight.device):  # so that the next process has a device to use
-            ground.remember(key, failure)
-        return failure
+        return trust.verdict_on(error, f"{subject} fails {where}", weight.device, key)
     if isinstance(withdrawn := backends.find(None, weight), str):  # a kernel has just failed
         return withdrawn
     dtypes = {cases.rounding_of(torch.float32, weight.device), *_dtypes_of(model)}
@@ -159,8 +155,7 @@ def _dtypes_of(model: Any) -> set[torch.dtype]:
     """Those that a transformers model computes in, as it is called now."""
     weight = model.get_input_embeddings().weight
     found = {weight.dtype, *(vars(module).get("compute_dtype") for module in model.modules())}
-    if weight.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(weight.device.type):
-        found.add(torch.get_autocast_dtype(weight.device.type))
+    found.add(autocast_dtype(weight.device))
     return found - {None}
 
 
