@@ -16,9 +16,9 @@ import nf4fuse
 PACKAGE = Path(nf4fuse.__file__).parent
 # A module may import from its own folder, and from those to its right.
 ORDER = [
-    "__main__", "cli", "server", "jobs", "__init__", "inference", "engine", "packing", "hf",
-    "distributed", "layer", "quantized", "cache", "ops", "backends", "positions", "nf4", "bnb",
-    "errors", "resources", "features", "threads", "torch_compat", "_C",
+    "__main__", "cli", "server", "jobs", "__init__", "inference", "chat", "engine", "packing",
+    "hf", "distributed", "layer", "quantized", "cache", "ops", "backends", "positions", "nf4",
+    "bnb", "errors", "resources", "features", "threads", "torch_compat", "_C",
 ]  # fmt: skip
 SAME = {"kernels": "backends"}  # the Triton back end has a folder of its own
 

@@ -88,6 +88,8 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         add(flag, type=int, metavar="N", help=f"{meaning}; default: up to {most}")
     _drafts(parser)
     add("--no-prefix-cache", action="store_true", help="share no keys and values between prompts")
+    meaning = "JSON that says how to read the model's calls and reasoning; default: its own"
+    add("--response-template", metavar="FILE", help=meaning)
     add("--throughput", choices=["dry_run"], help="run `nf4fuse throughput`, and no server")
     _dry_run(parser.add_argument_group("with --throughput"))
 

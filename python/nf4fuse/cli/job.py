@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..distributed.world import rank_and_count
-from ..engine.chats import ChatTemplate
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.runner import Limits
@@ -90,9 +89,8 @@ def _lead(args: argparse.Namespace, command: Command, output: Output, peers: ran
         output.add(items, rows)
         progress.note_batch(task.prompts if reader.runner.pads else (), rows)
 
-    encode = functools.partial(
-        chat.encode, reader, ChatTemplate(reader.tokenizer) if args.chat else None
-    )
+    template = chat.template_of(reader.tokenizer) if args.chat else None
+    encode = functools.partial(chat.encode, reader, template)
     left = tasks.tasks(windows, reader, encode, output, progress.note_window)
     work = replicas.Work(_shared(settings, reader), left, request, record)
     with progress.shown(bar=args.output is not None or not (command.screen or sys.stdout.isatty())):

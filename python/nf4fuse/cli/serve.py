@@ -1,17 +1,20 @@
 """`nf4fuse serve`: Megatron's protocol and OpenAI's, over HTTP."""
 
 import argparse
+import json
 import logging
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import resources
+from ..chat.responses import ResponseTemplate, response_template_of
 from ..distributed.world import rank_and_count
 from ..engine.model import Model
 from ..engine.runner import Runner
@@ -31,6 +34,7 @@ _SWITCH_SECONDS = 0.0005
 # The cache may take half of the free memory, and the largest request half of the rest.
 _MEMORY_FOR_FULL_LIMITS = 2**32
 _LEAST_SHARE_OF_LIMITS = 1 / 64
+_MOST_TEMPLATE_BYTES = 2**24  # a whole tokenizer_config.json may be given
 
 
 def run(args: argparse.Namespace) -> None:
@@ -67,6 +71,7 @@ def _serve(args: argparse.Namespace) -> None:
     from ..server.service import NamedAdapter, Service, Settings
 
     key = _api_key(args)
+    template = None if args.response_template is None else _read_template(args.response_template)
     with bind(args.host, args.port) as bound:  # first, since loading may take minutes
         if key is None and not is_loopback(bound):
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
@@ -76,8 +81,11 @@ def _serve(args: argparse.Namespace) -> None:
             has_own = source.file("tokenizer_config.json")
             own = model_arguments.load_tokenizer(args, source) if has_own else tokenizer
             adapters.append(NamedAdapter(name, inner, own))
+        tokenizers = {args.model: tokenizer} | {each.name: each.tokenizer for each in adapters}
+        for name, own in () if template else tokenizers.items():
+            response_template_of(name, own)  # a broken one fails before the loading
         model = _load_model(args, sources)
-        for name, _, own in [(args.model, None, tokenizer), *adapters]:
+        for name, own in tokenizers.items():
             _check_tokenizer(name, own, model)
         settings = Settings(
             name=args.model,
@@ -89,6 +97,7 @@ def _serve(args: argparse.Namespace) -> None:
             max_cache_bytes=args.max_cache_bytes,
             draft_tokens=args.draft_tokens,
             shares_prefixes=not args.no_prefix_cache,
+            response_template=template,
             **_request_limits(args),
         )
         options = all_options(args, model, {}, Sampling(temperature=1.0))
@@ -100,11 +109,33 @@ def _serve(args: argparse.Namespace) -> None:
         server = Server(service, bound)
         _log_to_stderr()
         _stop_on_signals(server.stop)
+        for served in (service.base, *service.adapters.values()):
+            if served.tokenizer.chat_template:
+                print(served.describe_chats(), file=sys.stderr)
         how = model_arguments.describe(service.runner)
         print(f"serving {args.model} at {server.url}; {how}", file=sys.stderr)
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run()
     ranks.dismiss(model)
+
+
+def _read_template(path: str) -> ResponseTemplate:
+    """Reads a response template, alone or within a tokenizer's config."""
+    origin = f"the response template in {path}"
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_MOST_TEMPLATE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"--response-template cannot read {path!r}: {error.strerror}") from None
+    if len(data) > _MOST_TEMPLATE_BYTES:
+        raise ValueError(f"{origin} is longer than the limit of 16 MiB")
+    try:
+        spec = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{origin} is not valid JSON: {error}") from None
+    if isinstance(spec, dict):
+        spec = spec.get("response_template", spec)
+    return ResponseTemplate(origin, spec)
 
 
 def _request_limits(args: argparse.Namespace) -> dict[str, int]:

@@ -22,6 +22,19 @@ def decode(tokenizer: Any, ids: Sequence[int], skip_special: bool) -> str:
     return str(tokenizer.decode(ids, **options))
 
 
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """The bytes of a token that may hold part of a character."""
+    name = tokenizer.convert_ids_to_tokens(token)
+    if found := _FALLBACK_BYTE.fullmatch(name):
+        return bytes.fromhex(found[1])
+    alone = decode(tokenizer, [token], skip_special=False)
+    if all(letter in _BYTE_LEVEL for letter in name):
+        data = bytes(_BYTE_LEVEL[letter] for letter in name)
+        if data.decode(errors="replace") == alone:
+            return data
+    return alone.encode()
+
+
 class Detokenizer:
     """Decodes the tokens that follow `context`.
 
@@ -50,7 +63,9 @@ class Detokenizer:
         self._context = [token]
         if piece is not None:
             return Gain(self.flush(), piece)
-        data = self._bytes_of(token)
+        data = token_bytes(self._tokenizer, token)
+        if _FALLBACK_BYTE.fullmatch(self._tokenizer.convert_ids_to_tokens(token)):
+            self._errors = "surrogateescape"
         is_continued = len((self._pending + data[:1]).decode(errors="replace")) == 1
         abandoned = "" if is_continued else self.flush()
         data = self._pending + data
@@ -74,18 +89,6 @@ class Detokenizer:
         if before.endswith(UNFINISHED) and UNFINISHED in self._decode([token]):
             return None  # it continues a character, and does not end it
         return piece
-
-    def _bytes_of(self, token: int) -> bytes:
-        name = self._tokenizer.convert_ids_to_tokens(token)
-        if found := _FALLBACK_BYTE.fullmatch(name):
-            self._errors = "surrogateescape"
-            return bytes.fromhex(found[1])
-        alone = self._decode([token])
-        if all(letter in _BYTE_LEVEL for letter in name):
-            data = bytes(_BYTE_LEVEL[letter] for letter in name)
-            if data.decode(errors="replace") == alone:
-                return data
-        return alone.encode()
 
     def _decode(self, ids: Sequence[int]) -> str:
         return decode(self._tokenizer, ids, self.skip_special)

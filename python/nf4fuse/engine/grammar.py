@@ -8,7 +8,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,14 @@ _TOKENIZERS: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyD
 
 class SchemaError(ValueError):
     """A schema that llguidance cannot follow. It may show only once a row is under way."""
+
+
+class Thought(NamedTuple):
+    """What a model writes around its reasoning, and then before its answer."""
+
+    opening: str  # "" if the prompt has opened it
+    closing: str
+    answer: str = ""
 
 
 def checked_schema(name: str, schema: Any) -> str:
@@ -53,19 +61,25 @@ def checked_schema(name: str, schema: Any) -> str:
 class Grammar:
     """A checked schema, for one tokenizer and a model with `size` logits.
 
-    `rows` counts those that may follow it at once, and so share a bound on memory.
+    `rows` counts those that may follow it at once, and so share a bound on memory. With a
+    `thought`, the model may reason freely before its JSON.
     """
 
-    def __init__(self, name: str, grammar: str, tokenizer: Any, size: int, rows: int = 1) -> None:
+    def __init__(
+        self, name: str, grammar: str, tokenizer: Any, size: int, rows: int = 1,
+        thought: Thought | None = None,
+    ) -> None:  # fmt: skip
         from llguidance import LLMatcher, LLParserLimits
 
         if tokenizer is None:
             raise TypeError(f"{name} needs a tokenizer")
         self.name, self.size = name, size
         try:
-            self.tokenizer = byte_tokenizer(tokenizer, size)
+            self.tokenizer = _byte_tokenizer(tokenizer, size)
         except ValueError as error:
             raise _refusal(name, f"llguidance cannot read the tokenizer: {error}") from None
+        if thought:
+            grammar = _after_thought(grammar, thought, tokenizer, self.tokenizer)
         states = min(max(_STATES_OF_ALL_ROWS // rows, _LEAST_STATES), _MOST_STATES)
         limits = LLParserLimits(max_lexer_states=states, verbose_errors=False)
         self.start = LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
@@ -106,7 +120,7 @@ class Matcher:
             raise _refusal(self._grammar.name, self._state.get_error())
 
 
-def byte_tokenizer(tokenizer: Any, size: int) -> Any:
+def _byte_tokenizer(tokenizer: Any, size: int) -> Any:
     """The tokenizer in llguidance's form, which knows each token's bytes. It is slow to make."""
     from llguidance.hf import from_tokenizer
 
@@ -114,6 +128,30 @@ def byte_tokenizer(tokenizer: Any, size: int) -> Any:
     if key not in made:
         made[key] = from_tokenizer(tokenizer, max(size, max(tokenizer.get_vocab().values()) + 1))
     return made[key]
+
+
+def _after_thought(grammar: str, thought: Thought, tokenizer: Any, by_bytes: Any) -> str:
+    """The grammar, in llguidance's Lark, of a thought and then the JSON of `grammar`."""
+    special = {
+        text: token
+        for text, token in tokenizer.get_added_vocab().items()
+        if by_bytes.is_special_token(token)
+    }
+
+    def symbols(mark: str) -> list[str]:
+        """A mark's special tokens by their ids, which no text matches, and the rest as strings."""
+        found = "|".join(re.escape(text) for text in special if text in mark)
+        pieces = filter(None, re.split(f"({found or '(?!)'})", mark))
+        return [f"<[{special[each]}]>" if each in special else json.dumps(each) for each in pieces]
+
+    first, *others = symbols(thought.closing)
+    if first.startswith("<["):
+        body = f"body: /(?s:.*)/ {first}"
+    else:  # it ends at the first such text
+        body = f"body[lazy]: /(?s:.*)/ {first}"
+    whole = " ".join([*symbols(thought.opening), "body", *others, r"/\s{1,4}/?"])
+    start = [f"({whole})?" if thought.opening else whole, *symbols(thought.answer), "value"]
+    return grammar.replace("start: ", f"start: {' '.join(start)}\n{body}\nvalue: ", 1)
 
 
 @functools.lru_cache(64)

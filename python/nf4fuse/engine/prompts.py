@@ -25,6 +25,7 @@ class PromptReader:
     adapter: str | None = None
     most_bytes: float = math.inf  # of a text, since tokenizing takes up to 400 times as many
     scores_past_context = False  # by one token, which is only predicted
+    limit_name = "the limit on new tokens"  # for errors
 
     def __init__(
         self, runner: Runner, tokenizer: Any, new_tokens: int, chats: bool = False
@@ -33,6 +34,7 @@ class PromptReader:
         self.runner, self.model, self.tokenizer = runner, runner.model, tokenizer
         self.size, self.budget = runner.limits.size, runner.limits.budget
         self.new_tokens, self._end_ids = new_tokens, self.model.end_ids
+        self._chats = chats
         if chats and tokenizer.eos_token_id is not None:  # it ends a turn, whatever the model lists
             self._end_ids |= {tokenizer.eos_token_id}
         self._ints: dict[int, int] = {}  # one object for each id, where a tokenizer makes many
@@ -45,7 +47,7 @@ class PromptReader:
         forms.check_length(name, len(vector))
         length = len(vector) - self._has_extra_token(vector)
         if length + self.new_tokens > self.model.context:
-            raise self._too_long(name, str(len(vector)))
+            raise self._past_context(name, len(vector))
         # Without a fixed size, a row that only its new tokens take past the budget runs alone.
         new_tokens = self.new_tokens if self.size else 0
         packer.check_budget(name, length, self.size, self.budget, length + new_tokens)
@@ -81,7 +83,8 @@ class PromptReader:
             forced = Sampler(Sampling(logit_bias=LogitBias.of({prompt[-1]: math.inf})), 0, 0)
             parts = frozenset[int](), forced, Text(None, prompt, ())
             return Row(name, prompt[:-1], 1, *parts, adapter=self.adapter, finishes_prompt=True)
-        text = Text(self.tokenizer, prompt, stops)
+        # An answer is a text of its own, and SentencePiece drops the first space of that.
+        text = Text(self.tokenizer, [] if self._chats else prompt, stops)
         return Row(
             name, prompt, self.new_tokens, self._end_ids, sampler, text, adapter=self.adapter
         )
@@ -108,6 +111,14 @@ class PromptReader:
     def _has_extra_token(self, prompt: Sequence[int]) -> bool:
         is_scored = self.scores_past_context and not self.new_tokens
         return is_scored and len(prompt) == self.model.context + 1
+
+    def _past_context(self, name: str, length: int) -> ValueError:
+        """Blames the limit on new tokens if that is the larger part, and the prompt alone fits."""
+        error = self._too_long(name, str(length))
+        room = self.model.context - length
+        if room <= 0 or self.new_tokens <= length:
+            return error
+        return ValueError(f"{error}; lower {self.limit_name} to at most {room}")
 
     def _too_long(self, name: str, count: str) -> ValueError:
         new = f" and up to {self.new_tokens} new ones" if self.new_tokens else ""

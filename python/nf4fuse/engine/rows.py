@@ -112,11 +112,12 @@ class Row:
         if token not in self.end_ids:
             self.sampler.add(token)
             self.text.add(token, may_stop=len(self.tokens) > self.sampler.sampling.min_tokens)
-        if token in self.end_ids or self.text.has_stopped or self.sampler.is_complete:
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.max_new_tokens:
-            self.finish_reason = "length"
-        if self.finish_reason:
+        end_token = token if token in self.end_ids else None
+        is_complete = self.sampler.is_complete
+        has_ended = end_token is not None or is_complete or self.text.has_stopped
+        if has_ended or len(self.tokens) == self.max_new_tokens:
+            self.text.finish(end_token, is_complete)  # what it had held back may be a stop string
+            self.finish_reason = "stop" if has_ended or self.text.has_stopped else "length"
             self.sampler.finish()
 
     def end_scoring(self) -> None:

@@ -31,16 +31,13 @@ class Text:
         self.whole = ""
         self.offsets = array.array("q")
         self.has_stopped = False
+        self.asides: list[Any] = []  # what a chat's answer has beside its text
         self._may_lag = False
         self._unread = deque[tuple[int, bool]]()
 
     def let_lag(self) -> None:
         """Leaves decoding to `catch_up`, unless a stop string could end the row."""
         self._may_lag = not self._stops
-
-    def keep_special_tokens(self) -> None:
-        """Leaves special tokens in the text, for a parser whose marks they are."""
-        self._detokenizer.skip_special = False
 
     def add(self, token: int, may_stop: bool = True) -> None:
         if self._tokenizer is not None:
@@ -52,12 +49,18 @@ class Text:
         while self._unread:
             self._read(*self._unread.popleft())
 
+    def finish(self, end_token: int | None, is_complete: bool) -> None:
+        """The row has ended: at that token, with its schema's value, or else cut short."""
+
     def _read(self, token: int, may_stop: bool) -> None:
-        searched = len(self._closed) + 1  # a stop string must end here or later
         abandoned, own = self._gain(token)
         self.offsets.append(len(self._closed) + len(abandoned))
-        self._closed += abandoned + own
-        self.whole = self._closed + self._detokenizer.unfinished
+        self._append(abandoned + own, may_stop, self._detokenizer.unfinished)
+
+    def _append(self, text: str, may_stop: bool, unfinished: str = "") -> None:
+        searched = len(self._closed) + 1  # a stop string must end here or later
+        self._closed += text
+        self.whole = self._closed + unfinished
         found = (self.whole.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
         if may_stop and (places := [at for at in found if at >= 0]):
             self.whole, self.has_stopped = self.whole[: min(places)], True

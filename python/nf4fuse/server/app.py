@@ -47,6 +47,7 @@ def create_app(service: Service, is_loopback: bool) -> Gate:
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     for method, path, handler in _ROUTES:
         app.add_api_route(path, _bound(handler, service), methods=[method])
+    app.add_api_route("/v1/responses", _bound(openai.responses, service), methods=["POST"])
     return Gate(app, service.settings.api_key, is_loopback, service.worker.metrics)
 
 

@@ -18,6 +18,7 @@ class Delta(NamedTuple):
     tokens: slice
     offset: int  # the length of the row's earlier text
     finish_reason: str
+    asides: slice  # of the row's `text.asides`
 
 
 class Job(Request):
@@ -62,21 +63,26 @@ class Job(Request):
         last = self._open[row]
         text = row.text.whole if row.finish_reason else row.text.certain
         offset = last.offset + len(last.text)
+        asides = slice(last.asides.stop, len(row.text.asides))
+        has_news = len(text) > offset or asides.stop > asides.start
         # Log-probabilities go out with their tokens' text, and so wait until none is held back.
-        is_ready = len(text) > offset and (row.logprobs is None or text == row.text.whole)
+        is_ready = has_news and (row.logprobs is None or text == row.text.whole)
         if not (is_ready or row.finish_reason):
             return None
         tokens = slice(last.tokens.stop, len(row.tokens))
-        self._open[row] = Delta(last.number, text[offset:], tokens, offset, row.finish_reason)
-        return self._open[row]
+        delta = Delta(last.number, text[offset:], tokens, offset, row.finish_reason, asides)
+        self._open[row] = delta
+        return delta
 
     def _send(self, news: list[Delta] | HTTPException | None) -> None:
         self._loop.call_soon_threadsafe(self._news.put_nowait, news)
 
 
 def _nothing_yet(number: int) -> Delta:
-    return Delta(number, "", slice(0, 0), 0, "")
+    return Delta(number, "", slice(0, 0), 0, "", slice(0, 0))
 
 
 def _whole(number: int, row: Row) -> Delta:
-    return Delta(number, row.text.whole, slice(0, len(row.tokens)), 0, row.finish_reason)
+    tokens = slice(0, len(row.tokens))
+    asides = slice(0, len(row.text.asides))
+    return Delta(number, row.text.whole, tokens, 0, row.finish_reason, asides)

@@ -62,7 +62,8 @@ def _groups(service: Service, served: Served, body: Body) -> list[list[Row]]:
     if body.beam_width:
         _check_beams(service, body, body.beam_width)
     service.check_prompts("prompts", body.prompts, body.beam_width or 1)
-    reader, seed = service.reader(served, body.tokens_to_generate), seed_or_random(body.random_seed)
+    reader = service.reader(served, body.tokens_to_generate, "tokens_to_generate")
+    seed = seed_or_random(body.random_seed)
     sampling = _sampling(service, body, reader)
     stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
     banned = served.vocabulary.newlines_by_colon if body.prevent_newline_after_colon else {}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fastapi import HTTPException, Request
 
+from ..chat.responses import ResponseTemplate
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.rows import Row
@@ -42,6 +43,7 @@ class Settings:
     shares_prefixes: bool = True
     max_text_bytes: int = sys.maxsize
     max_reply_tokens: int = sys.maxsize
+    response_template: ResponseTemplate | None = None
 
 
 class NamedAdapter(NamedTuple):
@@ -61,8 +63,12 @@ class Service:
         adapters: Sequence[NamedAdapter] = (), options: Mapping[str, Any] | None = None,
     ) -> None:  # fmt: skip
         self.model, self.settings = model, settings
-        self.base = Served(settings.name, model, tokenizer, None)
-        self.adapters = {a.name: Served(a.name, model, a.tokenizer, a.key) for a in adapters}
+        template = settings.response_template
+        self.base = Served(settings.name, model, tokenizer, None, template)
+        self.adapters = {
+            each.name: Served(each.name, model, each.tokenizer, each.key, template)
+            for each in adapters
+        }
         self.usual_sampling = Sampling.checked(**{"temperature": 1.0, **(options or {})})
         sizes = settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes
         limits = Limits(*sizes, settings.draft_tokens, settings.shares_prefixes)
@@ -84,8 +90,10 @@ class Service:
     async def read(self, request: Request, schema: type[Schema]) -> Schema:
         return await bodies.read(request, schema, self.settings.max_body_bytes)
 
-    def reader(self, served: Served, new_tokens: int, chats: bool = False) -> PromptReader:
-        reader = PromptReader(self.runner, served.tokenizer, new_tokens, chats)
+    def reader(self, served: Served, new_tokens: int, field: str = "max_tokens") -> PromptReader:
+        """`field` is the request's own name for `new_tokens`."""
+        reader = PromptReader(self.runner, served.tokenizer, new_tokens)
+        reader.limit_name = field
         reader.adapter, reader.most_bytes = served.adapter, self.settings.max_text_bytes
         reader.scores_past_context = True  # lm-eval's clients cut their prompts to that
         return reader

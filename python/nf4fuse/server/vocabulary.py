@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.detokenizer import UNFINISHED, Detokenizer, decode
-from ..engine.grammar import byte_tokenizer
+from ..engine.detokenizer import UNFINISHED, Detokenizer, decode, token_bytes
 from ..packing.prompts import tokenize
 
 
@@ -30,11 +29,10 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return decode(self._tokenizer, ids, skip_special=False)
 
-    def bytes_of(self, token: int) -> bytes | None:
-        """A token's bytes, also for part of a character if llguidance can read the tokenizer."""
-        if UNFINISHED not in (piece := self.piece(token)):
-            return piece.encode()
-        return bytes(self._by_bytes.decode_bytes([token])) if self._by_bytes else None
+    def bytes_of(self, token: int) -> bytes:
+        """A token's bytes, also for part of a character."""
+        piece = self.piece(token)
+        return token_bytes(self._tokenizer, token) if UNFINISHED in piece else piece.encode()
 
     def segments(self, ids: Sequence[int]) -> list[str]:
         """A string for each token. A character that spans tokens is in the last of them."""
@@ -74,13 +72,6 @@ class Vocabulary:
         newlines = [token for token, piece in pieces if piece.startswith(("\n", "\r\n"))]
         colons = [token for token, piece in pieces if piece.endswith(":")]
         return dict.fromkeys(colons, np.array(newlines, np.int64))
-
-    @functools.cached_property
-    def _by_bytes(self) -> Any:
-        try:
-            return byte_tokenizer(self._tokenizer, self._size)
-        except (ImportError, ValueError):
-            return None
 
     def _encode(self, text: str) -> list[int]:
         return self.encode(text, special_tokens=False)

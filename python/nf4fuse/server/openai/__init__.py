@@ -1,5 +1,5 @@
 """OpenAI's routes: completions, chat completions and the list of models."""
 
-from .routes import chat, complete, models, one_model
+from .routes import chat, complete, models, one_model, responses
 
-__all__ = ["chat", "complete", "models", "one_model"]
+__all__ = ["chat", "complete", "models", "one_model", "responses"]

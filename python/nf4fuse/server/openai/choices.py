@@ -1,15 +1,16 @@
 """A choice of a reply, or of one chunk of a stream."""
 
+import secrets
+from collections import Counter
 from typing import Any
 
+from ...chat.calls import Call
 from ...engine.logprobs import Logprobs
 from ...engine.rows import Row
 from ..bodies import finite
 from ..job import Delta
 from ..vocabulary import Vocabulary
-from .calls import Reader
 from .requests import Chat, Completion
-from .tools import Tools
 
 Choice = dict[str, Any]
 
@@ -53,20 +54,22 @@ class Completions:
 class Chats:
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, vocabulary: Vocabulary, body: Chat, tools: Tools) -> None:
-        self._vocabulary, self._streams, self._new_reader = vocabulary, body.stream, tools.reader
-        self._readers: dict[int, Reader] = {}  # of the rows that have begun and not ended
+    def __init__(self, vocabulary: Vocabulary, body: Chat) -> None:
+        self._vocabulary = vocabulary
+        self._streams = body.stream
+        self._calls = Counter[int]()  # of each row, so far
 
     def choice(self, row: Row, delta: Delta) -> Choice:
         message: dict[str, Any] = {"role": "assistant"} if delta.tokens.start == 0 else {}
         message["content"] = delta.text
-        if self._new_reader:
-            reader = self._readers.pop(delta.number, None) or self._new_reader(row.prompt)
-            message |= self._with_calls(reader, delta)
-            if not delta.finish_reason:
-                self._readers[delta.number] = reader
-            elif reader.count and delta.finish_reason == "stop":
-                delta = delta._replace(finish_reason="tool_calls")
+        asides = row.text.asides[delta.asides]
+        if reasoning := "".join(each for each in asides if isinstance(each, str)):
+            message["reasoning_content"] = reasoning
+        if calls := [self._call(delta.number, each) for each in asides if isinstance(each, Call)]:
+            message["content"] = delta.text or None
+            message["tool_calls"] = calls
+        if self._calls[delta.number] and delta.finish_reason == "stop":
+            delta = delta._replace(finish_reason="tool_calls")
         logprobs = None
         if row.logprobs is not None:
             found = row.logprobs[delta.tokens]
@@ -78,20 +81,17 @@ class Chats:
             logprobs = {"content": content}
         return {"delta" if self._streams else "message": message} | _common(delta, logprobs)
 
-    def _with_calls(self, reader: Reader, delta: Delta) -> dict[str, Any]:
-        found = reader.read(delta.text, delta.finish_reason)
-        if not found.calls:
-            return found.texts
-        for call in () if self._streams else found.calls:
-            del call["index"]
-        return found.texts | {"content": found.texts["content"] or None, "tool_calls": found.calls}
+    def _call(self, row_number: int, call: Call) -> dict[str, Any]:
+        place = {"index": self._calls[row_number]} if self._streams else {}
+        self._calls[row_number] += 1
+        call_id = secrets.token_hex(5)[:9]  # it comes back in a history, and Mistral's wants 9
+        return place | {"id": call_id, "type": "function", "function": call._asdict()}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        piece, raw = self._vocabulary.piece(token), self._vocabulary.bytes_of(token)
         return {
-            "token": piece,
+            "token": self._vocabulary.piece(token),
             "logprob": finite(logprob),
-            "bytes": None if raw is None else [*raw],
+            "bytes": list(self._vocabulary.bytes_of(token)),
         }
 
 

@@ -10,12 +10,13 @@ from ..service import CLIENT_FIELDS
 
 MAX_ALTERNATIVES = 20
 MAX_MESSAGES = 2**16
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # They cannot change the answer: labels, and hints on billing, caching and speed.
 _IGNORED = (
     *CLIENT_FIELDS, "metadata", "request_id", "session_id", "chat_id", "id", "store",
-    "service_tier", "priority", "prompt_cache_retention", "cache_prompt", "cache_control",
-    "keep_alive", "prediction", "parallel_tool_calls", "usage",
+    "service_tier", "priority", "prompt_cache_retention", "prompt_cache_options", "cache_prompt",
+    "cache_control", "keep_alive", "prediction", "parallel_tool_calls", "usage",
 )  # fmt: skip
 # Likewise in a message, where clients send back what they made of a reply.
 _IGNORED_IN_MESSAGES = ("id", "cache_control", "annotations", "parsed", "provider_specific_fields")
@@ -23,7 +24,7 @@ _IGNORED_IN_MESSAGES = ("id", "cache_control", "annotations", "parsed", "provide
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",), "modalities": (["text"],), "tools": ([],), "tool_choice": ("none", "auto"),
     "functions": ([],), "function_call": ("none", "auto"), "reasoning_effort": ("none",),
-    "verbosity": ("medium",), "echo": (False,), "best_of": (1,), "stop_token_ids": ([],),
+    "verbosity": ("medium",), "echo": (False,), "best_of": (1,),
     "skip_special_tokens": (True,), "use_beam_search": (False,), "length_penalty": (1,),
     "typical_p": (1,),
 }  # fmt: skip
@@ -53,6 +54,7 @@ class Options(SamplingBody):
     top_k: int = Field(0, ge=-1)  # vLLM's clients turn it off with -1
     seed: int | None = None
     stop: Any = ()
+    stop_token_ids: list[int] = Field(default_factory=list, fail_fast=True, max_length=4096)
     max_completion_tokens: int | None = Field(None, ge=1)
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
@@ -96,10 +98,13 @@ class Call(_Closed):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
+    type: Literal["text", "message"] | None = None  # as lm-eval and others label one
     content: Any = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # its other name
+    reasoning: str | None = None  # its other names
+    thinking: str | None = None
     tool_calls: list[Call] | None = Field(None, fail_fast=True, max_length=MAX_MESSAGES)
     tool_call_id: str | None = None
 
@@ -112,6 +117,7 @@ class Chat(Options):
     tools: list[Any] = Field(default_factory=list)  # templates get them as they came
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -135,4 +141,6 @@ def checked_message(name: str, message: Message) -> dict[str, Any]:
             {"id": call.id or "", "type": call.type, "function": dict(call.function)}
             for call in message.tool_calls
         ]
-    return fields | {"content": message.content}
+    fields.pop("type", None)
+    refusal = fields.pop("refusal", None)
+    return fields | {"content": message.content or refusal or message.content}

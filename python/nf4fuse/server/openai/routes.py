@@ -17,8 +17,14 @@ from ..served import Served
 from ..service import Service
 from . import requests
 from .choices import Chats, Choice, Completions
-from .rows import answer_schema, chat_rows, completion_rows
-from .tools import plan_tools
+from .rows import chat_rows, completion_rows
+
+_NO_RESPONSES = (
+    "this server has no Responses API, so have your client use chat completions "
+    "(POST /v1/chat/completions): client.chat.completions.create in the openai package, "
+    "set_default_openai_api('chat_completions') in OpenAI's Agents SDK, use_responses_api=False "
+    "in LangChain, OpenAIChatModel in Pydantic AI, or openai.chat(model) in Vercel's AI SDK"
+)
 
 
 async def complete(service: Service, request: Request) -> Response:
@@ -32,10 +38,13 @@ async def complete(service: Service, request: Request) -> Response:
 async def chat(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Chat)
     served = service.served(body.model)
-    tools = await bodies.checked(lambda: plan_tools(served, body, answer_schema(body)))
-    rows = functools.partial(chat_rows, service, served, body, tools)
+    rows = functools.partial(chat_rows, service, served, body)
     job = await service.start(request, body, rows, body.stream)
-    return await _Reply(served, body, job, Chats(served.vocabulary, body, tools)).send(request)
+    return await _Reply(served, body, job, Chats(served.vocabulary, body)).send(request)
+
+
+async def responses(_service: Service, _request: Request) -> Response:
+    raise bodies.CodedError(404, _NO_RESPONSES, "unsupported_api")
 
 
 async def models(service: Service, _request: Request) -> Response:

@@ -6,19 +6,22 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...engine.chats import plain_messages
-from ...engine.grammar import Grammar, checked_schema
+from ...chat.answer import Answer, Reading
+from ...chat.calls import Schema
+from ...chat.messages import Conversation, plain_messages
+from ...chat.template import Prompt
+from ...engine.grammar import Grammar, Thought, checked_schema
 from ...engine.logprobs import Logprobs
 from ...engine.prompts import PromptReader
 from ...engine.rows import Row
 from ...engine.sampling import Sampler, Sampling
 from ...engine.text import checked_stops
-from ...packing.prompts import check_text
+from ...packing.prompts import check_text, checked_ids
 from ..sampling import sampling_of
 from ..served import Served
 from ..service import Service, seed_or_random
 from .requests import Chat, Completion, Options, check_extras, checked_message
-from .tools import Schema, Tools
+from .tools import Tools, plan_tools
 
 MAX_STOP_CHARACTERS = 4096  # of all stops together; the worker searches for each at every step
 
@@ -28,34 +31,71 @@ def completion_rows(service: Service, served: Served, body: Completion) -> list[
     if body.best_of not in (None, body.n):
         raise ValueError(f"best_of is not supported, unless it equals n; got {body.best_of}")
     service.check_prompts("prompt", body.prompts, body.n)
-    reader = service.reader(served, body.max_completion_tokens or body.max_tokens)
+    asked = body.max_completion_tokens or body.max_tokens
+    reader = service.reader(served, asked, _limit_name(body))
     names = ["prompt"] if body.is_single else [f"prompt[{i}]" for i in range(len(body.prompt))]
     ids = list(map(reader.read, names, body.prompts))
-    groups = _rows(service, reader, body, names, ids, body.logprobs, Tools())
-    for (row,) in groups:
+    sampling = sampling_of(body, service.usual_sampling, reader)
+    if (schema := _answer_schema(body)) is not None:
+        grammar = _grammar(reader, body, "response_format", schema, len(ids) * body.n)
+        sampling = dataclasses.replace(sampling, grammar=grammar)
+    rows = _rows(reader, body, names, ids, sampling, _stops(body, reader), service.model.end_ids)
+    for row in rows:
+        row.logprobs = None if body.logprobs is None else Logprobs(body.logprobs)
         row.scores_prompt = (body.echo and body.logprobs is not None) or not reader.new_tokens
-    return groups
+    return [[row] for row in rows]
 
 
-def chat_rows(service: Service, served: Served, body: Chat, tools: Tools) -> list[list[Row]]:
+def chat_rows(service: Service, served: Served, body: Chat) -> list[list[Row]]:
     check_extras(body)
     if not served.tokenizer.chat_template:
         raise ValueError("messages need a chat template, and this model has none")
     if body.top_logprobs and not body.logprobs:
         raise ValueError(f"top_logprobs of {body.top_logprobs} needs logprobs to be true")
     service.check_prompts("messages", [""], body.n)
+    tools = plan_tools(body, _answer_schema(body))
+    schema = tools.schema or _answer_schema(body)
     asked = body.max_completion_tokens or body.max_tokens
-    reader = service.reader(served, asked or 1)
-    ids = _read_chat(reader, served, body, tools)
-    share = service.settings.max_reply_tokens // (body.n * (1 + body.top_logprobs))
-    reader = service.reader(
-        served, asked or min(reader.most_new_tokens(len(ids)), share or 1), True
+    reader = service.reader(served, asked or 1, _limit_name(body))
+    prompt = _chat_prompt(reader, served, body, tools)
+    if not asked:
+        share = service.settings.max_reply_tokens // (body.n * (1 + body.top_logprobs))
+        reader = service.reader(served, min(reader.most_new_tokens(len(prompt.ids)), share or 1))
+
+    sampling = sampling_of(body, service.usual_sampling, reader)
+    template = served.response_template
+    if schema is not None:
+        thought = template.thought_before_json(prompt.ending) if template else None
+        if not thought:
+            template = None  # all of the answer is JSON
+        name = "tools" if tools.schema else "response_format"
+        grammar = _grammar(reader, body, name, schema, body.n, thought)
+        sampling = dataclasses.replace(sampling, grammar=grammar)
+    reading = Reading(
+        controls=served.controls,
+        template=template,
+        ending=prompt.ending,
+        turn_ends=served.turn_ends,
+        functions=tools.functions,
+        most_calls=None if body.parallel_tool_calls else 1,
+        has_schema=schema is not None,
+        calls_in_json=bool(tools.schema) or prompt.has_json_calls,
+        only_function=tools.only,
     )
-    alternatives = body.top_logprobs if body.logprobs else None
-    return _rows(service, reader, body, ["messages"], [ids], alternatives, tools)
+    stops = _stops(body, reader)
+    context = prompt.ids if body.continue_final_message else []
+    rows = _rows(reader, body, ["messages"], [prompt.ids], sampling, stops, served.turn_ends)
+    for row in rows:
+        row.text = Answer(served.tokenizer, context, stops, reading)
+        row.logprobs = Logprobs(body.top_logprobs) if body.logprobs else None
+    return [[row] for row in rows]
 
 
-def answer_schema(body: Options) -> Schema | None:
+def _limit_name(body: Options) -> str:
+    return "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
+
+
+def _answer_schema(body: Options) -> Schema | None:
     wanted = body.response_format
     if wanted.type != "json_schema":
         for name, value in wanted:  # llama.cpp's clients give `json_object` a schema
@@ -67,21 +107,35 @@ def answer_schema(body: Options) -> Schema | None:
     return wanted.json_schema.value
 
 
-def _read_chat(reader: PromptReader, served: Served, body: Chat, tools: Tools) -> list[int]:
+def _chat_prompt(reader: PromptReader, served: Served, body: Chat, tools: Tools) -> Prompt:
     given = [checked_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)]
     messages = plain_messages("messages", given, served.tokenizer)
-    served.template.check_variables("chat_template_kwargs", body.chat_template_kwargs)
     if body.continue_final_message and body.add_generation_prompt:
         raise ValueError("continue_final_message and add_generation_prompt exclude each other")
     calls = [message["tool_calls"] for message in messages if "tool_calls" in message]
     _check_size([tools.shown, calls, body.chat_template_kwargs], reader.most_bytes)
-    options = body.chat_template_kwargs | {
-        "tools": tools.shown,
-        "continue_final_message": body.continue_final_message,
-        "add_generation_prompt": body.add_generation_prompt is not False
-        and not body.continue_final_message,
-    }
-    return served.template.read(reader, "messages", messages, **options)
+    begins_turn = body.add_generation_prompt is not False and not body.continue_final_message
+    options = _template_variables(served, body)
+    options["continue_final_message"] = body.continue_final_message
+    options["add_generation_prompt"] = begins_turn
+    # A model that is shown tools in its own form calls them in that, and we must then read it.
+    reads_calls = served.response_template and served.response_template.calls
+    as_text = bool(tools.shown) and not (tools.schema or reads_calls)
+    chat = Conversation(messages, tools.shown)
+    return served.template.prompt(reader, "messages", chat, options, as_text)
+
+
+def _template_variables(served: Served, body: Chat) -> dict[str, Any]:
+    given = body.chat_template_kwargs
+    served.template.check_variables("chat_template_kwargs", given)
+    effort = body.reasoning_effort
+    implied = served.template.effort_variables(effort) if effort else {}
+    for name, value in implied.items():
+        if given.get(name, value) != value:
+            raise ValueError(
+                f"reasoning_effort of {effort!r} contradicts chat_template_kwargs.{name}"
+            )
+    return given | implied
 
 
 def _check_size(data: Any, limit: float) -> None:
@@ -95,40 +149,34 @@ def _check_size(data: Any, limit: float) -> None:
 
 
 def _rows(
-    service: Service, reader: PromptReader, body: Options, names: Sequence[str],
-    prompts: Sequence[list[int]], alternatives: int | None, tools: Tools,
-) -> list[list[Row]]:  # fmt: skip
-    stops = () if tools.schema else _stops(body, reader)  # one would leave a call unfinished
-    sampling = _sampling(service, reader, body, tools, len(prompts) * body.n)
-    seed, groups = seed_or_random(body.seed) % 2**64, list[list[Row]]()
+    reader: PromptReader, body: Options, names: Sequence[str], prompts: Sequence[list[int]],
+    sampling: Sampling, stops: Sequence[str], end_ids: frozenset[int],
+) -> list[Row]:  # fmt: skip
+    if body.ignore_eos:
+        end_ids = frozenset()
+    stop_ids = checked_ids("stop_token_ids", body.stop_token_ids, reader.model.vocabulary - 1)
+    if not sampling.grammar:  # which would ban them until its value is whole
+        end_ids = end_ids.union(stop_ids)
+    seed = seed_or_random(body.seed) % 2**64
+    rows: list[Row] = []
     for name, prompt in zip(names, prompts, strict=True):
         for _ in range(body.n):
-            row = reader.row(name, prompt, Sampler(sampling, seed, len(groups)), stops)
-            row.logprobs = None if alternatives is None else Logprobs(alternatives)
-            if body.ignore_eos:
-                row.end_ids = frozenset()
-            if tools.reader and not tools.schema:
-                row.text.keep_special_tokens()
-            groups.append([row])
-    return groups
+            row = reader.row(name, prompt, Sampler(sampling, seed, len(rows)), stops)
+            if not row.finishes_prompt:
+                row.end_ids = end_ids
+            rows.append(row)
+    return rows
 
 
-def _sampling(
-    service: Service, reader: PromptReader, body: Options, tools: Tools, rows: int
-) -> Sampling:
-    sampling = sampling_of(body, service.usual_sampling, reader)
-    name, schema = (
-        "tools" if tools.schema else "response_format",
-        tools.schema or answer_schema(body),
-    )
-    if schema is None:
-        return sampling
+def _grammar(
+    reader: PromptReader, body: Options, name: str, schema: Schema, rows: int,
+    thought: Thought | None = None,
+) -> Grammar:  # fmt: skip
     for option in ("min_tokens", "ignore_eos", "continue_final_message"):
         if getattr(body, option, None):
             raise ValueError(f"{option} cannot be combined with the schema of {name}")
-    size = service.model.vocabulary
-    grammar = Grammar(name, checked_schema(name, schema), reader.tokenizer, size, rows)
-    return dataclasses.replace(sampling, grammar=grammar)
+    grammar = checked_schema(name, schema)
+    return Grammar(name, grammar, reader.tokenizer, reader.model.vocabulary, rows, thought)
 
 
 def _stops(body: Options, reader: PromptReader) -> tuple[str, ...]:

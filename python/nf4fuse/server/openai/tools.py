@@ -1,80 +1,71 @@
-"""What a chat's `tools` and `tool_choice` ask for: the prompt's part, a schema and a reader."""
+"""What a chat's `tools` and `tool_choice` ask for: the prompt's part, and a schema."""
 
-import functools
-import itertools
 import re
 import reprlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..served import Served
-from .calls import ChosenCall, EnforcedCall, ParsedCalls, Reader
+from ...chat.calls import Functions, Schema
+from ...chat.messages import checked_tools
 from .requests import Chat
 
-Schema = dict[str, Any]
 _SIMPLE_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
-class Function(NamedTuple):
-    name: str
-    parameters: Schema | None
-
-
 class Tools(NamedTuple):
-    shown: list[Schema] | None = None  # to the template
+    shown: list[Schema]  # in the prompt
+    functions: Functions  # that may be called
     schema: Schema | None = None  # of the whole answer, if calls are enforced
-    reader: Callable[[list[int]], Reader] | None = None  # of the answer to a prompt
+    only: str | None = None  # the function whose bare arguments that schema is for
 
 
-def plan_tools(served: Served, body: Chat, answer: Schema | None) -> Tools:
+def plan_tools(body: Chat, answer: Schema | None) -> Tools:
     """Decides how a request's tools shape its answer.
 
     `answer` is the schema of `response_format`.
     """
-    functions = _allowed(body)
-    may_answer = body.tool_choice == "auto"
-    if not functions or (may_answer and not served.calls_tools):
-        return Tools()
-    if may_answer and answer is None:
-        most = None if body.parallel_tool_calls else 1
-        reader = functools.partial(ParsedCalls, served.tokenizer, body.tools, most)
-        return Tools(body.tools, None, reader)
-    shown = body.tools if served.template.knows_tools else None
-    if len(functions) == 1 and not may_answer:
-        return Tools(shown, _arguments(functions[0]), lambda _: EnforcedCall(functions[0].name))
-    options = [_call(function, number) for number, function in enumerate(functions)]
-    options += [_nested(answer, "answer")] if may_answer and answer is not None else []
-    return Tools(shown, {"anyOf": options}, lambda _: ChosenCall(each.name for each in functions))
+    given = checked_tools("tools", body.tools)
+    names, is_required = _choice(body.tool_choice)
+    allowed = [tool for tool in given if names is None or tool["function"]["name"] in names]
+    functions = {
+        tool["function"]["name"]: tool["function"].get("parameters") or {"properties": {}}
+        for tool in allowed
+    }
+    if (is_required and not functions) or set(names or ()) - functions.keys():
+        found = reprlib.repr(names or body.tool_choice)
+        raise ValueError(f"tools has no function for the tool_choice {found}")
+    if not functions or (answer is None and not is_required):
+        return Tools(allowed, functions)  # nothing could keep the model from calling the others
+    if is_required and len(functions) == 1:
+        ((name, parameters),) = functions.items()
+        return Tools(given, functions, _arguments(parameters), name)
+    options = [_call(name, parameters) for name, parameters in functions.items()]
+    if answer is not None and not is_required:
+        options.append(_nested(answer, "answer"))
+    return Tools(given, functions, {"anyOf": options})
 
 
-def _allowed(body: Chat) -> list[Function]:
-    functions, choice = list(itertools.starmap(_function, enumerate(body.tools))), body.tool_choice
-    if choice in ("auto", "none"):
-        return functions if choice == "auto" else []
-    if choice != "required":
-        match choice:
-            case {"type": "function", "function": {"name": str(name)}}:
-                functions = [function for function in functions if function.name == name][:1]
-            case _:
-                known = "'none', 'auto', 'required' or a named function"
-                raise ValueError(f"tool_choice must be {known}, got {reprlib.repr(choice)}")
-    if not functions:
-        raise ValueError(f"tools has no function for the tool_choice {reprlib.repr(choice)}")
-    return functions
+def _choice(choice: Any) -> tuple[list[str] | None, bool]:
+    """The names that a `tool_choice` allows, or None for all, and whether one must be called."""
+    match choice:
+        case "none":
+            return [], False
+        case "auto" | "required":
+            return None, choice == "required"
+        case {"type": "function", "function": {"name": str(name)}}:
+            return [name], True
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": tools},
+        }:
+            listed = checked_tools("tool_choice.allowed_tools.tools", tools)
+            return [tool["function"]["name"] for tool in listed], mode == "required"
+    known = "'none', 'auto', 'required', a named function or allowed_tools"
+    raise ValueError(f"tool_choice must be {known}, got {reprlib.repr(choice)}")
 
 
-def _function(number: int, tool: Any) -> Function:
-    match tool:
-        case {"type": "function", "function": {"name": str(name), **others}} if name:
-            if isinstance(parameters := others.get("parameters"), dict | None):
-                return Function(name, parameters)
-    form = "a function with a name, whose parameters are an object"
-    raise ValueError(f"tools[{number}] must be {form}, got {reprlib.repr(tool)}")
-
-
-def _arguments(function: Function) -> Schema:
+def _arguments(parameters: Schema) -> Schema:
     """A function that simply lists its parameters gets no others, which small models would add."""
-    schema: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
+    schema: Schema = {"type": "object"} | parameters
     match schema.get("properties"), schema.get("required", []):
         case dict(listed), list(required) if schema.keys() <= _SIMPLE_KEYWORDS:
             if all(isinstance(name, str) and name in listed for name in required):
@@ -82,18 +73,17 @@ def _arguments(function: Function) -> Schema:
     return schema
 
 
-def _call(function: Function, number: int) -> Schema:
-    if not re.fullmatch(r"[\w.:-]+", function.name, re.ASCII):  # JSON spells these in one way
-        found = reprlib.repr(function.name)
-        raise ValueError(
-            f"tools[{number}].function.name must be letters, digits or _-.:, got {found}"
-        )
-    fields = {"name": {"const": function.name}, "arguments": _nested(_arguments(function), number)}
+def _call(name: str, parameters: Schema) -> Schema:
+    if not re.fullmatch(r"[\w.:-]+", name, re.ASCII):  # JSON spells these in one way
+        found = reprlib.repr(name)
+        raise ValueError(f"a function's name in tools must be letters, digits or _-.:, got {found}")
+    arguments = _nested(_arguments(parameters), f"function:{name}")
+    fields = {"name": {"const": name}, "arguments": arguments}
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields} | closed
 
 
-def _nested(schema: Schema, name: object) -> Schema:
+def _nested(schema: Schema, name: str) -> Schema:
     """A schema that can stand within another.
 
     With an `$id`, its references still start from itself.
