@@ -190,6 +190,12 @@ def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypat
         on_bytes("shortcuts", "--parts scoring")
 
 
+def test_parsing_is_timed_within_steps_and_long_answers(on_bytes):
+    step, *answers = on_bytes("parsing", "--rows 2 --steps 2 --lengths 9")
+    assert 0 < step["plain"] < step["step"]
+    assert [row["within"] for row in answers] == ["content", "reasoning", "a call"]
+
+
 def _losing_the_last_page(pool, tables, *_, **__):
     pool._memory[tables[0, -1]] = 0
 
