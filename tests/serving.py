@@ -1,10 +1,11 @@
 """The real server on loopback, in a thread, so that tests can watch its model."""
 
 import contextlib
-import itertools
 import threading
 import time
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import tiny
@@ -16,6 +17,8 @@ import httpx  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
 from nf4fuse.engine.model import Model  # noqa: E402
+from nf4fuse.engine.paged.runner import Engine  # noqa: E402
+from nf4fuse.engine.paged.step import DirectStep  # noqa: E402
 from nf4fuse.server.running import Server, bind  # noqa: E402
 from nf4fuse.server.service import Service, Settings  # noqa: E402
 
@@ -52,8 +55,9 @@ def until(condition):
 
 
 @contextlib.contextmanager
-def serving(model, tokenizer=TOKENIZER, **settings):
+def serving(model, tokenizer=TOKENIZER, on_engine=True, **settings):
     service = Service(Model(model), tokenizer, Settings(**_SETTINGS | settings))
+    assert isinstance(service.runner, Engine) == on_engine
     with bind("127.0.0.1", 0) as bound:
         server = Server(service, bound)
         thread = threading.Thread(target=server.run, daemon=True)
@@ -69,30 +73,44 @@ def serving(model, tokenizer=TOKENIZER, **settings):
 
 
 @contextlib.contextmanager
-def held(model):
-    """The model waits in its next call until the block ends. The event says that it is there."""
+def before_each_step(function):
+    """Calls it with the inputs of each of the engine's steps."""
+    run = DirectStep.run
+
+    def watched(step, inputs):
+        function(inputs)
+        return run(step, inputs)
+
+    with mock.patch.object(DirectStep, "run", watched):
+        yield
+
+
+@contextlib.contextmanager
+def steps():
+    """Collects each of the engine's steps, as the ids of each of its rows."""
+    seen = []
+
+    def note(inputs):
+        seen.append([ids.tolist() for ids in np.split(inputs.ids, inputs.starts[1:-1])])
+
+    with before_each_step(note):
+        yield seen
+
+
+@contextlib.contextmanager
+def held(stock_model=None):
+    """The engine, or that model, waits in its next step until the block ends.
+
+    The event says that it is there.
+    """
     has_arrived, may_go = threading.Event(), threading.Event()
 
     def wait(*_):
         has_arrived.set()
         may_go.wait(60)
 
-    with model.register_forward_pre_hook(wait):
+    with stock_model.register_forward_pre_hook(wait) if stock_model else before_each_step(wait):
         try:
             yield has_arrived
         finally:
             may_go.set()
-
-
-@contextlib.contextmanager
-def scripted(model, *scripts):
-    """Makes the model's greedy choice follow each list of ids, from any place in it."""
-    following = {a: b for script in scripts for a, b in itertools.pairwise(script)}
-
-    def steer(_module, _arguments, options, output):
-        for row, last in enumerate(options["input_ids"][:, -1].tolist()):
-            if last in following:
-                output.logits[row, -1, following[last]] += 100
-
-    with model.register_forward_hook(steer, with_kwargs=True):
-        yield

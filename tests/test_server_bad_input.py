@@ -39,6 +39,13 @@ BAD_PROMPTS = [
     (["a", "b" * 63], "{}[1] has 63 tokens and up to 2 new ones, past the model's context"),
     (["a"] * 9, "{} has 9 prompts, past the limit of 8"),
 ]
+
+
+def allowing(name):
+    tools = [{"type": "function", "function": {"name": name}}]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+
+
 CASES = [
     *((API, {"prompts": value}, text.format("prompts")) for value, text in BAD_PROMPTS),
     *((TEXT, {"prompt": value}, text.format("prompt")) for value, text in BAD_PROMPTS),
@@ -77,7 +84,14 @@ CASES = [
     (CHAT, {"tool_choice": "required"}, "tools has no function for the tool_choice 'required'"),
     (CHAT, {"tools": [TOOL], "tool_choice": "any"}, "tool_choice must be 'none', 'auto',"),
     (CHAT, {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "no function"),
-    (CHAT, {"messages": [USER, {"role": "assistant"}]}, "messages[1].content must be a string"),
+    (CHAT, {"messages": [USER, {"role": "user"}]}, "messages[1].content must be a string"),
+    (CHAT, {"messages": [USER | {"type": "image"}]}, "messages[0].type: should be"),
+    (CHAT, {"reasoning_effort": "low"}, "reasoning_effort of 'low' cannot reach this model"),
+    (CHAT, {"reasoning_effort": "some"}, "reasoning_effort: should be 'none', 'minimal',"),
+    (CHAT, {"stop_token_ids": [5, 259]}, "stop_token_ids has the id 259 at position 1"),
+    (TEXT, {"stop_token_ids": ["a"]}, "stop_token_ids[0]: should be a valid integer"),
+    (CHAT, {"tools": [TOOL], "tool_choice": allowing("g")}, "for the tool_choice ['g']"),
+    (CHAT, {"tools": [TOOL], "tool_choice": allowing(5)}, "allowed_tools.tools[0] must be a"),
     *(
         (CHAT, {"chat_template_kwargs": {name: "{{ 1 }}"}}, f"kwargs may not set {name}")
         for name in ("chat_template", "messages", "conversation", "tokenize", "eos_token")
@@ -116,7 +130,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def client():
-    model = tiny.dense(max_position_embeddings=64)
+    model = tiny.loaded(max_position_embeddings=64)
     limits = {"max_body_bytes": 2**18, "max_text_bytes": 2**16, "max_reply_tokens": 10_000}
     with serving(model, micro_batch_size=4, max_prompts=8, **limits) as client:
         yield client
@@ -188,6 +202,28 @@ def test_a_prompt_past_the_context_has_openais_code(client):
         assert error["code"] == "context_length_exceeded"
         assert "prompt is too long" in error["message"]
     assert send(client, TEXT, {"prompt": ""}).json()["error"]["code"] is None
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "room"),
+    [
+        (TEXT, "max_tokens", 63),
+        (CHAT, "max_tokens", 46),
+        (CHAT, "max_completion_tokens", 46),
+        (API, "tokens_to_generate", 63),
+    ],
+)
+def test_too_many_new_tokens_are_blamed_on_their_field(client, route, field, room):
+    error = send(client, route, GOOD[route] | {field: 32000}).json()["error"]
+    assert error["message"].endswith(f"context length of 64; lower {field} to at most {room}")
+    assert error["code"] is None  # by which a client would shorten its prompt
+    good(send(client, route, GOOD[route] | {field: room}))
+
+
+def test_the_responses_api_says_what_to_use(client):
+    response = send(client, "POST /v1/responses", {"input": "a"})
+    assert response.status_code == 404
+    assert "have your client use chat completions" in response.json()["error"]["message"]
 
 
 def test_a_body_of_brackets_is_refused_before_it_is_parsed(client, monkeypatch):

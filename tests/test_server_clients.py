@@ -1,6 +1,5 @@
 """On the engine, no client learns of another, spoils its work, or gets another's numbers."""
 
-import contextlib
 import gc
 import json
 import threading
@@ -11,7 +10,6 @@ import torch
 import nf4fuse
 import tiny
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
 from nf4fuse.engine.paged.step import DirectStep
 from nf4fuse.engine.rows import Request
 from serving import TOKENIZER, Client, Server, Service, Settings, bind, good, httpx, serving
@@ -22,21 +20,13 @@ SECRET = [5 + place % 90 for place in range(2 * PAGE + 20)]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tiny.save_llama(tmp_path_factory.mktemp("long"), vocab_size=tiny.BYTE_VOCABULARY)
-    return nf4fuse.load(folder, device_map="cpu")
-
-
-@contextlib.contextmanager
-def on_the_engine(model, *arguments, **settings):
-    with serving(model, *arguments, **settings) as client:
-        assert isinstance(client.service.runner, Engine)
-        yield client
+def model():
+    return tiny.loaded()
 
 
 @pytest.fixture(scope="module")
 def client(model):
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         yield client
 
 
@@ -59,27 +49,27 @@ def cached(client, prompt, headers=None, **fields):
     ids=str,
 )
 def test_prefixes_are_shared_within_a_client_alone(model, other):
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         found = [cached(client, SECRET, **own) for own in ({}, other, other, {})]
     assert found == [0, 0, 2 * PAGE, 2 * PAGE]
 
 
 def test_another_address_is_another_client(model):
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         transport = httpx.HTTPTransport(local_address="127.0.0.2")
         with Client(base_url=client.base_url, transport=transport, trust_env=False) as other:
             assert [cached(each, SECRET) for each in (client, other, other)] == [0, 0, 2 * PAGE]
 
 
 def test_megatrons_route_keeps_clients_apart_too(model):
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         for user, total in (("a", 0), ("b", 0), ("a", 2 * PAGE)):
             client.api([SECRET], user=user)
             assert client.metric("cached_tokens_total") == total
 
 
 def test_no_count_tells_a_right_guess_from_a_wrong_one(model):
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         cached(client, SECRET)
         seen = set()
         for guess in (SECRET[PAGE + 9], 3, 4):
@@ -125,11 +115,11 @@ def test_a_web_page_cannot_use_a_server_without_a_key(client, headers, remedy):
 
 def test_a_key_or_a_container_takes_any_host(model, monkeypatch):
     host, origin = {"host": "llm.example.com"}, {"origin": "http://llm.example.com"}
-    with on_the_engine(model, api_key="sesame") as client:
+    with serving(model, api_key="sesame") as client:
         key = {"authorization": "Bearer sesame"}
         assert client.get("/v1/models", headers=host | origin | key).status_code == 200
     monkeypatch.setattr("nf4fuse.server.running.is_loopback", lambda _: False)
-    with on_the_engine(model) as client:
+    with serving(model) as client:
         assert client.get("/v1/models", headers=host).status_code == 200
         assert client.get("/v1/models", headers=host | origin).status_code == 403
 
@@ -138,7 +128,7 @@ def test_scores_from_before_longropes_switch_are_not_shared_past_it(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
     rope |= {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8, "factor": 4.0}
     folder = tiny.save_llama(tmp_path, rope_parameters=rope, max_position_embeddings=128)
-    with on_the_engine(nf4fuse.load(folder, device_map="cpu")) as client:
+    with serving(nf4fuse.load(folder, device_map="cpu")) as client:
         client.api([SECRET[:32]], tokens_to_generate=2, logprobs=True)
         for length in (60, 30):
             (found,) = client.api([SECRET[:length]], tokens_to_generate=0, logprobs=True)[
@@ -182,7 +172,7 @@ def test_the_offsets_of_a_prompt_that_the_tokenizer_normalizes(model):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     body = {"prompt": "aBcD", "echo": True, "logprobs": 0, "max_tokens": 0}
-    with on_the_engine(model, tokenizer) as client:
+    with serving(model, tokenizer) as client:
         (choice,) = good(client.post("/v1/completions", json=body))["choices"]
     assert choice["logprobs"]["text_offset"] == [0, 1, 2, 3]
 
@@ -212,7 +202,7 @@ def test_a_users_text_never_ends_its_turn(model):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template += "{{ x | tojson if x else '' }}"
     body = {"messages": [{"role": "user", "content": "<s>"}], "max_tokens": 1}
-    with on_the_engine(model, tokenizer) as client:
+    with serving(model, tokenizer) as client:
         reply = client.post("/v1/chat/completions", json=body)
         body = body | {"chat_template_kwargs": {"x": {"<s>": 1}}}
         assert client.post("/v1/chat/completions", json=body).status_code == 400

@@ -5,7 +5,7 @@ import torch
 
 import nf4fuse
 import tiny
-from serving import TOKENIZER, good, scripted, serving
+from serving import TOKENIZER, good, serving
 from solo import PROMPTS, solo_odds, solo_tokens
 
 TEXTS = ["Hello", "a", "größer 😀", "one, two", "Hello", "x" * 12, "?!", "line\nbreak", "1 2"]
@@ -14,12 +14,22 @@ ids_of = TOKENIZER.encode
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny.dense(max_position_embeddings=64)
+    return tiny.loaded(max_position_embeddings=64)
 
 
 @pytest.fixture(scope="module")
 def client(model):
     with serving(model, micro_batch_size=4) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    """The client of a model with these continuations."""
+    scripts = {"é a": "€xy", "a": ":\n\n\n", "b": "c\nde"}
+    pairs = [(ids_of(prompt), ids_of(answer)) for prompt, answer in scripts.items()]
+    pairs.append((ids_of("xé")[:2], ids_of("é!<s>")[1:]))
+    with serving(tiny.scripted(*pairs)) as client:
         yield client
 
 
@@ -29,7 +39,7 @@ def test_any_count_of_prompts_gives_solo_results(tmp_path, name, is_watched):
     folder = tiny.save_model(tmp_path, name, vocab_size=tiny.BYTE_VOCABULARY)
     stock, model = tiny.stock(folder), nf4fuse.load(folder, device_map="cpu")
     watch = tiny.watching(model) if is_watched else tiny.counting()
-    with watch as seen, serving(model, micro_batch_size=4) as client:
+    with watch as seen, serving(model, on_engine=not is_watched, micro_batch_size=4) as client:
         for prompts, ids in ((PROMPTS, PROMPTS), (TEXTS, list(map(ids_of, TEXTS)))):
             whole = [each + solo_tokens(stock, each) for each in ids]
             odds = [solo_odds(stock, each) for each in whole]
@@ -45,14 +55,12 @@ def test_any_count_of_prompts_gives_solo_results(tmp_path, name, is_watched):
     assert {len(ids) for ids in seen} == {4} if is_watched else set(seen) == {"step"}
 
 
-def test_text_and_segments_hold_the_prompt_and_the_generation(client, model):
-    with scripted(model, ids_of("a€xy")):
-        reply = client.api(["é a"], tokens_to_generate=5, model_name="ignored", stop_token=7)
+def test_text_and_segments_hold_the_prompt_and_the_generation(scripted):
+    reply = scripted.api(["é a"], tokens_to_generate=5, model_name="ignored", stop_token=7)
     assert reply["text"] == ["é a€xy"]
     assert reply["segments"] == [["", "é", " ", "a", "", "", "€", "x", "y"]]
     assert reply["logprobs"] is None
-    with scripted(model, [*ids_of("xé!"), 1]):
-        assert client.api([ids_of("xé")[:2]], tokens_to_generate=3)["text"] == ["xé!<s>"]
+    assert scripted.api([ids_of("xé")[:2]], tokens_to_generate=3)["text"] == ["xé!<s>"]
 
 
 def test_a_seed_gives_the_samples_of_generate(client, model):
@@ -78,24 +86,22 @@ def test_add_bos_takes_the_place_of_the_tokenizers_start_token(model):
             assert [each[:-4] for each in reply["tokens"]] == [[2], [2, *ids_of("a")]]
 
 
-def test_line_breaks_stop_or_are_prevented(client, model):
-    with scripted(model, ids_of("a:\n\n")):
-        assert client.api(["a"])["text"] == ["a:\n\n\n"]
-        assert client.api(["a"], stop_on_eol=True)["text"] == ["a:\n"]
-        assert client.api(["a"], stop_on_double_eol=True)["text"] == ["a:\n\n"]
-        for options in ({}, {"top_k": 0}, {"beam_width": 2}):
-            reply = client.api(["a", "a:"], prevent_newline_after_colon=True, **options)
-            assert all(text.startswith("a:") and ":\n" not in text for text in reply["text"])
+def test_line_breaks_stop_or_are_prevented(scripted):
+    assert scripted.api(["a"])["text"] == ["a:\n\n\n"]
+    assert scripted.api(["a"], stop_on_eol=True)["text"] == ["a:\n"]
+    assert scripted.api(["a"], stop_on_double_eol=True)["text"] == ["a:\n\n"]
+    for options in ({}, {"top_k": 0}, {"beam_width": 2}):
+        reply = scripted.api(["a", "a:"], prevent_newline_after_colon=True, **options)
+        assert all(text.startswith("a:") and ":\n" not in text for text in reply["text"])
 
 
 def test_the_options_of_openais_routes_apply(client):
     assert client.api(["a"], logit_bias={ids_of("z")[0]: 100})["text"] == ["azzzz"]
 
 
-def test_a_stop_token_ends_greedy_text(client, model):
-    with scripted(model, ids_of("ab\ncd")):
-        reply = client.api(["a"], stop_token=ids_of("\n")[0])
-    assert (reply["text"], reply["tokens"]) == (["ab"], [ids_of("ab\n")])
+def test_a_stop_token_ends_greedy_text(scripted):
+    reply = scripted.api(["b"], stop_token=ids_of("\n")[0])
+    assert (reply["text"], reply["tokens"]) == (["bc"], [ids_of("bc\n")])
 
 
 @pytest.mark.parametrize("is_watched", [False, True], ids=["engine", "transformers"])
@@ -103,7 +109,8 @@ def test_one_token_past_the_context_can_be_scored(byte_model, is_watched):
     model, ids = nf4fuse.load(byte_model, device_map="cpu"), list(range(5, 70))
     logprobs, is_greedy = solo_odds(tiny.stock(byte_model), ids)
     scoring = {"tokens_to_generate": 0, "logprobs": True}
-    with tiny.watching(model) if is_watched else tiny.counting(), serving(model) as client:
+    watch = tiny.watching(model) if is_watched else tiny.counting()
+    with watch, serving(model, on_engine=not is_watched) as client:
         reply = client.api([ids, ids[:9], ids], **scoring)
         body = {"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 1}
         echoed = good(client.post("/v1/completions", json=body))
@@ -118,9 +125,7 @@ def test_one_token_past_the_context_can_be_scored(byte_model, is_watched):
 
 def test_beam_search_takes_any_number_of_prompts(client, model):
     end = solo_tokens(model, PROMPTS[0], 2)[-1]
-    with tiny.watching(model) as seen:
-        reply = client.api(PROMPTS[:3], beam_width=2, length_penalty=0.5, stop_token=end)
-    assert {len(ids) for ids in seen} == {4}
+    reply = client.api(PROMPTS[:3], beam_width=2, length_penalty=0.5, stop_token=end)
     options = {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0.5}
     options |= {"return_dict_in_generate": True, "output_scores": True, "eos_token_id": end}
     for i, prompt in enumerate(PROMPTS[:3]):
@@ -151,18 +156,17 @@ def test_the_tokenizers_routes(model):
         assert good(client.post("/detokenize", json={"tokens": [1]})) == {"prompt": "<s>"}
 
 
-def test_a_tokenizer_that_adds_a_space_adds_none_to_a_continuation(model):
+def test_a_tokenizer_that_adds_a_space_adds_none_to_a_continuation():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     names = ["?", "▁", "a", "b", "▁a", "▁b", "\n"]
     core = Tokenizer(models.BPE({n: i for i, n in enumerate(names)}, [("▁", "a"), ("▁", "b")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer = tiny.transformers.PreTrainedTokenizerFast(tokenizer_object=core)
-    with serving(model, tokenizer) as client:
+    with serving(tiny.scripted(([4], [5])), tokenizer) as client:
         body = {"prompts": ["b", " b"]}
         assert good(client.put("/tokenize", json=body))["tokens"] == [[5], [5]]
         body["is_continuation"] = True
         assert good(client.put("/tokenize", json=body))["tokens"] == [[3], [5]]
-        with scripted(model, [4, 5]):
-            reply = client.api(["a"], tokens_to_generate=1)
+        reply = client.api(["a"], tokens_to_generate=1)
         assert (reply["text"], reply["segments"]) == (["a b"], [[" a", " b"]])

@@ -1,5 +1,6 @@
 """OpenAI's routes, through the clients that people use."""
 
+import contextlib
 import json
 import math
 
@@ -7,7 +8,7 @@ import pytest
 
 import nf4fuse
 import tiny
-from serving import TOKENIZER, good, scripted, serving
+from serving import TOKENIZER, good, serving
 from solo import PROMPTS, solo_logits, solo_odds, solo_tokens
 
 openai = pytest.importorskip("openai", reason="needs openai: install nf4fuse[dev]")
@@ -18,17 +19,32 @@ MESSAGES = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "é
 
 @pytest.fixture(scope="module")
 def model():
-    model = tiny.dense(max_position_embeddings=64)
+    model = tiny.loaded(max_position_embeddings=64)
     model.generation_config.eos_token_id = 2
     return model
 
 
-@pytest.fixture(scope="module")
-def client(model):
+@contextlib.contextmanager
+def clients(model):
     with (
         serving(model, micro_batch_size=4, api_key="sesame") as plain,
         openai.OpenAI(base_url=f"{plain.base_url}/v1", api_key="sesame", max_retries=0) as client,
     ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client(model):
+    with clients(model) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    """The client of a model with these answers."""
+    scripts = {"a": "b€cd😀exyz", "éa": "</s>", "<s>system:Hi<s>user:é?<s>assistant:": "b€cd"}
+    pairs = [(ids_of(prompt), ids_of(answer)) for prompt, answer in scripts.items()]
+    with clients(tiny.scripted(*pairs, eos_token_id=2)) as client:
         yield client
 
 
@@ -83,21 +99,20 @@ def test_echo_has_an_entry_for_every_token(client, model, new):
     assert len(found.tokens) == len(found.text_offset) == len(tokens)
 
 
-def test_a_chat_also_ends_at_the_tokenizers_end_token(model):
+def test_a_chat_also_ends_at_the_tokenizers_end_token():
     tokenizer = tiny.byte_tokenizer()
     tokenizer.eos_token = "!"
-    last = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"][-1]
-    with serving(model, tokenizer) as client, scripted(model, [last, *ids_of("xy!zw")]):
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    with serving(tiny.scripted((prompt, ids_of("xy!zw"))), tokenizer) as client:
         options = {"temperature": 0, "max_tokens": 5}
         chatted = good(client.post("/v1/chat/completions", json={"messages": MESSAGES} | options))
-        completed = good(client.post("/v1/completions", json={"prompt": [last]} | options))
+        completed = good(client.post("/v1/completions", json={"prompt": prompt} | options))
     assert chatted["choices"][0]["message"]["content"] == "xy"
     assert completed["choices"][0]["finish_reason"] == "length"
 
 
-def test_an_end_token_has_its_entry_too(client, model):
-    with scripted(model, [*ids_of("a"), 2]):
-        (choice,) = complete(client, "éa", echo=True, logprobs=1, max_tokens=1).choices
+def test_an_end_token_has_its_entry_too(scripted):
+    (choice,) = complete(scripted, "éa", echo=True, logprobs=1, max_tokens=1).choices
     assert (choice.text, choice.finish_reason) == ("éa", "stop")
     assert choice.logprobs.tokens[2:] == ["a", "</s>"]
     assert choice.logprobs.text_offset == [0, 0, 1, 2]
@@ -108,12 +123,11 @@ def test_an_end_token_has_its_entry_too(client, model):
     ("stop", "text"),
     [([], "b€cd😀e"), ("d😀", "b€c"), (["€cX", "e"], "b€cd😀"), (["", "😀eZ"], "b€cd😀e")],
 )
-def test_a_stream_adds_up_to_the_whole_reply(client, model, stop, text, extra):
+def test_a_stream_adds_up_to_the_whole_reply(scripted, stop, text, extra):
     options = {"stop": stop, "max_tokens": 11, "n": 2} | extra
-    with scripted(model, ids_of("ab€cd😀e")):
-        whole = complete(client, "a", **options)
-        usage = {"include_usage": True}
-        *chunks, last = complete(client, "a", stream=True, stream_options=usage, **options)
+    whole = complete(scripted, "a", **options)
+    usage = {"include_usage": True}
+    *chunks, last = complete(scripted, "a", stream=True, stream_options=usage, **options)
     assert last.usage == whole.usage
     for choice in whole.choices:
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
@@ -137,15 +151,14 @@ def test_a_chat_goes_through_the_template_and_on_to_the_contexts_end(client, mod
     assert chat(client, [*MESSAGES, reply.choices[0].message.model_copy(update={"content": "a"})])
 
 
-def test_a_chat_streams(client, model):
+def test_a_chat_streams(scripted):
     options = {"max_completion_tokens": 9, "stop": "cd", "logprobs": True, "top_logprobs": 2}
-    with scripted(model, ids_of(":b€cd")):
-        (whole,) = chat(client, **options).choices
-        with client.chat.completions.stream(
-            model="any", messages=MESSAGES, temperature=0, **options
-        ) as stream:
-            texts = [event.delta for event in stream if event.type == "content.delta"]
-            (joined,) = stream.get_final_completion().choices
+    (whole,) = chat(scripted, **options).choices
+    with scripted.chat.completions.stream(
+        model="any", messages=MESSAGES, temperature=0, **options
+    ) as stream:
+        texts = [event.delta for event in stream if event.type == "content.delta"]
+        (joined,) = stream.get_final_completion().choices
     assert texts[:2] == ["b", "€"]
     assert (joined.message.role, joined.message.content) == ("assistant", "b€")
     assert (whole.message.content, whole.finish_reason) == ("b€", "stop")
@@ -221,10 +234,28 @@ def test_min_tokens_and_ignore_eos(client, extra, stop, ending):
     assert (choice.text, reply.usage.completion_tokens, choice.finish_reason) == ending
 
 
-def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(client, model):
-    with scripted(model, ids_of("abcdef")):
-        reply = complete(client, "a", stop=["bc", "de"], extra_body={"min_tokens": 2})
-    assert reply.choices[0].text == "bc"
+def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(scripted):
+    reply = complete(scripted, "a", stop=["b€", "d😀"], extra_body={"min_tokens": 4})
+    assert reply.choices[0].text == "b€c"
+
+
+def test_stop_token_ids_end_an_answer(scripted):
+    for extra in ({}, {"ignore_eos": True}):
+        extra = extra | {"stop_token_ids": ids_of("cz")}
+        (completed,) = complete(scripted, "a", extra_body=extra).choices
+        (chatted,) = chat(scripted, extra_body=extra).choices
+        assert (completed.text, completed.finish_reason) == ("b€", "stop")
+        assert (chatted.message.content, chatted.finish_reason) == ("b€", "stop")
+
+
+def test_what_clients_add_to_a_chat_is_taken(client):
+    silent = {"role": "assistant", "content": None}
+    refusing = silent | {"refusal": "No"}
+    messages = [{"role": "user", "content": "a", "type": "text"}, silent, refusing]
+    extra = {"prompt_cache_options": {"ttl": "30m"}, "reasoning_effort": "none"}
+    reply = chat(client, messages, max_tokens=1, extra_body=extra)
+    expected = ids_of("<s>user:a<s>assistant:<s>assistant:No<s>assistant:")
+    assert reply.usage.prompt_tokens == len(expected)
 
 
 def test_fields_that_cannot_change_the_answer_are_taken(client):
@@ -237,11 +268,13 @@ def test_fields_that_cannot_change_the_answer_are_taken(client):
     assert [chunk.usage.total_tokens for chunk in chunks] == [3, 4, 5, 5]
 
 
-def test_part_of_a_character_has_its_bytes(client, model):
-    with scripted(model, ids_of(":€")):
-        found = chat(client, max_tokens=3, logprobs=True, top_logprobs=1).choices[0].logprobs
-    assert [each.bytes for each in found.content] == [[byte] for byte in "€".encode()]
-    assert found.content[0].top_logprobs[0].bytes == [0xE2]
+def test_part_of_a_character_has_its_bytes(client, scripted):
+    found = chat(scripted, max_tokens=4, logprobs=True, top_logprobs=1).choices[0].logprobs
+    assert [each.bytes for each in found.content] == [[byte] for byte in "b€".encode()]
+    assert found.content[1].top_logprobs[0].bytes == [0xE2]
+    bias = {TOKENIZER.convert_tokens_to_ids("ÿ"): 100}  # which is how it spells the byte FF
+    (choice,) = chat(client, max_tokens=1, logprobs=True, logit_bias=bias).choices
+    assert choice.logprobs.content[0].bytes == [255]
 
 
 def test_a_reply_in_many_chunks_is_the_same(client, monkeypatch):
@@ -265,9 +298,8 @@ def test_the_client_shows_what_is_refused(client):
     assert caught.value.type == "invalid_request_error"
 
 
-def test_a_stream_that_fails_says_so(client, model):
-    def spoil(_module, _inputs, output):
-        output.logits.fill_(math.nan)
-
-    with model.register_forward_hook(spoil), pytest.raises(openai.APIError, match="not finite"):
-        list(complete(client, "a", stream=True))
+def test_a_stream_that_fails_says_so():
+    model = tiny.loaded()
+    model.model.embed_tokens.weight.data[ids_of("\0")] = math.nan
+    with clients(model) as client, pytest.raises(openai.APIError, match="not finite"):
+        list(complete(client, "\0", stream=True))

@@ -13,16 +13,15 @@ import pytest
 import torch
 
 import tiny
-from serving import held, httpx, serving, until
+from serving import before_each_step, held, httpx, serving, steps, until
 from solo import PROMPTS, solo_odds, solo_tokens
-from tiny import watching
 
 POISON = 200
 
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny.dense()
+    return tiny.loaded()
 
 
 @pytest.fixture
@@ -42,10 +41,25 @@ def request_bytes(route, body):
     )
 
 
+def test_small_requests_join_the_next_step(model, later):
+    with serving(model, draft_tokens=0) as client, steps() as seen:
+        with held() as is_busy:
+            replies = [later(client.api, PROMPTS[:1], tokens_to_generate=9)]
+            is_busy.wait()
+            replies += [later(client.api, [p], tokens_to_generate=9) for p in PROMPTS[1:4]]
+            client.wait_for(queue_depth=3, running_prompts=1)
+        tokens = [reply.result()["tokens"][0] for reply in replies]
+        assert client.metric("filler_share") == client.metric("padding_share") == 0
+    assert list(map(len, seen)) == [1] + [4] * 8 + [3]
+    assert tokens == expected(model, PROMPTS[:4], 9)
+
+
 @pytest.mark.parametrize("size", [None, 4])
-def test_small_requests_share_a_batch_and_join_a_running_one(model, later, size):
-    with serving(model, micro_batch_size=size) as client, watching(model) as seen:
-        with held(model) as is_busy:
+def test_on_the_transformers_runner_small_requests_share_a_padded_batch(later, size):
+    model = tiny.dense()
+    server = serving(model, on_engine=False, micro_batch_size=size)
+    with server as client, tiny.watching(model) as seen:
+        with held(stock_model=model) as is_busy:
             replies = [later(client.api, PROMPTS[:1], tokens_to_generate=9)]
             is_busy.wait()
             replies += [later(client.api, [p], tokens_to_generate=9) for p in PROMPTS[1:4]]
@@ -63,21 +77,21 @@ def test_small_requests_share_a_batch_and_join_a_running_one(model, later, size)
 @pytest.mark.parametrize("scores", [False, True], ids=["generation", "scoring"])
 def test_a_huge_request_does_not_starve_a_small_one(model, later, scores):
     fields = {"tokens_to_generate": 0, "logprobs": True} if scores else {"tokens_to_generate": 30}
-    with serving(model, micro_batch_size=4) as client, watching(model) as seen:
-        with held(model) as is_busy:
+    with serving(model, micro_batch_size=4) as client, steps() as seen:
+        with held() as is_busy:
             huge = later(client.api, [[7, 7]] * 40, **fields)
             is_busy.wait()
             small = later(client.api, [[9]], tokens_to_generate=1)
             client.wait_for(queue_depth=37)
         assert len(huge.result()["tokens"]) == 40
-    assert [ids.tolist() for ids in seen].index([[9]] * 4) <= 2
+    assert [[9] in rows for rows in seen].index(True) <= 2
     assert small.result()["tokens"] == expected(model, [[9]], 1)
 
 
 @pytest.mark.parametrize(("new", "latest"), [(1, 50), (2, 100)], ids=["brief", "longer"])
 def test_many_large_requests_delay_a_small_one_by_a_batch_at_most(model, later, new, latest):
-    with serving(model, micro_batch_size=2) as client, watching(model) as seen:
-        with held(model) as is_busy:
+    with serving(model, micro_batch_size=2, draft_tokens=0) as client, steps() as seen:
+        with held() as is_busy:
             large = []
             for _ in range(4):
                 large.append(later(client.api, [[7, 7]] * 6, tokens_to_generate=20))
@@ -86,7 +100,7 @@ def test_many_large_requests_delay_a_small_one_by_a_batch_at_most(model, later, 
             later(client.api, [[9, 9, 9]], tokens_to_generate=new)
             client.wait_for(queue_depth=23)
         assert all(reply.result() for reply in large)
-    assert [ids.shape[1] for ids in seen].index(3) <= latest  # of 240
+    assert [[9, 9, 9] in rows for rows in seen].index(True) <= latest  # of 240
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
@@ -102,18 +116,18 @@ def test_clients_that_stall_do_not_hold_up_the_shutdown(model, monkeypatch):
 
 
 def test_a_token_budget_holds_across_requests(model, later):
-    with serving(model, token_budget=30) as client, watching(model) as seen:
-        with held(model) as is_busy:
-            replies = [later(client.api, [[7] * 6]) for _ in range(8)]
+    with serving(model, token_budget=30) as client, steps() as seen:
+        with held() as is_busy:
+            replies = [later(client.api, [[7] * 6], user=str(i)) for i in range(8)]
             is_busy.wait()
             until(lambda: client.metric("queue_depth") + client.metric("running_prompts") == 8)
         assert len({str(reply.result()) for reply in replies}) == 1
-    assert max(map(len, seen)) == 3
+    assert max(sum(map(len, rows)) for rows in seen) <= 30
 
 
 def test_a_full_queue_refuses_at_once(model, later):
     with serving(model, micro_batch_size=1, max_queue=3) as client:
-        with held(model):
+        with held():
             first = later(client.api, PROMPTS[:3])
             client.wait_for(queue_depth=2)
             response = client.put("/api", json={"prompts": PROMPTS[:2]})
@@ -125,8 +139,8 @@ def test_a_full_queue_refuses_at_once(model, later):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_has_its_rows_cancelled(model, stream):
     body = {"prompt": PROMPTS, "max_tokens": 1000, "stream": stream}
-    with serving(model, micro_batch_size=4) as client, watching(model) as seen:
-        with held(model) as is_busy:
+    with serving(model, micro_batch_size=4) as client, steps() as seen:
+        with held() as is_busy:
             with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
                 connection.sendall(request_bytes("POST /v1/completions", body))
                 is_busy.wait()
@@ -137,22 +151,19 @@ def test_a_client_that_leaves_has_its_rows_cancelled(model, stream):
     assert len(seen) == 1
 
 
-def _raise(_module, inputs, _output):
-    if (inputs[0] == POISON).any():
+def _raise(inputs):
+    if POISON in inputs.ids:
         raise torch.OutOfMemoryError("no room")
 
 
-def _spoil(_module, inputs, output):
-    return output.masked_fill((inputs[0] == POISON)[..., None], math.nan)
-
-
 @pytest.mark.parametrize("logprobs", [False, True])
-@pytest.mark.parametrize(("fault", "message"), [(_raise, "no room"), (_spoil, "not finite")])
-def test_a_failing_request_fails_alone(model, later, fault, message, logprobs):
+@pytest.mark.parametrize(("fault", "message"), [(_raise, "no room"), (id, "not finite")])
+def test_a_failing_request_fails_alone(later, fault, message, logprobs):
+    model = tiny.loaded()
+    model.model.embed_tokens.weight.data[POISON] = math.nan
     fields = {"logprobs": logprobs, "tokens_to_generate": 4, "top_k": 1}
-    hook = model.get_input_embeddings().register_forward_hook(fault)
-    with serving(model, micro_batch_size=4) as client, hook:
-        with held(model) as is_busy:
+    with serving(model, micro_batch_size=4) as client, before_each_step(fault):
+        with held() as is_busy:
             replies = [later(client.api, PROMPTS[:1], **fields)]
             is_busy.wait()
             bad = later(client.put, "/api", json=fields | {"prompts": [[5, POISON, 5]]})
@@ -235,8 +246,8 @@ def test_2000_mixed_requests_at_once_lose_and_cross_nothing(model):
         async with asyncio.timeout(300):
             await asyncio.gather(*(ask(port, n, *plan) for n, plan in enumerate(plans)))
 
-    with serving(model, micro_batch_size=16) as client, watching(model) as seen:
+    with serving(model, micro_batch_size=16) as client, steps() as seen:
         asyncio.run(ask_all(client.base_url.port))
         client.wait_for(queue_depth=0, running_prompts=0)
         until(lambda: client.metric("request_seconds_count", route="/api") == 2000)
-    assert {len(ids) for ids in seen} == {16}
+    assert max(map(len, seen)) > 3  # requests shared steps

@@ -5,12 +5,14 @@ import copy
 import json
 import math
 import os
+import tempfile
 import warnings
 from unittest import mock
 
 import pytest
 import torch
 
+import nf4fuse
 from nf4fuse import NF4Weight
 from nf4fuse.backends import cpu, program
 from nf4fuse.hf.experts import nf4_class, quantize_parameter, stack_names
@@ -160,6 +162,35 @@ def edit_tensors(folder, change):
 def dense(name="llama", **changes):
     """A float model that is never saved, with the vocabulary of `byte_tokenizer`."""
     return _build(name, vocab_size=BYTE_VOCABULARY, **changes).eval()
+
+
+def loaded(**changes):
+    """A Llama in NF4 that runs on the engine, with the vocabulary of `byte_tokenizer`."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_llama(folder, **{"vocab_size": BYTE_VOCABULARY} | changes)
+        return nf4fuse.load(folder, device_map="cpu")
+
+
+def scripted(*scripts, **changes):
+    """A model that follows each script, a pair of ids: it greedily answers a prompt with those.
+
+    Its blocks are random, and its head is solved for. So it needs no hook, and a script plays only
+    after its very prompt.
+    """
+    count = sum(len(answer) for _, answer in scripts)
+    sizes = {"hidden_size": 128 * (count // 96 + 1), "head_dim": 32, "num_hidden_layers": 1}
+    model = loaded(**sizes | {"initializer_range": 0.1} | changes)
+    with torch.no_grad():
+        states = torch.cat([
+            model.model(torch.tensor([prompt + answer[:-1]])).last_hidden_state[0, -len(answer) :]
+            for prompt, answer in scripts
+        ])  # fmt: skip
+        tokens = torch.tensor([token for _, answer in scripts for token in answer])
+        wanted = 30.0 * torch.nn.functional.one_hot(tokens, model.config.vocab_size)
+        head = torch.linalg.pinv(states.double(), rtol=1e-5) @ wanted.double()
+        model.lm_head.weight.copy_(head.T)
+        assert torch.equal(model.lm_head(states).argmax(1), tokens), "two scripts disagree"
+    return model
 
 
 def looping(model):
