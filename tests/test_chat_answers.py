@@ -32,7 +32,7 @@ def read(tokenizer, ids, most=None, stops=(), functions=FUNCTIONS, template=None
     ends = frozenset(token for token, mark in controls.by_id.items() if mark in marks)
     options = {"add_generation_prompt": True, "enable_thinking": True, "tokenize": False}
     ending = tokenizer.apply_chat_template([USER], **options).rpartition(USER["content"])[2]
-    in_json = not (template and template.calls)
+    in_json = not (template and template.reads_calls)
     reading = Reading(controls, template, ending, ends, functions, calls_in_json=in_json)
     answer = Answer(tokenizer, [], stops, reading)
     row = Row("", [0], most or len(ids), ends, Sampler(Sampling(), 0, 0), answer)
@@ -142,7 +142,8 @@ def test_a_call_after_a_malformed_one_is_read():
         ({"enum": [1, 2]}, "2", 2),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"$ref": "#/$defs/Unit"}, '{"scale": "C"}', {"scale": "C"}),
-        ({"$ref": "#/properties/a"}, "1", "1"),
+        ({"anyOf": [{"$ref": "#/properties/a"}] * 9}, "1", "1"),
+        ({"anyOf": [{"type": "integer"}, {"$ref": "#/properties/a/anyOf/0"}]}, "1", 1),
     ],
 )
 def test_an_argument_in_xml_gets_the_type_of_its_schema(schema, text, expected):
@@ -181,9 +182,49 @@ def test_a_family_reads_the_call_that_its_chat_template_writes(name):
     text = tokenizer.apply_chat_template(messages, tokenize=False).rpartition(USER["content"])[2]
     template = response_template_of("a", tokenizer)
     regions = Regions(template, "", FUNCTIONS)
-    found = [*regions.feed(text), *regions.finish("", has_ended=True)]
+    found = [*regions.feed(template.begun(text)), *regions.finish("", has_ended=True)]
     calls = [(each.name, json.loads(each.arguments)) for each in found if isinstance(each, Call)]
     assert calls == [("get-weather", ARGUMENTS)]
+
+
+@pytest.mark.parametrize("text", ["null", "None", "123"])
+def test_a_string_in_json_stays_one_if_its_schema_allows(text):
+    tokenizer = tokenizer_of("qwen2_5")
+    properties = {"a": {"type": ["string", "null"]}, "b": {"anyOf": [{}, {"type": "null"}]}}
+    call = {"name": "f", "arguments": {"a": text, "b": text}}
+    ids = tokenizer.encode(f"<tool_call>{json.dumps(call)}</tool_call>")
+    assert read(tokenizer, ids, functions={"f": {"properties": properties}})[2] == [
+        (*call.values(),)
+    ]
+
+
+def test_names_and_keys_need_not_be_words():
+    tokenizer = tokenizer_of("gemma4_v10")
+    text = '<|tool_call>call:fs/read{-n:true,a:{file-path:<|"|>{b-c:"<|"|>}}<tool_call|>'
+    calls = read(tokenizer, tokenizer.encode(text), functions={"fs/read": {}})[2]
+    assert calls == [("fs/read", {"-n": True, "a": {"file-path": '{b-c:"'}})]
+
+
+def test_two_calls_may_come_in_one_piece_of_text():
+    regions = Regions(ResponseTemplate("a", spec(close="]]")), "", FUNCTIONS)
+    found = [*regions.feed('[[{"name": "f"}]][[{]][[{"name": "f"}]]')]
+    assert found == [("f", "{}"), ("tool_calls", "[[{]]"), ("f", "{}")]
+
+
+def test_text_in_no_region_of_a_template_is_content():
+    tokenizer = tokenizer_of("smollm2")
+    fields = {"content": {"open": "[", "close": "]"}}
+    template = ResponseTemplate("a", spec() | {"fields": fields})
+    assert read(tokenizer, tokenizer.encode("a[b]c"), template=template)[1] == "abc"
+
+
+def test_a_schema_waits_for_a_thought_that_the_templates_anchor_takes_in():
+    thinking = {"open_pattern": "(?:<think>)?(?=.*?</think>)", "close": "</think>"}
+    fields = {"thinking": thinking, "content": {}}
+    template = ResponseTemplate("a", {"start_anchor_pattern": "A:(<think>)?", "fields": fields})
+    assert template.thought_before_json("A:<think>").opening == ""
+    assert template.thought_before_json("A:").opening == "<think>"
+    assert template.thought_before_json("A:<think></think>") is None
 
 
 def spec(**calls):

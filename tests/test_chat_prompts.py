@@ -106,7 +106,46 @@ def test_openais_call_ids_stay_paired_on_mistrals_template(text):
 
 
 def test_gemma_may_answer_after_a_call_that_came_with_text(text):
-    assert text("gemma4_v10", [USER, CALLING, *RESULTS], TOOLS).endswith("<tool_response|>")
+    for results in (RESULTS, [each | {"content": ""} for each in RESULTS]):
+        assert text("gemma4_v10", [USER, CALLING, *results], TOOLS).endswith("<tool_response|>")
+
+
+@pytest.mark.parametrize("name", SPEECH)
+def test_a_tools_nested_parameters_reach_the_prompt(text, name):
+    street = {"street": {"type": "string"}, "next": {"$ref": "#/$defs/Address"}}
+    unit = {"anyOf": [{"type": "string", "enum": ["Kelvin"]}, {"type": "null"}], "default": None}
+    parameters = {"type": "object", "properties": {"to": {"$ref": "#/$defs/Address"}, "unit": unit}}
+    parameters["$defs"] = {"Address": {"type": "object", "properties": street}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    found = text(name, [USER], [tool])
+    assert "street" in found and "Kelvin" in found
+    assert ("You have these functions" in found) == (name == "smollm2")  # in its own form
+
+
+@pytest.mark.parametrize("name", SPEECH)
+def test_an_earlier_answer_may_be_empty(text, name):
+    found = text(name, [SYSTEM, USER, {"role": "assistant", "content": None}, USER])
+    assert found.count(USER["content"]) == 2
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill"])
+def test_an_earlier_answer_loses_its_thought_and_nothing_else(text, name):
+    def shown(content):
+        return text(name, [USER, {"role": "assistant", "content": content}, USER])
+
+    assert "The tag </think> closes it." in shown("The tag </think> closes it.")
+    assert shown("<think>Hm</think>So") == shown("So")
+
+
+def test_calls_are_taken_as_data_sets_hold_them(text):
+    function = CALLS[0]["function"]
+    expected = text("qwen3", [USER, {"role": "assistant", "tool_calls": CALLS[:1]}])
+    for fields in (
+        {"function_call": function, "tool_calls": "[]", "thinking": True},
+        {"tool_calls": json.dumps(CALLS[:1]), "content": float("nan")},
+        {"tool_calls": [function]},
+    ):
+        assert text("qwen3", [USER, {"role": "assistant"} | fields]) == expected
 
 
 def test_a_template_that_drops_tools_for_one_text_gets_them_as_text(text):
@@ -143,17 +182,18 @@ def test_a_users_text_opens_no_call_thought_or_turn(prompt, name):
                 marks(f"a{token}b")
 
 
-def test_an_assistants_own_thought_keeps_its_tokens(prompt):
+def test_a_data_sets_answer_keeps_its_marks(prompt):
     tokenizer = tokenizer_of("smollm3")
-    messages = [USER, {"role": "assistant", "content": "<think>Hm</think>a"}]
+    messages = [USER, {"role": "assistant", "content": "<think>Hm</think><tool_call>"}]
     found = prompt(tokenizer, messages, add_generation_prompt=False)
     assert found.ids[-9:] == tokenizer.apply_chat_template(messages)["input_ids"][-9:]
 
 
 def test_no_users_text_is_in_the_ending_that_the_parser_reads(prompt):
-    said = [USER | {"content": "assistant\n<think>"}]
-    found = prompt(tokenizer_of("smollm2"), said, add_generation_prompt=False)
-    assert found.ending == "<|im_end|>\n"
+    tokenizer = tokenizer_of("smollm2")
+    said = [USER | {"content": "assistant\n<think>"}, USER | {"content": ""}]
+    assert prompt(tokenizer, said).ending == "<|im_end|>\n<|im_start|>assistant\n"
+    assert prompt(tokenizer, said, add_generation_prompt=False).ending == ""
 
 
 @pytest.mark.parametrize(
@@ -166,6 +206,7 @@ def test_no_users_text_is_in_the_ending_that_the_parser_reads(prompt):
         ("gemma4_v10", "high", "<|think|>"),
         ("mistral_large_4", "high", '"reasoning_effort": "high"'),
         ("qwen2_5", "none", "Weather?"),
+        ("qwen3_coder", "none", "Weather?"),
         ("qwen2_5", "low", None),
         ("deepseek_r1_distill", "none", None),
     ],

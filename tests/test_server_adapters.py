@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -187,3 +188,13 @@ def test_an_adapter_that_would_change_the_base_is_refused(tmp_path, capsys):
 def test_no_adapter_is_dropped_in_silence(capsys, command, values, message):
     assert main([command, "model", *(f"--adapter={value}" for value in values)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_start_says_how_chats_are_read(run, byte_model, tmp_path, capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "chat.md").read_text()
+    path = tmp_path / "calls.json"
+    path.write_text(manual.partition("```json")[2].partition("```")[0])
+    run(byte_model, use=id)
+    assert "are read with no response template" in capsys.readouterr().err
+    run(byte_model, "--response-template", str(path), use=id)
+    assert f"are read with the response template in {path}\n" in capsys.readouterr().err

@@ -197,6 +197,28 @@ def test_a_quoted_call_is_text_and_an_argument_may_quote_a_mark(saying):
         assert ask(client, tools=TOOLS) == ("", quoted, [["clock", arguments]], "tool_calls")
 
 
+@pytest.mark.parametrize(
+    "messages", [[USER | {"content": ""}], [USER | {"role": "system"}]], ids=["empty", "system"]
+)
+def test_nothing_earlier_in_the_prompt_opens_a_thought_or_a_call(saying, messages):
+    tool = {"type": "function", "function": {"name": "f", "description": "Strips <think> tags"}}
+    tokenizer = copy.deepcopy(tokenizer_of("qwen2_5"))
+    request = {"messages": messages, "tools": [tool]}
+    tokenizer.chat_template += "{# <think> #}"  # which is then a mark, and no token
+    with saying(tokenizer, (request, "Hello.<|im_end|>")) as (client, _):
+        assert ask(client, **request) == ("", "Hello.", [], "stop")
+
+
+def test_an_earlier_answer_keeps_its_thought_and_opens_no_call(saying):
+    tokenizer = tokenizer_of("smollm3")
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("needs a newer transformers; this one refuses it")
+    messages = [USER, {"role": "assistant", "content": "<think>a</think><tool_call>"}, USER]
+    with saying(tokenizer, ({"messages": messages}, "a")) as (_, (prompt,)):
+        expected = tokenizer.encode("<think>a</think>") + spelled(tokenizer, "<tool_call>")
+        assert str(expected)[1:-1] in str(prompt)
+
+
 def test_only_an_allowed_tool_is_called(saying):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
     request = {"tools": TOOLS, "tool_choice": allowed}
@@ -263,6 +285,7 @@ def test_a_stream_has_every_tokens_log_probability(saying):
     [
         ("a", " b<|im_end|>", ("", " b")),
         ("a <", "b<|im_end|>", ("", "b")),
+        ("cout <", "< x;<|im_end|>", ("", "< x;")),
         ("<think>So", " on</think> b<|im_end|>", (" on", "b")),
     ],
 )

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-Schema = dict[str, Any]
+from .schemas import Schema, types_of
+
 Functions = Mapping[str, Schema]  # the parameters of each function that may be called
 
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
-_MOST_REFERENCES = 8  # in a row, which ends a cycle
+_TYPED_FORMATS = "json", "python-call-list"  # in which a string is written as one
 
 
 class Call(NamedTuple):
@@ -27,8 +28,11 @@ def parsed_calls(field: Any, body: str, groups: dict[str, str], functions: Funct
     try:
         if field.content == "xml-inline" and _has_stray_text(field, body):
             return []
+        if field.content_args.get("unquoted_keys"):
+            body = _with_quoted_keys(body, field.content_args.get("string_delims", []))
         value = process_field(body, field, groups)
-        return [_call(each, functions) for each in (value if isinstance(value, list) else [value])]
+        values = value if isinstance(value, list) else [value]
+        return [_call(each, functions, field.content in _TYPED_FORMATS) for each in values]
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         return []
 
@@ -90,7 +94,15 @@ def _has_stray_text(field: Any, body: str) -> bool:
     return bool(re.search(r"\w", re.sub(r"</\w+>", "", rest)))
 
 
-def _call(value: Any, functions: Functions) -> Call:
+def _with_quoted_keys(body: str, delimiters: list[list[str]]) -> str:
+    """transformers quotes a bare key only if it is a word, and so not `file-path`."""
+    strings = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in delimiters]
+    bare_key = r"(?<=[{,])(?P<key>[\w$@./-]+):"
+    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*"?', bare_key])
+    return re.sub(pattern, lambda m: f'"{m["key"]}":' if m["key"] else m[0], body, flags=re.DOTALL)
+
+
+def _call(value: Any, functions: Functions, is_typed: bool) -> Call:
     function = value.get("function", value)
     parameters = functions[function["name"]]
     arguments = function.get("arguments", function.get("parameters"))
@@ -100,38 +112,20 @@ def _call(value: Any, functions: Functions) -> Call:
         arguments = json.loads(arguments)
     properties = parameters.get("properties") or {}
     typed = {
-        key: _typed(each, set(_types(properties.get(key), parameters)))
+        key: _typed(each, types_of(properties.get(key), parameters), is_typed)
         for key, each in arguments.items()
     }
     return Call(function["name"], json.dumps(typed, ensure_ascii=False, allow_nan=False))
 
 
-def _typed(argument: Any, types: set[str]) -> Any:
+def _typed(argument: Any, types: set[str], is_typed: bool) -> Any:
     """Some families write every argument as text, so that only its schema says what it is."""
-    if not isinstance(argument, str) or not types:
+    if not isinstance(argument, str):
         return argument
     try:
         value = json.loads(_PYTHON_CONSTANTS.get(argument.strip(), argument))
         json.dumps(value, allow_nan=False)
     except ValueError:
         return argument
-    is_text = "string" in types and not (value is None and "null" in types)
-    return argument if is_text else value
-
-
-def _types(schema: Any, root: Schema, references: int = 0) -> Iterator[str]:
-    """The JSON types that a schema allows, as far as it says."""
-    if not isinstance(schema, dict):
-        return
-    stated = schema.get("type") or []
-    yield from [stated] if isinstance(stated, str) else stated
-    for value in schema.get("enum") or ([schema["const"]] if "const" in schema else []):
-        yield "string" if isinstance(value, str) else "null" if value is None else "other"
-    for keyword in ("anyOf", "oneOf", "allOf"):
-        for choice in schema.get(keyword) or ():
-            yield from _types(choice, root, references)
-    if "$ref" in schema and references < _MOST_REFERENCES:
-        target = root
-        for key in schema["$ref"].split("/")[1:]:
-            target = target.get(key, {})
-        yield from _types(target, root, references + 1)
+    is_null = value is None and "null" in types and not is_typed
+    return value if is_null or "string" not in types else argument

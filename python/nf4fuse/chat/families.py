@@ -28,8 +28,18 @@ _HARMONY = Thought(
 )
 THOUGHTS = THINK, _MISTRAL, _GEMMA, _HARMONY
 
+# After these, the answer begins. The parser is given only what follows the caller's last text, so
+# it does no harm if a model has none of them.
+_ANCHORS = [
+    "<|im_start|>assistant\n",
+    "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    "<|start|>assistant",
+    "<|turn>model\n",
+    "<tool_response|>",
+    "[/INST]",
+]
 _SPACE = r"\s{0,8}"
-_NAME = r"(?P<name>[\w.:-]{1,128})"
+_NAME = r"(?P<name>[^\s<>{\[\"]{1,128})"
 _NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
 _JSON = {"content": "json"}
 
@@ -47,7 +57,7 @@ _QWEN_XML_CALL = _NAMED | {
 # Nothing marks Llama's call, so it must be the whole answer, or follow <|python_tag|>.
 _LLAMA_CALL = _NAMED | _JSON
 _LLAMA_CALL["open_pattern"] = _SPACE.join([
-    r"(?:<\|python_tag\|>|(?<=<\|end_header_id\|>\n\n))", r"\{", r'(?:"type": ?"function",)?',
+    r"(?:<\|python_tag\|>|\A)", r"\{", r'(?:"type": ?"function",)?',
     '"name":', f'"{_NAME}",', '"(?:parameters|arguments)":',
 ])  # fmt: skip
 _LLAMA_CALL["close_pattern"] = rf"\}}{_SPACE}<\|(?:eot_id|eom_id|end_of_text)\|>"
@@ -58,9 +68,9 @@ _GEMMA_CALL = _NAMED | {
     "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
 }
 # The function is named before the channel in a prompt, and after it by the model.
-_HARMONY_TYPE = r" ?(?:<\|constrain\|> ?)?(?:json)?<\|message\|>"
+_HARMONY_TYPE = r" ?(?:<\|constrain\|> ?)?\w{0,16}<\|message\|>"
 _HARMONY_CHANNEL = r"<\|channel\|>(?:commentary|analysis)"
-_HARMONY_TO = rf" to=functions\.{_NAME}"
+_HARMONY_TO = rf" to=(?:functions\.)?{_NAME}"
 _HARMONY_CALL = _NAMED | _JSON
 _HARMONY_CALL["open_pattern"] = (
     f"(?:{_HARMONY_CHANNEL}{_HARMONY_TO}(?:{_HARMONY_CHANNEL})?|{_HARMONY_TO}{_HARMONY_CHANNEL})"
@@ -139,5 +149,4 @@ def built_in_template(tokenizer: Any) -> tuple[str, dict[str, Any]] | None:
     if not fields:
         return None
     name = family.name if family else fields["reasoning_content"]["open"]
-    # The parser is given only the end of a prompt, so it needs no anchor to find that.
-    return name, {"start_anchor_pattern": r"\A", "fields": {"content": {}} | fields}
+    return name, {"start_anchor": _ANCHORS, "fields": {"content": {}} | fields}

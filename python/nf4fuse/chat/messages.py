@@ -24,6 +24,13 @@ def plain_messages(name: str, messages: list[Message], tokenizer: Any) -> list[M
     return [_plain(f"{name}[{i}]", message, tokenizer) for i, message in enumerate(messages)]
 
 
+def mentions_end_of_thought(message: Message) -> bool:
+    """Whether an answer has `</think>` and begins with no thought. Many templates cut it there."""
+    content = message["content"]
+    is_answer = message["role"] == "assistant"
+    return is_answer and "</think>" in content and not content.lstrip().startswith("<think>")
+
+
 def checked_tools(name: str, tools: Any) -> list[dict[str, Any]]:
     if not isinstance(tools, list):
         raise ValueError(f"{name} must be a list of functions, got {reprlib.repr(tools)}")
@@ -46,12 +53,15 @@ def _plain(name: str, message: Message, tokenizer: Any) -> Message:
         plain.setdefault("content", "")
     plain["content"] = _text(f"{name}.content", plain.get("content"))
     thoughts = [plain.pop(field, None) for field in REASONING_FIELDS]
-    if thought := next(filter(None, thoughts), None):
+    if thought := next((each for each in thoughts if each and isinstance(each, str | list)), None):
         plain["reasoning_content"] = _text(f"{name}.reasoning_content", thought)
     for field in ("content", "reasoning_content", "name"):
         if isinstance(text := plain.get(field), str) and text:
             check_text(f"{name}.{field}", text, tokenizer)
-    if calls := plain.pop("tool_calls", None):
+    calls = _parsed(plain.pop("tool_calls", None) or [])
+    if older := _parsed(plain.pop("function_call", None)):  # OpenAI's first form, in data sets
+        calls = calls or [older]
+    if calls:
         if not isinstance(calls, list):
             raise TypeError(f"{name}.tool_calls must be a list, got {reprlib.repr(calls)}")
         plain["tool_calls"] = [
@@ -90,9 +100,9 @@ def _plain_call(name: str, call: Any) -> dict[str, Any]:
     return {"type": "function", **call, "function": function}
 
 
-def _parsed(arguments: Any) -> Any:
-    """Arguments that are no JSON stay as the model wrote them."""
+def _parsed(value: Any) -> Any:
+    """Reads JSON text. Anything else stays as it is, such as a model's malformed arguments."""
     try:
-        return json.loads(arguments)
+        return json.loads(value)
     except (TypeError, ValueError, RecursionError):
-        return arguments
+        return value

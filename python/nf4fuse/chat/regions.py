@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .calls import Call, Functions, parsed_calls
 from .controls import BREAK
-from .responses import CALLS, KINDS, ResponseTemplate
+from .responses import CALLS, CONTENT, KINDS, REASONING, ResponseTemplate
 
 
 class Chunk(NamedTuple):
@@ -14,23 +14,27 @@ class Chunk(NamedTuple):
 
 
 class Regions:
-    """Parses one answer. `ending` is the prompt's, which may have opened a region."""
+    """Parses one answer. `ending` is the prompt's, which may have opened a region.
+
+    The parser's events leave out the delimiters. So this follows it through the text, to see
+    whether a call was closed, and to give back one that was not as the model wrote it.
+    """
 
     def __init__(self, template: ResponseTemplate, ending: str, functions: Functions) -> None:
-        self._field = template.calls
+        self._fields = template.fields
         self._functions = functions
         self._parser = template.parser(reads_calls=bool(functions))
-        self._body: list[str] | None = None  # of the call that is open
-        self._searched = 0  # no further call opens before this place in the text
+        self._pieces: list[str] = []  # of the text
+        self._position = 0  # the parser's. Between regions, it may be a delimiter further on.
+        self._opening: Any = None  # the match that opened the current region
+        self._is_in_call = False
         self._is_cut = False
         self._end_token = ""
+        self._held = ""
         begun = template.begun(ending)
-        self._pieces: list[str] = []
-        self._prompt_length = 0
-        self._may_hold_prompt = False
-        self.of_prompt = list(self.feed(begun))
         self._prompt_length = len(begun)
-        self._may_hold_prompt = True
+        self.of_prompt = list(self.feed(begun))
+        self._held = template.held_back(begun, reads_calls=bool(functions))
 
     def feed(self, text: str) -> Iterator[Chunk | Call]:
         self._pieces.append(text)
@@ -39,63 +43,67 @@ class Regions:
     def finish(self, end_token: str, has_ended: bool) -> Iterator[Chunk | Call]:
         """Gives what was held back. `has_ended` says that the model ended its turn by itself."""
         self._is_cut = not has_ended
-        close = self._field and self._field.close_re
-        if self._body is not None and close and not close.match(""):
+        close = self._is_in_call and self._fields[CALLS].close_re
+        if close and not close.match(""):
             self._end_token = end_token  # it may be the call's closing mark
             yield from self.feed(end_token)
         yield from self._read(self._parser.finalize()[1])
 
     def _read(self, events: list[dict[str, Any]]) -> Iterator[Chunk | Call]:
         for event in events:
-            kind = KINDS.get(event["field"])
-            if kind == CALLS:
-                yield from self._read_call(event)
-            elif kind and event["type"] == "region_chunk":
-                yield Chunk(kind, self._without_prompt(event["text"]))
-            elif kind and event["type"] == "region_open":
-                yield Chunk(kind, "")
+            field = self._fields[event["field"]]
+            kind = KINDS.get(field.name)
+            if event["type"] == "region_chunk":
+                self._position += len(event["text"])
+                if kind in (CONTENT, REASONING):
+                    yield Chunk(kind, self._without_prompt(event["text"]))
+            elif field.open_re and event["type"] == "region_open":
+                self._open(field)
+                if kind == REASONING:
+                    yield Chunk(kind, "")
+            elif field.open_re:
+                yield from self._close(field)
 
     def _without_prompt(self, chunk: str) -> str:
-        """The parser holds back what may begin a delimiter, and that may be the prompt's end."""
-        if not self._may_hold_prompt:
-            return chunk
-        self._may_hold_prompt = False
-        start = "".join(self._pieces).rfind(chunk)
-        return chunk[max(self._prompt_length - start, 0) :]
+        """Leaves out the prompt's end, if the parser had held that back as a possible delimiter."""
+        held = self._held
+        if held.startswith(chunk):
+            self._held = held[len(chunk) :]
+            return ""
+        self._held = ""
+        return chunk.removeprefix(held)
 
-    def _read_call(self, event: dict[str, Any]) -> Iterator[Chunk | Call]:
-        if event["type"] == "region_open":
-            self._body = []
-        elif event["type"] == "region_chunk" and self._body is not None:
-            self._body.append(event["text"])
-        elif self._body is not None:
-            body = "".join(self._body)
-            self._body = None
-            yield from self._closed(body)
+    def _text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
 
-    def _closed(self, body: str) -> Iterator[Chunk | Call]:
-        """Judges a call's region. The parser also closes one that the text ends in."""
-        text = "".join(self._pieces)
-        self._pieces = [text]
-        openings = self._field.open_re.finditer(text, self._searched)
-        *_, opening = (each for each in openings if text.startswith(body, each.end()))
-        end = opening.end() + len(body)
-        groups = opening.groupdict()
+    def _open(self, field: Any) -> None:
+        self._opening = field.open_re.search(self._text(), self._position)
+        self._position = self._opening.end()
+        self._is_in_call = field.name == CALLS
+        self._held = ""
+
+    def _close(self, field: Any) -> Iterator[Chunk | Call]:
+        """The parser also closes a region that the text ends in, which makes no call whole."""
+        text = self._text()
+        body = text[self._opening.end() : self._position]
+        groups = self._opening.groupdict()
         is_whole = not self._is_cut
-        if self._field.close_re:
+        if field.close_re:
             # Behind a cut, more text stands in for the rest, so that no `$` matches.
-            closing = self._field.close_re.match(text + BREAK if self._is_cut else text, end)
+            closing = field.close_re.match(text + BREAK if self._is_cut else text, self._position)
             is_whole = bool(closing)
             if closing:
-                end = closing.end()
+                self._position = closing.end()
                 groups |= closing.groupdict()
-        self._searched = end
-        calls = []
-        if is_whole:
-            groups = {name: value for name, value in groups.items() if value is not None}
-            calls = parsed_calls(self._field, body, groups, self._functions)
+        self._held = ""
+        self._is_in_call = False
+        if field.name != CALLS:
+            return
+        groups = {name: value for name, value in groups.items() if value is not None}
+        calls = parsed_calls(field, body, groups, self._functions) if is_whole else []
         for call in calls:
             yield call._replace(arguments=call.arguments.replace(BREAK, ""))
         if not calls:
-            own = text[max(opening.start(), self._prompt_length) : end]
+            own = text[max(self._opening.start(), self._prompt_length) : self._position]
             yield Chunk(CALLS, own.removesuffix(self._end_token))

@@ -6,13 +6,16 @@ from typing import Any
 
 from ..engine.grammar import Thought
 from . import families
+from .controls import BREAK
 from .messages import REASONING_FIELDS
 
 CONTENT = "content"
 REASONING = "reasoning_content"
 CALLS = "tool_calls"
+_UNMARKED = "text in no region"
 # What the names of a template's fields stand for. Any other field is left out of the answer.
-KINDS = {CONTENT: CONTENT, CALLS: CALLS} | dict.fromkeys(REASONING_FIELDS, REASONING)
+KINDS = {CONTENT: CONTENT, _UNMARKED: CONTENT, CALLS: CALLS}
+KINDS |= dict.fromkeys(REASONING_FIELDS, REASONING)
 
 _DELIMITERS = "open", "open_pattern", "close", "close_pattern"
 
@@ -26,11 +29,13 @@ class ResponseTemplate:
         self.origin = origin
         self.spec = spec
         try:
-            fields = load_response_template(spec).fields
-            _check_fields(fields)
+            _check_fields(load_response_template(spec).fields)
         except Exception as error:  # of any kind, for a value of the wrong type
             raise ValueError(f"{origin} is broken: {error}") from error
-        self.calls: Any = fields.get(CALLS)  # transformers' record of that field, or None
+        spec = _with_unmarked_text(spec)
+        fields = load_response_template(spec).fields
+        self.fields: dict[str, Any] = fields  # transformers' records
+        self.reads_calls = CALLS in fields
         self._with_calls = load_response_template(_as_text(spec, fields.keys()))
         self._without_calls = load_response_template(_as_text(spec, fields.keys() - {CALLS}))
         self._thought = next(filter(self._reads, [*families.THOUGHTS, *_thoughts(fields)]), None)
@@ -45,25 +50,33 @@ class ResponseTemplate:
         """The part of a prompt's ending that belongs to the answer."""
         return str(self._with_calls.truncate_past_last_anchor(ending))
 
+    def held_back(self, begun: str, reads_calls: bool) -> str:
+        """The end of a begun answer that the parser keeps, since a delimiter may begin so."""
+        parser = self.parser(reads_calls)
+        parser.feed(begun)
+        return "".join(event.get("text", "") for event in parser.feed(BREAK)).removesuffix(BREAK)
+
     def thought_before_json(self, ending: str) -> Thought | None:
         """The thought that may precede an answer by schema. Its opening is "" if it has begun."""
-        begun = self.begun(ending)
-        is_open = self._texts(begun + "\ue000").get(REASONING, "").endswith("\ue000")
-        if is_open and not self._thought:
-            raise ValueError(
-                f"a schema must begin after the reasoning, and {self.origin} gives no literal "
-                "`open` and `close` for that"
-            )
-        if self._thought and is_open:
-            return self._thought._replace(opening="")
+        thought = self._thought
+        is_open = self._texts(self.begun(ending) + BREAK).get(REASONING, "").endswith(BREAK)
+        if not thought:
+            if is_open:
+                raise ValueError(
+                    f"a schema must begin after the reasoning, and {self.origin} gives no literal "
+                    "`open` and `close` for that"
+                )
+            return None
+        # Some templates' anchors take in the prompt's own marks, so those are looked for too.
+        last = ending.rstrip()
+        if is_open or last.endswith(thought.opening.rstrip()):
+            return thought._replace(opening="")
         # Where the answer has a header, as gpt-oss's, every prompt ends as a thought does.
-        if self._thought and (self._thought.answer or self._thought.closing not in begun):
-            return self._thought
-        return None
+        return None if last.endswith(thought.closing) and not thought.answer else thought
 
     def _reads(self, thought: Thought) -> bool:
         texts = self._texts(f"{thought.opening}a{thought.closing}{thought.answer}b")
-        return texts == {REASONING: "a", CONTENT: "b"}
+        return texts.get(REASONING, "").endswith("a") and texts.get(CONTENT) == "b"
 
     def _texts(self, answer: str) -> dict[str, str]:
         parser = self.parser(reads_calls=False)
@@ -81,6 +94,14 @@ def response_template_of(name: str, tokenizer: Any) -> ResponseTemplate | None:
     if found := families.built_in_template(tokenizer):
         return ResponseTemplate(f"the built-in response template for {found[0]}", found[1])
     return None
+
+
+def _with_unmarked_text(spec: dict[str, Any]) -> dict[str, Any]:
+    """Where every field has an opening, the parser would discard all other text."""
+    if any(not field.keys() & {"open", "open_pattern"} for field in spec["fields"].values()):
+        return spec
+    field = {"close": spec["start_anchor"]} if "start_anchor" in spec else {}
+    return spec | {"fields": spec["fields"] | {_UNMARKED: field}}
 
 
 def _as_text(spec: dict[str, Any], names: Any) -> dict[str, Any]:

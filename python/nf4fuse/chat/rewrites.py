@@ -9,17 +9,47 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from .messages import Conversation, Message
+from .controls import BREAK
+from .messages import Conversation, Message, mentions_end_of_thought
+from .schemas import flattened
 
 Rewrite = Callable[[Conversation], Conversation]
 
+HIDDEN_END_OF_THOUGHT = f"</think{BREAK}>"  # which the rendered prompt spells rightly again
 _ID_LENGTH = 9  # Mistral's templates take no other
 _TOOLS_HEADING = "You have these functions:"
-_TOOLS_INSTRUCTION = (
+_ASKING_FOR_CALLS = (
     "To call one, answer with only this JSON, and you will be given its result:\n"
     '{"name": <the function\'s name>, "arguments": <an object with its arguments>}\n'
     "If you need none, answer as usual."
 )
+_ASKING_FOR_ARGUMENTS = "Now call {}: answer with only its arguments, as a JSON object."
+
+
+def flat_schemas(chat: Conversation) -> Conversation:
+    tools = []
+    for tool in chat.tools:
+        if parameters := tool["function"].get("parameters"):
+            tool = tool | {"function": tool["function"] | {"parameters": flattened(parameters)}}
+        tools.append(tool)
+    return chat._replace(tools=tools)
+
+
+def hidden_ends_of_thought(chat: Conversation) -> Conversation:
+    messages = []
+    for message in chat.messages:
+        if mentions_end_of_thought(message):
+            content = message["content"].replace("</think>", HIDDEN_END_OF_THOUGHT)
+            message = message | {"content": content}
+        messages.append(message)
+    return chat._replace(messages=messages)
+
+
+def no_silent_answers(chat: Conversation) -> Conversation:
+    """Leaves out the assistant's earlier messages that say nothing."""
+    *earlier, last = chat.messages
+    silent = {"role": "assistant", "content": ""}
+    return chat._replace(messages=[*(each for each in earlier if each != silent), last])
 
 
 def whole_tools(chat: Conversation) -> Conversation:
@@ -85,22 +115,23 @@ def text_before_calls(chat: Conversation) -> Conversation:
     return chat._replace(messages=messages)
 
 
-def tools_as_text(chat: Conversation) -> Conversation:
-    """Lists the tools in the system message, and asks for calls as JSON."""
+def tools_as_text(chat: Conversation, only: str | None) -> Conversation:
+    """Lists the tools in the system message, and asks for calls, or for `only`'s arguments."""
     if not chat.tools:
         return chat
     functions = [_json(tool["function"]) for tool in chat.tools]
-    text = "\n".join([_TOOLS_HEADING, *functions, _TOOLS_INSTRUCTION])
+    request = _ASKING_FOR_ARGUMENTS.format(only) if only else _ASKING_FOR_CALLS
+    text = "\n".join([_TOOLS_HEADING, *functions, request])
     first, *others = chat.messages
     if first["role"] != "system":
         return Conversation([{"role": "system", "content": text}, *chat.messages], [])
     return Conversation([first | {"content": _joined(first["content"], text)}, *others], [])
 
 
-def calls_as_text(chat: Conversation, form: str = "{}") -> Conversation:
+def calls_as_text(chat: Conversation, form: str) -> Conversation:
     """Makes calls the assistant's text, and results the user's. `form` has a {} for the JSON."""
     messages = []
-    for message in chat.messages:
+    for message in one_call_a_message(chat).messages:  # as an answer in JSON may have only one
         if message["role"] == "tool":
             message = {"role": "user", "content": message["content"]}
         elif "tool_calls" in message:

@@ -8,7 +8,7 @@ import re
 import secrets
 from typing import Any
 
-from .messages import Conversation, Message
+from .messages import Conversation, Message, mentions_end_of_thought
 
 
 class Trace:
@@ -25,12 +25,14 @@ class Trace:
         ]
         if continued is not None:
             messages.append(chat.messages[-1] | {"content": continued})
+        elif messages[-1]["role"] != "assistant" and not messages[-1]["content"]:
+            messages[-1]["content"] = self._tag(f"messages[{len(given) - 1}]")  # for `ending`
         tools = [self._tool(f"tools[{number}]", tool) for number, tool in enumerate(chat.tools)]
         self.chat = Conversation(messages, tools)
         self._said_with_calls = {
             f"messages[{number}].content"
             for number, message in enumerate(chat.messages[:-1])
-            if "tool_calls" in message and chat.messages[-1]["content"]
+            if "tool_calls" in message and chat.messages[-1]["role"] == "tool"
         }
 
     def fault(self, prompt: str) -> str | None:
@@ -61,6 +63,8 @@ class Trace:
         for field in ("content", "reasoning_content") if keeps_thought else ("content",):
             if message.get(field):
                 tagged[field] += self._tag(f"{name}.{field}")
+        if mentions_end_of_thought(message):
+            tagged["content"] = self._tag(f"the start of {name}.content") + tagged["content"]
         if "tool_calls" in message:
             tagged["tool_calls"] = [
                 self._call(f"{name}.tool_calls[{number}]", call)

@@ -18,8 +18,9 @@ def check_template(tokenizer: Any) -> None:
 
 
 def template_of(tokenizer: Any) -> ChatTemplate:
-    responses = getattr(tokenizer, "response_template", None) or built_in_template(tokenizer)
-    return ChatTemplate(tokenizer, ControlTokens(tokenizer, responses))
+    _, built_in = built_in_template(tokenizer) or ("", None)
+    controls = ControlTokens(tokenizer, getattr(tokenizer, "response_template", None) or built_in)
+    return ChatTemplate(tokenizer, controls, trusts_assistant=True)
 
 
 def encode(reader: PromptReader, template: ChatTemplate | None, record: Record) -> list[int]:
@@ -54,7 +55,7 @@ def _tools(record: Record) -> list[dict[str, Any]]:
         return []
     if isinstance(tools, str):
         try:
-            tools = json.loads(tools)
+            tools = json.loads(tools) or []
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} must be a list of functions, or its JSON: {error}") from None
     if isinstance(tools, list):

@@ -39,6 +39,6 @@ class Served:
         """Says how its answers are read, for the server's start."""
         template = self.response_template
         how = template.origin if template else "no response template"
-        if not (template and template.calls):
+        if not (template and template.reads_calls):
             how += ", and asked for calls as plain JSON"
         return f"chats with {self.name} are read with {how}"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...chat.answer import Answer, Reading
-from ...chat.calls import Schema
 from ...chat.messages import Conversation, plain_messages
+from ...chat.schemas import Schema
 from ...chat.template import Prompt
 from ...engine.grammar import Grammar, Thought, checked_schema
 from ...engine.logprobs import Logprobs
@@ -53,8 +53,9 @@ def chat_rows(service: Service, served: Served, body: Chat) -> list[list[Row]]:
     if body.top_logprobs and not body.logprobs:
         raise ValueError(f"top_logprobs of {body.top_logprobs} needs logprobs to be true")
     service.check_prompts("messages", [""], body.n)
-    tools = plan_tools(body, _answer_schema(body))
-    schema = tools.schema or _answer_schema(body)
+    answer_schema = _answer_schema(body)
+    tools = plan_tools(body, answer_schema)
+    schema = tools.schema or answer_schema
     asked = body.max_completion_tokens or body.max_tokens
     reader = service.reader(served, asked or 1, _limit_name(body))
     prompt = _chat_prompt(reader, served, body, tools)
@@ -119,10 +120,10 @@ def _chat_prompt(reader: PromptReader, served: Served, body: Chat, tools: Tools)
     options["continue_final_message"] = body.continue_final_message
     options["add_generation_prompt"] = begins_turn
     # A model that is shown tools in its own form calls them in that, and we must then read it.
-    reads_calls = served.response_template and served.response_template.calls
+    reads_calls = served.response_template and served.response_template.reads_calls
     as_text = bool(tools.shown) and not (tools.schema or reads_calls)
     chat = Conversation(messages, tools.shown)
-    return served.template.prompt(reader, "messages", chat, options, as_text)
+    return served.template.prompt(reader, "messages", chat, options, as_text, tools.only)
 
 
 def _template_variables(served: Served, body: Chat) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import re
 import reprlib
 from typing import Any, NamedTuple
 
-from ...chat.calls import Functions, Schema
+from ...chat.calls import Functions
 from ...chat.messages import checked_tools
+from ...chat.schemas import Schema
 from .requests import Chat
 
 _SIMPLE_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
