@@ -44,7 +44,7 @@ class Answer(Text):
         super().__init__(tokenizer, context, stops)
         self._detokenizer = Detokenizer(tokenizer, context, skip_special=False)
         self._reading = reading
-        self.calls = 0
+        self._calls = 0
         self._has_begun = False
         self._regions: Regions | None = None
         self._json_call: JsonCall | None = None
@@ -176,6 +176,6 @@ class Answer(Text):
             self._reasoning_gap += text
 
     def _add_call(self, call: Call) -> None:
-        if self.calls != self._reading.most_calls:
-            self.calls += 1
+        if self._calls != self._reading.most_calls:
+            self._calls += 1
             self.asides.append(call)

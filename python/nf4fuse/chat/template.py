@@ -13,6 +13,7 @@ from ..engine.prompts import PromptReader
 from ..packing.prompts import check_text
 from . import rewrites
 from .controls import ControlTokens, template_source
+from .families import THINK
 from .messages import REASONING_FIELDS, Conversation, Message
 from .rewrites import Rewrite
 from .tracing import Trace
@@ -22,7 +23,7 @@ _RESERVED = (
     "self", "messages", "conversations", "raise_exception", "strftime_now", "namespace", "range",
     "dict",
 )  # fmt: skip
-_THOUGHT_TOKENS = "<think>", "</think>"  # which an assistant's earlier text may hold on purpose
+_THOUGHT_TOKENS = THINK.opening, THINK.closing  # which an assistant's text may hold on purpose
 _TAGGED_CALL = "<tool_call>\n{}\n</tool_call>"
 _CALLS_AS_TEXT = 10  # the harm of these two steps, which is the greatest
 _TOOLS_AS_TEXT = 11
@@ -127,7 +128,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _always_reasons(self) -> bool:
-        return self._probe([]).rstrip().endswith("<think>")
+        return self._probe([]).rstrip().endswith(THINK.opening)
 
     def _probe(self, tools: list[dict[str, Any]]) -> str:
         chat = Conversation([{"role": "user", "content": "a"}], tools)
@@ -145,18 +146,20 @@ class ChatTemplate:
         If `needed` is not enough, this begins with all, and leaves out each that it can do without.
         """
         with contextlib.suppress(_RefusalError):
-            return needed, self._traced(trace, needed, options)
-        traced = self._traced(trace, steps, options)
+            return needed, self._traced(trace, _rewritten(trace.chat, needed), options)
+        fitted = _rewritten(trace.chat, steps)
+        traced = self._traced(trace, fitted, options)
         for step in sorted(steps, key=lambda step: -step.harm):
             fewer = [other for other in steps if other is not step or step in needed]
+            candidate = _rewritten(trace.chat, fewer)
             with contextlib.suppress(_RefusalError):
-                if _rewritten(trace.chat, fewer) != _rewritten(trace.chat, steps):
-                    traced = self._traced(trace, fewer, options)
+                if candidate != fitted:
+                    traced = self._traced(trace, candidate, options)
+                fitted = candidate
                 steps = fewer
         return steps, traced
 
-    def _traced(self, trace: Trace, steps: Sequence[_Step], options: Mapping[str, Any]) -> str:
-        chat = _rewritten(trace.chat, steps)
+    def _traced(self, trace: Trace, chat: Conversation, options: Mapping[str, Any]) -> str:
         prompt: str = self._render(self._tokenizer, chat, tokenize=False, **options)
         if fault := trace.fault(prompt):
             raise _RefusalError(fault)

@@ -4,14 +4,13 @@ import argparse
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ..engine.generation_config import stated_options, with_generation_config
 from ..engine.grammar import checked_schema
 from ..engine.model import Model
 from ..engine.sampling import OPTIONS, Sampling
-from ..jobs.lines import MAX_LINE_BYTES
+from ..jobs.lines import read_whole
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -39,12 +38,10 @@ def read_schema(value: str) -> str:
     """The grammar of --json-schema, which is a JSON object or a file that holds one."""
     if value.lstrip().startswith("{") and not os.path.exists(value):
         return checked_schema("--json-schema", value)
+    name = f"the schema in {value}"
     try:
-        with Path(value).open("rb") as file:
-            data = file.read(MAX_LINE_BYTES + 1)
+        data = read_whole(value, name)
     except OSError as error:
         found = f"{value[:100]!r}: {error.strerror}"
         raise ValueError(f"--json-schema must be a JSON object or a file, got {found}") from None
-    if len(data) > MAX_LINE_BYTES:
-        raise ValueError(f"the schema in {value} is longer than the limit of 16 MiB")
-    return checked_schema(f"the schema in {value}", data)
+    return checked_schema(name, data)

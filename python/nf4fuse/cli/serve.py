@@ -8,7 +8,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from ..engine.runner import Runner
 from ..engine.sampling import Sampling
 from ..errors import require_extra
 from ..hf.sources import Source, locate
+from ..jobs.lines import read_whole
 from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
 from . import ranks, throughput
@@ -34,7 +34,6 @@ _SWITCH_SECONDS = 0.0005
 # The cache may take half of the free memory, and the largest request half of the rest.
 _MEMORY_FOR_FULL_LIMITS = 2**32
 _LEAST_SHARE_OF_LIMITS = 1 / 64
-_MOST_TEMPLATE_BYTES = 2**24  # a whole tokenizer_config.json may be given
 
 
 def run(args: argparse.Namespace) -> None:
@@ -123,12 +122,9 @@ def _read_template(path: str) -> ResponseTemplate:
     """Reads a response template, alone or within a tokenizer's config."""
     origin = f"the response template in {path}"
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(_MOST_TEMPLATE_BYTES + 1)
+        data = read_whole(path, origin)
     except OSError as error:
         raise ValueError(f"--response-template cannot read {path!r}: {error.strerror}") from None
-    if len(data) > _MOST_TEMPLATE_BYTES:
-        raise ValueError(f"{origin} is longer than the limit of 16 MiB")
     try:
         spec = json.loads(data)
     except (ValueError, RecursionError) as error:

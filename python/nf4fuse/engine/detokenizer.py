@@ -45,7 +45,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, context: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
         self._context = context
-        self.skip_special = skip_special
+        self._skip_special = skip_special
         self._pending = b""  # the start of a character
         # Byte-level tokenizers write one U+FFFD for a broken character, and SentencePiece one for
         # each of its bytes.
@@ -91,7 +91,7 @@ class Detokenizer:
         return piece
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return decode(self._tokenizer, ids, self.skip_special)
+        return decode(self._tokenizer, ids, self._skip_special)
 
 
 def _byte_level_alphabet() -> dict[str, int]:

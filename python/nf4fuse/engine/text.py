@@ -78,7 +78,7 @@ class Text:
         return text[: len(text) - max(begun, default=0)]
 
     def _gain(self, token: int) -> Gain:
-        is_shown = decode(self._tokenizer, [token], self._detokenizer.skip_special)
+        is_shown = decode(self._tokenizer, [token], skip_special=True)
         if is_shown or not (special := decode(self._tokenizer, [token], False)):
             return self._detokenizer.add(token)
         # It is left out, unless a stop string such as "<|im_start|>user" needs it to match.

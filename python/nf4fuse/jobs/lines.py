@@ -38,6 +38,15 @@ def suffix_of(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
+def read_whole(path: str, name: str) -> bytes:
+    """A file that holds one value, and so has a line's limit. `name` is for that error."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_LINE_BYTES + 1)
+    if len(data) > MAX_LINE_BYTES:
+        raise ValueError(f"{name} is longer than the limit of 16 MiB")
+    return data
+
+
 def whole_lines(pieces: Lines, source: str) -> Lines:
     number, parts, size = 0, list[str](), 0
     for number, piece in pieces:
