@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from contenders import NAMES, usual_dtype
 from nf4fuse import FusedAttention, KVCache, patch
-from nf4fuse.hf.synthetic import linear4bit, random_weight
+from nf4fuse.hf.weights.synthetic import linear4bit, random_weight
 from results import ERROR_LIMITS, Entry, error_of
 from timing import cold_copies
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 from nf4fuse import NF4Weight
 from nf4fuse.backends.program import Angles, Projection
 from nf4fuse.backends.projection import Norm, qkv_segments, whole_segment
-from nf4fuse.hf.synthetic import random_weight
+from nf4fuse.hf.weights.synthetic import random_weight
+from nf4fuse.kernels.program import GatedProjection
 from nf4fuse.nf4 import NestedScales
 
 Inputs = dict[str, Tensor]
@@ -67,7 +68,7 @@ class Product:
             torch.empty(1, tokens, N, dtype=self.dtype, device=self.device) for N in widths
         )
 
-    def op(self, weights: Sequence[NF4Weight]) -> Projection:
+    def op(self, weights: Sequence[NF4Weight]) -> Projection | GatedProjection:
         """The product as the op that the Triton back end runs within a block."""
         if self.name == "qkv":
             segments = tuple(qkv_segments(weights, [None] * 3, *self.sizes[2:], "concat", True))
@@ -75,7 +76,7 @@ class Product:
             return Projection("x", segments, ("q", "k", "v"), self._norm, rotary=rotary)
         first, *others = (whole_segment(weight, None) for weight in weights)
         if self.name == "up":
-            return Projection("x", (first._replace(activation="silu"), *others), ("y",), self._norm)
+            return GatedProjection(Projection("x", (first, *others), ("y",), self._norm), "silu")
         return Projection("x", (first,), ("y",), residual="h")
 
     def unfused(self, layers: Sequence[Callable[[Tensor], Tensor]], inputs: Inputs) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nf4fuse import NF4Weight, fused_qkv, linear
-from nf4fuse.hf.synthetic import linear4bit, random_weight
+from nf4fuse.hf.weights.synthetic import linear4bit, random_weight
 from timing import cold_copies
 
 NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}

@@ -1,4 +1,4 @@
-"""Times `generate` and a patched model's own forward, and counts the host's work in a step.
+"""Times `generate`, and a patched model's own `generate` and forward, and counts the host's work.
 
 Each contender is a process of its own, and they take turns. With --against, another build of
 nf4fuse runs the same work: "lead" is the median of its time over ours within a round.
@@ -82,14 +82,14 @@ def main() -> None:
     _, machine = command.start(args, __doc__)
     rows = []
     for part in args.parts:
-        print(f"\n{part:52}{'ours':>10}" + f"{'other':>10}{'lead':>8}" * bool(args.against))
+        print(f"\n{part:57}{'ours':>10}" + f"{'other':>10}{'lead':>8}" * bool(args.against))
         with contextlib.ExitStack() as stack:
             processes = [
                 stack.enter_context(contextlib.closing(Process(part, args.model, folder)))
                 for folder in [None, args.against][: 1 + bool(args.against)]
             ]
             for row in race(processes, args.rounds if part in engine_work.TIMED else 1):
-                line = f"  {row['work'] + ', ' + row['unit']:50}{row['ours']:10,.2f}"
+                line = f"  {row['work'] + ', ' + row['unit']:55}{row['ours']:10,.2f}"
                 line += f"{row['other']:10,.2f}" if "other" in row else ""
                 print(line + (f"{row['lead']:7.2f}x" if row.get("lead") else ""), flush=True)
                 rows.append(row)

@@ -25,7 +25,7 @@ import nf4fuse
 import random_models
 import results
 from nf4fuse.hf.experts import dense_bytes, stack_names
-from nf4fuse.hf.synthetic import decode_experts, random_causal_lm
+from nf4fuse.hf.weights.synthetic import decode_experts, random_causal_lm
 from random_models import count
 from resident import own_peak
 

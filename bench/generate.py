@@ -1,15 +1,15 @@
 """Times generation and prefill on a whole model with random weights, built from its config.
 
 "our lead" is how many times faster the first row is than that row; under 1 is a loss. In generation
-the times are per step. nf4fuse.generate pays for its whole call, setup and prefill included.
+the times are per step. The engine pays for its whole call, setup and prefill included.
 transformers' loop is slow, so it makes fewer tokens, and gets its prefill free. "error" is the RMS
 difference from stock bitsandbytes' logits, over their RMS: of the chosen tokens from the best ones,
 or of all that a forward pass gives.
 """
 
 import argparse
-import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +22,10 @@ import command
 import nf4fuse
 import random_models
 import results
+from nf4fuse.engine.choice import open_runner
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.runners import open_runner
-from nf4fuse.hf.synthetic import random_causal_lm
+from nf4fuse.hf.weights.synthetic import random_causal_lm
 from random_models import bytes_read, count
 
 _LIMIT = 0.1  # rounding gives about 0.02 over 32 blocks of bfloat16, and a wrong token about 1
@@ -36,15 +36,20 @@ Models = dict[str, Any]  # "nf4fuse", "bitsandbytes" and perhaps "dense"
 
 
 def on_engine(model: Any, prompts: list[list[int]], new_tokens: int, graphs: bool) -> Tensor:
-    with contextlib.ExitStack() as stack:
-        if not graphs:
-            capturer = "nf4fuse.engine.paged.replay.graph_capturer"
-            stack.enter_context(mock.patch(capturer, lambda *_: None))
+    with mock.patch.dict(os.environ, {} if graphs else {"NF4FUSE_DISABLE": "graphs"}):
         # Random weights loop, which would flatter drafts.
         completions = nf4fuse.generate(
             model, None, prompts, max_new_tokens=new_tokens, draft_tokens=0
         )
     return torch.tensor([completion.tokens for completion in completions])
+
+
+def its_own(model: Any, prompts: Tensor, new_tokens: int) -> Tensor:
+    """The model's own `generate`, on the engine. An idle logits processor keeps drafts out."""
+    options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": new_tokens}
+    idle = [lambda _, logits: logits]
+    tokens: Tensor = model.generate(prompts, logits_processor=idle, do_sample=False, **options)
+    return tokens[:, prompts.shape[1] :]
 
 
 def in_transformers_loop(model: Any, prompts: Tensor, new_tokens: int) -> Callable[[], Tensor]:
@@ -79,16 +84,18 @@ def generation_entry(
 
 def generation(models: Models, prompts: Tensor, args: argparse.Namespace) -> list[results.Entry]:
     ours, stock = models["nf4fuse"], models["bitsandbytes"]
-    engine = functools.partial(on_engine, ours, prompts.tolist(), args.new_tokens)
+    engine = functools.partial(on_engine, prompts=prompts.tolist(), new_tokens=args.new_tokens)
     calls: dict[str, tuple[Callable[[], Tensor], Any]] = {
-        "nf4fuse.generate": (lambda: engine(True), ours)
+        "nf4fuse.generate": (lambda: engine(ours, graphs=True), ours)
     }
+    calls["nf4fuse model.generate"] = lambda: its_own(ours, prompts, args.new_tokens), ours
     if prompts.is_cuda and "no-graphs" not in args.skip:
-        calls["nf4fuse.generate, no graphs"] = lambda: engine(False), ours
+        twin = random_models.patched(stock)  # or each call would undo what the other has kept
+        calls["nf4fuse.generate, no graphs"] = lambda: engine(twin, graphs=False), twin
     for kind, model in models.items():
         if model is not ours or "patched" not in args.skip:
             loop = in_transformers_loop(model, prompts, args.loop_tokens)
-            calls[f"{kind} model.generate"] = loop, model
+            calls[f"{kind}, transformers' loop"] = loop, model
     return [generation_entry(name, *pair, stock, prompts) for name, pair in calls.items()]
 
 

@@ -19,7 +19,7 @@ import model_memory
 import model_runs
 import results
 from contenders import NAMES
-from nf4fuse.errors import require_extra
+from nf4fuse.checks import require_extra
 
 PROMPT = 128
 _CHECKED_TOKENS = 16

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import nf4fuse
-from nf4fuse.hf.synthetic import random_decoder
+from nf4fuse.hf.weights.synthetic import random_decoder
 
 KINDS = ("nf4fuse", "bitsandbytes", "dense")
 DTYPES = (torch.bfloat16, torch.float32)

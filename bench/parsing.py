@@ -19,10 +19,9 @@ from nf4fuse.chat.answer import Answer, Reading
 from nf4fuse.chat.controls import ControlTokens
 from nf4fuse.chat.responses import response_template_of
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
+from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.sampling import Sampler, Sampling
 from nf4fuse.engine.scheduler import Scheduler
 from nf4fuse.engine.text import Text
 from random_models import count
@@ -70,10 +69,8 @@ def step_times(
     running: list[Any] = []
     for index in range(rows):
         prompt = chat_ids(tokenizer, ("user", f"Write story number {index}."))
-        row: Any = reader.row("", prompt, Sampler(Sampling(), 0, index), ())
-        row.end_ids = frozenset()
-        row.text = Streamed(new_text())
-        running.append(row)
+        text: Any = Streamed(new_text())
+        running.append(reader.row("", prompt, reader.params(end_ids=frozenset()), index, text))
     steps = Scheduler(engine).run(running)
     while not all(row.tokens for row in running):
         next(steps)

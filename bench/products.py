@@ -18,7 +18,7 @@ import results
 from block_products import Inputs, Product, dense_layer, merged
 from contenders import NAMES, usual_dtype
 from nf4fuse import NF4Weight
-from nf4fuse.hf.synthetic import linear4bit
+from nf4fuse.hf.weights.synthetic import linear4bit
 from nf4fuse.kernels import backend
 from timing import cold_copies
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import nf4fuse
-from nf4fuse.errors import require_extra
-from nf4fuse.hf.synthetic import sharing_weights
+from nf4fuse.checks import require_extra
+from nf4fuse.hf.weights.synthetic import sharing_weights
 
 
 def count(text: str) -> int:

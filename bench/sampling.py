@@ -4,7 +4,6 @@ Drafts and the screened head are off in every row. "cost" is the share that a st
 one without the option, as the median within a round.
 """
 
-import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -18,11 +17,9 @@ import nf4fuse
 import results
 from nf4fuse.engine.grammar import Grammar, checked_schema
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
-from nf4fuse.engine.paged.screen import ScreenedStep
+from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.sampling import Sampler, Sampling
 from nf4fuse.engine.scheduler import Scheduler
 from random_models import count
 from shortcuts import chat_ids
@@ -36,15 +33,18 @@ _ITEM = {"properties": _FIELDS, "required": list(_FIELDS), "additionalProperties
 _SCHEMA = {"type": "array", "minItems": 1000, "items": {"type": "object"} | _ITEM}
 
 
-def stepper(model: Model, tokenizer: Any, sampling: Sampling, rows: int) -> Callable[[], None]:
+def stepper(
+    model: Model, tokenizer: Any, sampling: dict[str, Any], rows: int
+) -> Callable[[], None]:
     """A function that runs one decode step. Its rows have read their prompts, and never end."""
     engine = Engine(model, Limits(rows, draft_tokens=0, shares_prefixes=False))
     reader, texts, running = PromptReader(engine, tokenizer, _NEW_TOKENS), [*_PASSAGES.values()], []
     for index in range(rows):
         request = f"{index}. List what this names, as JSON.\n\n{texts[index % len(texts)]}"
         prompt = chat_ids(tokenizer, ("user", request))
-        running.append(reader.row("", prompt, Sampler(sampling, 0, index), ()))
-        running[-1].end_ids = frozenset()
+        running.append(
+            reader.row("", prompt, reader.params(end_ids=frozenset(), **sampling), index)
+        )
     steps = Scheduler(engine).run(running)
     while not all(row.tokens for row in running):
         next(steps)
@@ -78,9 +78,9 @@ def main() -> None:
     print(f"\n{'rows':>4}  {'picking':9}{'option':11}{'ms a step':>10}{'cost':>8} runs")
     found = []
     for rows in args.rows:
-        for picking, plain in (("greedy", Sampling()), ("sampled", Sampling(0.7))):
-            with mock.patch.object(ScreenedStep, "serves", return_value=False):
-                each = (dataclasses.replace(plain, **own) for own in options.values())
+        for picking, temperature in (("greedy", 0.0), ("sampled", 0.7)):
+            with mock.patch("nf4fuse.engine.paged.screen._has_plain_head", return_value=False):
+                each = (own | {"temperature": temperature} for own in options.values())
                 calls = [[stepper(model, tokenizer, sampling, rows)] for sampling in each]
             timings = measure(calls, device, args.seconds, sample_seconds=1e-9)
             for option, timing in zip(options, timings, strict=True):

@@ -25,7 +25,7 @@ import torch
 import command
 import nf4fuse
 import results
-from nf4fuse.errors import require_extra
+from nf4fuse.checks import require_extra
 from packer_lists import Prompts, random_prompts
 from timing import measure
 

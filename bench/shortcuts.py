@@ -19,10 +19,9 @@ import command
 import nf4fuse
 import results
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
+from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.sampling import Sampler, Sampling
 from nf4fuse.engine.scheduler import Scheduler
 from random_models import count
 
@@ -85,7 +84,7 @@ def chat(model: Any, tokenizer: Any) -> Iterator[Race]:
 
     def answer(scheduler: Scheduler, prompt: list[int], new_tokens: int = 1) -> list[int]:
         reader = PromptReader(scheduler.runner, None, new_tokens)
-        for _ in scheduler.run([row := reader.row("", prompt, Sampler(Sampling(), 0, 0), ())]):
+        for _ in scheduler.run([row := reader.row("", prompt, reader.params())]):
             pass
         return row.tokens
 

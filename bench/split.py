@@ -26,8 +26,8 @@ import random_models
 import results
 from nf4fuse.distributed.group import Group
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.cache import Cache
-from nf4fuse.hf.synthetic import random_causal_lm
+from nf4fuse.engine.paged.compiling import borrow
+from nf4fuse.hf.weights.synthetic import random_causal_lm
 from random_models import count
 from resident import own_peak
 
@@ -51,7 +51,7 @@ def started(ranks: int, threads: int) -> Iterator[OnAll]:
 
 
 def _join(folder: str, rank: int, ranks: int, threads: int) -> None:
-    for module in ("nf4fuse.hf.quantizer", "transformers.models.llama.modeling_llama"):
+    for module in ("nf4fuse.hf.loading.quantizer", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)  # so that it does not count as loading
     torch.set_num_threads(threads)
     store = f"file://{folder}/store"
@@ -65,7 +65,7 @@ def load(folder: Path) -> dict[str, int]:
     blocks = sum(x.nbytes for name, x in model.state_dict().items() if ".layers." in name)
     return {
         "blocks": blocks,
-        "page": Cache(Model(model), None, False).layout.page_bytes,
+        "page": borrow(Model(model)).compiled.layout.page_bytes,
         "peak": peak,
     }
 
@@ -85,7 +85,7 @@ def all_reduce(values: int) -> float:
         end = time.perf_counter() + 0.002
         while (start := time.perf_counter()) < end:
             pass
-        group.add_up(x)
+        group.all_reduce(x)
         times.append(time.perf_counter() - start)
     return statistics.fmean(times)
 

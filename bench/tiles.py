@@ -97,7 +97,7 @@ def record(trial: Trial, product: Product, copy: int, outputs: tuple[Tensor, ...
     )
     program = backend.prepare([op], list(inputs), op.outs)
     with mock.patch("nf4fuse.kernels.launch_projection.choose", lambda *_: trial.tiles):
-        return program.record(Workspace(product.device), tuple(inputs.values()), outputs)
+        return program.record(Recorder(Workspace(product.device)), tuple(inputs.values()), outputs)
 
 
 def precompile(trial: Trial, device: torch.device) -> Trial:

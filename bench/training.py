@@ -22,8 +22,8 @@ import command
 import nf4fuse
 import random_models
 import results
-from nf4fuse.errors import require_extra
-from nf4fuse.hf.synthetic import random_causal_lm, sharing_weights
+from nf4fuse.checks import require_extra
+from nf4fuse.hf.weights.synthetic import random_causal_lm, sharing_weights
 from random_models import count
 from resident import reset_peak, resident
 

@@ -24,12 +24,11 @@ import random_models
 import results
 from generate import generation_entry
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
+from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.sampling import Sampler, Sampling
 from nf4fuse.engine.scheduler import Scheduler
-from nf4fuse.hf.synthetic import random_causal_lm
+from nf4fuse.hf.weights.synthetic import random_causal_lm
 from random_models import count
 
 _PARTS = ["decode", "prefill", "cached", "step", "memory"]
@@ -73,18 +72,20 @@ def generate(model: Any, prompts: list[list[int]], new_tokens: int) -> list[list
 def stepper(model: Any, rows: int, cached: int) -> Callable[[], object]:
     """Each call is a step of decode. The cache starts with that many random keys a row."""
     engine = Engine(Model(model, cached + 1 + _MOST_STEPS), Limits(rows, draft_tokens=0))
-    reader, sampler = PromptReader(engine, None, _MOST_STEPS), Sampler(Sampling(), 0, 0)
-    own = [reader.row("", ids, sampler, ()) for ids in prompts_for(model, rows, cached + 1)]
+    reader = PromptReader(engine, None, _MOST_STEPS)
+    own = [reader.row("", ids, reader.params()) for ids in prompts_for(model, rows, cached + 1)]
     engine.cache.reserve(
         cached + _MOST_STEPS,
         rows * engine.cache.layout.need(cached + _MOST_STEPS),
         engine.step_size,
     )
     for row in own:
-        past = engine.pasts.of(row)
-        past.tables, past.ids = engine.pool.extended(past.tables, cached), row.prompt[:-1]
+        state = engine.cache.blocks.state_of(row)
+        state.tables = engine.cache.pool.extended(state.tables, cached)
+        state.ids = row.prompt[:-1]
+    assert engine.compiled.memory
     for layer in range(len(engine.cache.layout.places)):
-        for pages in engine.pool.pages_of(layer)[:2]:
+        for pages in engine.compiled.memory.pages_of(layer)[:2]:
             pages.normal_()
     steps = Scheduler(engine).run(own)
     for _ in range(4):  # by then the head is screened

@@ -205,7 +205,7 @@ Attention to_attention(Reader& reader, const Tensor& q, py::handle k, py::handle
   a.causal = fields.get<bool>("causal");
   a.mask = to_offsets(reader, fields["mask"], "mask", a, true);
   a.bias = to_offsets(reader, fields["bias"], "bias", a, false);
-  a.averages = fields.get<bool>("averages");
+  a.masked_rows_attend_uniformly = fields.get<bool>("masked_rows_attend_uniformly");
   require(keys[2] < 1 << 30 && queries[1] * queries[2] < 1 << 30, "q or k", "is too long");
   require(a.length >= 0 && a.length <= keys[2], "length", "does not fit k");
   return a;

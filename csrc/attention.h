@@ -21,7 +21,8 @@ struct Attention {
   int64_t window;  // 0 for none
   float softcap;   // 0 for none
   float scale;
-  bool averages;  // a query that sees no key gives the mean of the values, and not zeros
+  bool masked_rows_attend_uniformly;  // a query that sees no key gives the mean of the values, and
+                                      // not zeros
   // Or null. With these B is 1 and there is no mask; k and v are [pages, kv_heads, kPageTokens, D],
   // and key i lies in page pages[i / kPageTokens].
   const int32_t* pages;

@@ -74,8 +74,8 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py:
 }
 
 void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
-            const py::tuple& attended, int threads, bool winograd) {
-  program.run(inputs, outputs, attended, to_machine(threads, winograd));
+            int threads, bool winograd) {
+  program.run(inputs, outputs, to_machine(threads, winograd));
 }
 
 std::unique_ptr<PreparedScreen> py_screen(py::handle weight, py::handle bias, float softcap,
@@ -155,6 +155,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("attend", &nf4fuse::py_attend);
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
       .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
+      .def("reread_pages", &nf4fuse::PreparedProgram::reread_pages)
       .def("run", &nf4fuse::py_run);
   pybind11::class_<nf4fuse::PreparedScreen>(module, "Screen")
       .def(pybind11::init(&nf4fuse::py_screen))

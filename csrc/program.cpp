@@ -32,13 +32,8 @@ void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end
 
 class Run {
  public:
-  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine,
-      const Attention* given)
-      : values_(inputs),
-        outputs_(outputs),
-        memory_(inputs.size()),
-        machine_(machine),
-        given_(given) {}
+  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine)
+      : values_(inputs), outputs_(outputs), memory_(inputs.size()), machine_(machine) {}
 
   void operator()(const ProjectionOp& op) {
     Projection p = op.projection;
@@ -104,18 +99,6 @@ class Run {
     replaced_.clear();
   }
 
-  void operator()(const GivenAttentionOp& op) {
-    require(given_, "attention", "has no keys and values");
-    Attention a = *given_;
-    const Tensor x = floats(op.q);
-    const int64_t B = a.q.shape[0], heads = a.q.shape[1], T = a.q.shape[2], D = a.q.shape[3];
-    require(has_shape(x, {B, T, heads * D}), "q", "does not match k");
-    a.q = by_head(x, heads);
-    a.out = heads_for(op.out, x, T, heads, D);
-    attend({a}, machine_);
-    replaced_.clear();
-  }
-
   void operator()(const RowwiseOp& op) {
     Rowwise r = op.rowwise;
     if (op.x != kAbsent) r.x = floats(op.x);
@@ -146,7 +129,7 @@ class Run {
     like.dtype = floats(op.like).dtype;
     r.residual = optional(op.residual, B, T, K);
     r.out = rows_for(op.out, like, T, K);
-    if (B * T > 0) op.add_up(static_cast<float*>(r.x.data), B * T * K);
+    if (B * T > 0) op.all_reduce(static_cast<float*>(r.x.data), B * T * K);
     map_rows(r);
     replaced_.clear();
   }
@@ -242,14 +225,13 @@ class Run {
   const std::vector<Value>& outputs_;
   std::vector<std::unique_ptr<Temporary>> memory_, replaced_;
   const Machine& machine_;
-  const Attention* given_;
 };
 
 }  // namespace
 
 void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine, const Attention* given) {
-  Run run(inputs, outputs, machine, given);
+         const std::vector<Value>& outputs, const Machine& machine) {
+  Run run(inputs, outputs, machine);
   for (const auto& op : program.ops) std::visit(run, op);
 }
 

@@ -39,11 +39,6 @@ struct AttentionOp {
   Pages cache;
 };
 
-// Its keys, values and options come with the run.
-struct GivenAttentionOp {
-  int q, out;
-};
-
 struct RowwiseOp {
   Rowwise rowwise;  // with a table for x, such as an embedding, if x has no name
   int x, rows, residual, out;
@@ -56,12 +51,11 @@ struct MixtureOp {
 };
 
 struct AllReduceOp {
-  std::function<void(float* values, int64_t count)> add_up;  // over the ranks, in place
+  std::function<void(float* values, int64_t count)> all_reduce;  // over the ranks, in place
   int x, like, residual, out;
 };
 
-using Op =
-    std::variant<ProjectionOp, AttentionOp, GivenAttentionOp, RowwiseOp, MixtureOp, AllReduceOp>;
+using Op = std::variant<ProjectionOp, AttentionOp, RowwiseOp, MixtureOp, AllReduceOp>;
 
 struct Program {
   std::vector<Op> ops;
@@ -77,7 +71,6 @@ struct Value {
 // Both lists have an entry for each name. Values that are not outputs live in the run's own memory.
 // Throws std::invalid_argument if one does not fit its op.
 void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine,
-         const Attention* given = nullptr);
+         const std::vector<Value>& outputs, const Machine& machine);
 
 }  // namespace nf4fuse

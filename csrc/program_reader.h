@@ -11,7 +11,8 @@
 namespace nf4fuse {
 namespace {
 
-// It keeps its weights' memory alive and never changes, so many threads may run it at once.
+// It keeps its weights' memory alive. A run changes nothing in it, so many threads may run it at
+// once.
 class PreparedProgram {
  public:
   PreparedProgram(const py::tuple& ops, const py::tuple& inputs, const py::tuple& outputs) {
@@ -21,9 +22,22 @@ class PreparedProgram {
     program_.names = numbers_.size();
   }
 
-  // `attended` is empty, or has a GivenAttention's keys, values and options.
-  void run(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& attended,
-           const Machine& machine) const {
+  // Finds the cache's pages again, after their tensors got new memory. No run may be under way.
+  void reread_pages() {
+    Reader reader;
+    for (const auto& [index, fields] : caches_) {
+      Op& op = program_.ops[index];
+      Pages& pages = std::holds_alternative<ProjectionOp>(op) ? std::get<ProjectionOp>(op).cache
+                                                              : std::get<AttentionOp>(op).cache;
+      const Pages moved = to_pages(reader, Fields(fields));
+      require(std::equal(moved.keys.shape, moved.keys.shape + 4, pages.keys.shape), "the cache",
+              "has changed its shape");
+      pages = moved;
+    }
+    pages_reader_ = std::move(reader);
+  }
+
+  void run(const py::tuple& inputs, const py::tuple& outputs, const Machine& machine) const {
     require(inputs.size() == inputs_.size() && outputs.size() == outputs_.size(), "the tensors",
             "do not match the program's names");
     Reader reader;
@@ -32,16 +46,8 @@ class PreparedProgram {
     for (size_t i = 0; i < outputs_.size(); i++) {
       wanted[outputs_[i]] = reader.value(outputs[i], false);
     }
-    Attention attention{};
-    if (!attended.empty()) {
-      require(attended.size() == 3 && heads_ > 0 && !inputs_.empty(), "attention",
-              "is not expected");
-      const int64_t* x = given[inputs_[0]].tensor.shape;
-      const Tensor q{nullptr, DType{}, {x[0], heads_, x[1], head_dim_}, {}};  // its shape alone
-      attention = nf4fuse::to_attention(reader, q, attended[0], attended[1], attended[2]);
-    }
     py::gil_scoped_release release;
-    nf4fuse::run(program_, given, wanted, machine, attended.empty() ? nullptr : &attention);
+    nf4fuse::run(program_, given, wanted, machine);
   }
 
  private:
@@ -56,11 +62,6 @@ class PreparedProgram {
       program_.ops.emplace_back(to_projection(op));
     } else if (kind == "Attention") {
       program_.ops.emplace_back(to_attention(op));
-    } else if (kind == "GivenAttention") {
-      heads_ = op.get<int32_t>("heads");
-      head_dim_ = op.get<int32_t>("head_dim");
-      require(heads_ > 0 && head_dim_ > 0, "heads", "must be positive");
-      program_.ops.emplace_back(GivenAttentionOp{number_of(op["q"]), number_of(op["out"])});
     } else if (kind == "Mixture") {
       program_.ops.emplace_back(to_mixture(op));
     } else if (kind == "AllReduce") {
@@ -93,7 +94,7 @@ class PreparedProgram {
     }
     int outs = p.num_segments;
     if (!fields["cache"].is_none()) {
-      op.cache = to_pages(Fields(fields["cache"]));
+      op.cache = add_cache(fields["cache"]);
       require((outs -= 2) >= 0, "a cache", "needs two segments");
       for (int i = outs; i < p.num_segments; i++) {
         const int64_t *shape = p.segments[i].out.shape, *pages = op.cache.keys.shape;
@@ -129,8 +130,14 @@ class PreparedProgram {
     segment.num_loras = loras.size();
   }
 
-  Pages to_pages(const Fields& fields) {
-    const Pages pages{reader_.output(fields["keys"], 4), reader_.output(fields["values"], 4),
+  // Of the op that is being added.
+  Pages add_cache(const py::object& cache) {
+    caches_.emplace_back(program_.ops.size(), cache);
+    return to_pages(pages_reader_, Fields(cache));
+  }
+
+  static Pages to_pages(Reader& reader, const Fields& fields) {
+    const Pages pages{reader.output(fields["keys"], 4), reader.output(fields["values"], 4),
                       fields.get<int64_t>("table")};
     const int64_t* shape = pages.keys.shape;
     require(shape[0] > 0 && shape[1] > 0 && shape[2] == kPageTokens && shape[3] > 0 &&
@@ -144,7 +151,7 @@ class PreparedProgram {
                    number_of(fields["q"]),
                    number_of(fields["out"]),
                    fields.get<int32_t>("heads"),
-                   to_pages(Fields(fields["cache"]))};
+                   add_cache(fields["cache"])};
     require(op.heads > 0 && op.heads % op.cache.keys.shape[1] == 0, "heads", "do not match k");
     Attention& a = op.attention;
     a.causal = true;
@@ -180,7 +187,7 @@ class PreparedProgram {
 
   // Python gets a copy, since a transfer that has failed may hold on to its memory.
   AllReduceOp to_all_reduce(const Fields& fields) {
-    const auto add_up = [function = fields["add_up"]](float* values, int64_t count) {
+    const auto all_reduce = [function = fields["all_reduce"]](float* values, int64_t count) {
       py::gil_scoped_acquire acquire;
       const size_t size = count * sizeof(float);
       const py::bytearray copy(reinterpret_cast<char*>(values), size);
@@ -188,7 +195,7 @@ class PreparedProgram {
       require(copy.size() == size, "an all-reduce", "has changed its size");
       std::memcpy(values, PyByteArray_AsString(copy.ptr()), size);
     };
-    return {add_up, number_of(fields["x"]), number_of(fields["like"]),
+    return {all_reduce, number_of(fields["x"]), number_of(fields["like"]),
             optional_number_of(fields["residual"]), number_of(fields["out"])};
   }
 
@@ -219,13 +226,13 @@ class PreparedProgram {
     return op;
   }
 
-  Reader reader_;
+  Reader reader_, pages_reader_;
   std::list<std::vector<Lora>> loras_;
   std::map<std::string, int> numbers_{
       {"slots", kSlots}, {"tables", kTables}, {"starts", kStarts}, {"lengths", kLengths}};
   Program program_;
   std::vector<int> inputs_, outputs_;
-  int64_t heads_ = 0, head_dim_ = 0;  // of a GivenAttention
+  std::vector<std::pair<size_t, py::object>> caches_;  // an op's index, and its Pages
 };
 
 }  // namespace

@@ -6,16 +6,24 @@
 
 namespace nf4fuse {
 
-// Shows `see` what each object holds, until it gives false: a dict's keys and values but for one
-// key, a list's items, the attribute that a pair (owner, name) stands for, or else the class.
+inline bool is_among(PyObject* key, const py::tuple& keys) {
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(keys.ptr()); at++) {
+    if (PyTuple_GET_ITEM(keys.ptr(), at) == key) return true;
+  }
+  return false;
+}
+
+// Shows `see` what each object holds, until it gives false: a dict's keys and values but for the
+// ignored keys, a list's items, the attribute that a pair (owner, name) stands for, or else the
+// class.
 template <class See>
-bool walk(const py::tuple& objects, py::handle ignored, const See& see) {
+bool walk(const py::tuple& objects, const py::tuple& ignored, const See& see) {
   for (const py::handle handle : objects) {
     PyObject* object = handle.ptr();
     if (PyDict_Check(object)) {
       PyObject *key, *value;
       for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value);) {
-        if (key != ignored.ptr() && !(see(key) && see(value))) return false;
+        if (!is_among(key, ignored) && !(see(key) && see(value))) return false;
       }
     } else if (PyList_Check(object)) {
       for (Py_ssize_t at = 0; at < PyList_GET_SIZE(object); at++) {
@@ -32,13 +40,13 @@ bool walk(const py::tuple& objects, py::handle ignored, const See& see) {
   return true;
 }
 
-inline py::list snapshot(const py::tuple& objects, py::handle ignored) {
+inline py::list snapshot(const py::tuple& objects, const py::tuple& ignored) {
   py::list seen;
   walk(objects, ignored, [&](PyObject* item) { return seen.append(py::handle(item)), true; });
   return seen;
 }
 
-inline bool matches(const py::tuple& objects, py::handle ignored, const py::list& snapshot) {
+inline bool matches(const py::tuple& objects, const py::tuple& ignored, const py::list& snapshot) {
   Py_ssize_t next = 0;
   const auto is_next = [&](PyObject* item) {
     return next < PyList_GET_SIZE(snapshot.ptr()) &&

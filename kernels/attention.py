@@ -42,7 +42,7 @@ class Heads(NamedTuple):
     window: int | None
     softcap: float | None
     mask_floor: float | None  # at which a float mask hides
-    averages: bool
+    masked_rows_attend_uniformly: bool
     page: int | None  # the tokens of one, if keys and values lie in pages
 
 
@@ -124,7 +124,7 @@ def hide_and_add(
     if mask is not None:
         shown = load_offsets(mask, work.rows, start, end, KEYS)
         # LOWEST weighs nothing beside any real score, and with none it weighs all keys alike.
-        MASKED: tl.constexpr = LOWEST if HEADS.averages else HIDDEN
+        MASKED: tl.constexpr = LOWEST if HEADS.masked_rows_attend_uniformly else HIDDEN
         if HEADS.mask_floor is None:
             scores = tl.where(shown == 0, MASKED, scores)
         else:

@@ -7,12 +7,25 @@ import torch
 from torch import Tensor
 
 from ..backends import reference, trust
+from ..backends.attention import WIDEST_GPU_HEAD
+from ..backends.traits import Traits
 from ..errors import LaunchError
 from ..nf4 import NF4Weight
 from . import launch_attention, launch_experts, launch_projection
 from .program import prepare
+from .replay import prepare_step
 
-__all__ = ["attend", "dequantize", "prepare", "project", "project_experts"]
+__all__ = [
+    "TRAITS",
+    "attend",
+    "dequantize",
+    "prepare",
+    "prepare_step",
+    "project",
+    "project_experts",
+]
+
+TRAITS = Traits("triton", is_on_trial=True, compiles=True, widest_head=WIDEST_GPU_HEAD)
 
 
 def _or_else(launch: Callable[..., None], twin: Callable[..., None]) -> Callable[..., None]:

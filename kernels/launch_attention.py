@@ -28,7 +28,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tens
         return reference.attend(q, k, v, options, out)
     if not B * T:
         return None
-    length, mask, bias, slopes = options.length, options.mask, options.bias, options.slopes
+    length = options.length
+    mask = options.mask
+    bias = options.bias
+    slopes = options.slopes
     is_plain = mask is None and bias is None and slopes is None and type(length) is int
     if is_plain and B * T <= tiles.FUSED_TOKENS and (key := _C.layouts((q, out), (k, v))):
         return _replay(key, q, k, v, options, out)
@@ -40,12 +43,13 @@ def _replay(
     layouts: bytes, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
 ) -> None:
     """A decode step has the last one's launches, with another length: nothing specializes on it."""
-    scale, length, causal, _, _, _, window, softcap, averages = options
+    scale, length, causal, _, _, _, window, softcap, masked_rows_attend_uniformly = options
     assert isinstance(length, int)
-    settings = scale, causal, window, softcap, averages
+    settings = scale, causal, window, softcap, masked_rows_attend_uniformly
     if kept := _recordings(target.driver(), layouts, settings):
         return replay(kept[0].bind((q, k, v, out, length), q.device), q.device)
-    recorder, room = Recorder(workspace := Workspace(q.device)), object()
+    recorder = Recorder(workspace := Workspace(q.device))
+    room = object()
     with target.guard(q.device):
         _launch(recorder, q, k, v, options, out)
     first, *others = recorder.works
@@ -64,8 +68,11 @@ def _recordings(*key: Hashable) -> list[Rebindable]:
 def _launch(
     queue: Queue, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
 ) -> None:
-    (B, H, T, _), G = q.shape, k.shape[1]
-    length, mask, bias = options.length, options.mask, options.bias
+    B, H, T, _ = q.shape
+    G = k.shape[1]
+    length = options.length
+    mask = options.mask
+    bias = options.bias
     length_tensor, S = (length, k.shape[2]) if isinstance(length, Tensor) else (None, length)
     floor = None
     if mask is not None and mask.is_floating_point():
@@ -74,7 +81,7 @@ def _launch(
         mask = mask.view(torch.uint8)
 
     rows = T * H // G
-    heads = _heads(q, G, options, options.causal, floor, options.averages, None)
+    heads = _heads(q, G, options, options.causal, floor, options.masked_rows_attend_uniformly, None)
     offsets = (mask is not None) + (bias is not None)
     tile = tiles.for_attention(rows, heads.width, offsets, False, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
@@ -82,7 +89,8 @@ def _launch(
     partials = _partials(queue, q, splits, heads)
     tensors = *map(_strided, (q, k, v, out)), _by_key(mask), _by_key(bias)
     arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
-    kernel, keywords = attention.attention_kernel, tiles.options(tile, fuses=True)
+    kernel = attention.attention_kernel
+    keywords = tiles.options(tile, fuses=True)
     queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
     if partials is not None:
         _merge(queue, partials, out, heads)
@@ -90,19 +98,26 @@ def _launch(
 
 def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
     """Launches a flat batch's attention. Nothing here depends on what the batch's tensors hold."""
-    (_, H, M, _), (pages, G, _, _), (count, width) = q.shape, op.cache.keys.shape, batch.table.shape
+    _, H, M, _ = q.shape
+    pages, G, _, _ = op.pages.keys.shape
+    count, width = batch.table.shape
     heads = _heads(q, G, op, True, None, False, PAGE_TOKENS)
     tokens = M - count + 1  # the most of one sequence, where all have some
-    rows, offsets = tokens * H // G, int(op.bias is not None)
+    rows = tokens * H // G
+    offsets = int(op.bias is not None)
     tile = tiles.for_attention(rows, heads.width, offsets, True, q.dtype, queue.target)
-    programs, S = G * (M * H // G // tile.rows + count), width * PAGE_TOKENS
+    programs = G * (M * H // G // tile.rows + count)
+    S = width * PAGE_TOKENS
     splits = tiles.key_splits(programs, tokens, queue.target)
-    partials, bias = _partials(queue, q, splits, heads), None
+    partials = _partials(queue, q, splits, heads)
+    bias = None
     if op.bias is not None:
-        bias, S = _by_key(op.bias[None, :, None]), min(S, op.bias.shape[1])
-    tensors = [_strided(x) for x in (q, op.cache.keys, op.cache.values, out)]
+        bias = _by_key(op.bias[None, :, None])
+        S = min(S, op.bias.shape[1])
+    tensors = [_strided(x) for x in (q, op.pages.keys, op.pages.values, out)]
     arguments = *tensors, bias, paged.Batch(*batch), op.slopes, partials, op.scale
-    sizes, keywords = (M, S, count, width, pages, splits), tiles.options(tile, fuses=True)
+    sizes = (M, S, count, width, pages, splits)
+    keywords = tiles.options(tile, fuses=True)
     queue.launch(
         paged.paged_kernel, programs * splits, (*arguments, *sizes, heads, tile), **keywords
     )
@@ -112,11 +127,24 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
 
 def _heads(
     q: Tensor, G: int, op: Attention | AttentionOptions, causal: bool, floor: float | None,
-    averages: bool, page: int | None,
+    masked_rows_attend_uniformly: bool, page: int | None,
 ) -> Heads:  # fmt: skip
     _, H, _, D = q.shape
-    width, alibi = max(16, 1 << (D - 1).bit_length()), op.slopes is not None
-    return Heads(G, H // G, D, width, causal, alibi, op.window, op.softcap, floor, averages, page)
+    width = max(16, 1 << (D - 1).bit_length())
+    alibi = op.slopes is not None
+    return Heads(
+        G,
+        H // G,
+        D,
+        width,
+        causal,
+        alibi,
+        op.window,
+        op.softcap,
+        floor,
+        masked_rows_attend_uniformly,
+        page,
+    )
 
 
 def _partials(queue: Queue, q: Tensor, splits: int, heads: Heads) -> Tensor | None:
@@ -140,5 +168,6 @@ def _by_key(tensor: Tensor | None) -> Strided | None:
 def _strided(tensor: Tensor) -> Strided:
     """A dimension of size 1 gets a stride of 0, which broadcasts it."""
     tensor = tensor.resolve_neg()
-    (B, H, T, D), (b, h, t, d) = tensor.shape, tensor.stride()
+    B, H, T, D = tensor.shape
+    b, h, t, d = tensor.stride()
     return Strided(tensor, b * (B > 1), h * (H > 1), t * (T > 1), d * (D > 1))

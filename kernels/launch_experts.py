@@ -15,7 +15,8 @@ from .routing import Grouping, Groups
 from .segments import Layout
 from .tiles import for_experts, options
 
-_SORT_STEP, _COMBINE_STEP = 512, 1024
+_SORT_STEP = 512
+_COMBINE_STEP = 1024
 
 
 def project_experts(x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> None:
@@ -28,7 +29,8 @@ def mix(
     queue: Queue, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor
 ) -> None:
     """Runs a mixture of experts in five launches. `out` is contiguous."""
-    (B, T, K), pairs = x.shape, x.shape[0] * x.shape[1] * op.top_k
+    B, T, K = x.shape
+    pairs = x.shape[0] * x.shape[1] * op.top_k
     choices = queue.scratch("choices", (pairs,), torch.int32)
     weights = queue.scratch("weights of experts", (pairs,), torch.float32)
     routed = choices, weights, _grouping(op.down, op.top_k), op.renormalizes
@@ -66,13 +68,16 @@ def _multiply(
 
     `out` is [pairs, width]. With an activation, an expert's first half gates its second.
     """
-    (M, width), K, weight = out.shape, x.shape[-1], stack.weight
-    first = whole_segment(weight, None)._replace(head_dim=width, activation=activation)
+    M, width = out.shape
+    K = x.shape[-1]
+    weight = stack.weight
+    first = whole_segment(weight, None)._replace(head_dim=width)
     segments = [first, first._replace(first_row=width)] if activation else [first]
     tiles = for_experts(M, stack.experts, K, chunk_of([weight]), x.dtype, queue.target)
-    layout = Layout.of(segments, None)
+    layout = Layout.of(segments, None, activation)
     epilogue = Epilogue.of(queue, segments, None, [out[None, None]])
-    x, grouped = aligned(queue, x), (groups, _grouping(stack, M * K // x.numel()))
+    grouped = groups, _grouping(stack, M * K // x.numel())
+    x = aligned(queue, x)
     arguments: tuple[object, ...]
     if isinstance(weight, Tensor):
         kernel = product.dense_kernel

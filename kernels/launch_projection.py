@@ -35,22 +35,26 @@ def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
 
 def launch(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor], steps: Prologue = _NO_PROLOGUE,
+    outs: Sequence[Tensor], steps: Prologue = _NO_PROLOGUE, gate: str | None = None,
 ) -> None:  # fmt: skip
+    """With `gate`, an activation, the first segment gates the second, and they share an output."""
     if any([segment.normalises_all_heads for segment in segments]):
         return _project_and_normalise(queue, x, segments, rotary, outs, steps)
-    (B, T, K), first = x.shape, segments[0]
+    B, T, K = x.shape
+    first = segments[0]
     N = sum([segment.heads * segment.head_dim for segment in segments])
     tiles = SCRATCH
     if isinstance(first.weight, NF4Weight):
         chunk = chunk_of([segment.weight for segment in segments])
         tiles = choose(B * T, N, K, chunk, x.dtype, queue.target)
-    is_one_kernel, has_loras = share_a_kernel(segments), any([s.loras for s in segments])
+    is_one_kernel = share_a_kernel(segments)
+    has_loras = any([s.loras for s in segments])
     folds_norm = B * T == 1 and tiles.route == "few" and is_one_kernel
     if steps.activation or (steps.norm and (has_loras or not folds_norm)):
         prepared = queue.scratch("prologue", x.shape, x.dtype)
         prologue.launch(queue, x, steps, None, prepared)
-        x, steps = prepared, _NO_PROLOGUE
+        x = prepared
+        steps = _NO_PROLOGUE
     x = aligned(queue, x)
     if has_loras:
         segments = _with_loras_as_addends(queue, x, segments)
@@ -58,9 +62,9 @@ def launch(
         for segment, out in zip(segments, outs, strict=True):
             launch(queue, x, [segment], rotary, [out])
     elif tiles.route == "scratch":
-        _through_scratch(queue, x, segments, rotary, outs)
+        _through_scratch(queue, x, segments, rotary, outs, gate)
     else:
-        _fused(queue, x, segments, rotary, outs, tiles, steps.norm)
+        _fused(queue, x, segments, rotary, outs, tiles, steps.norm, gate)
 
 
 def aligned(queue: Queue, x: Tensor) -> Tensor:
@@ -70,7 +74,8 @@ def aligned(queue: Queue, x: Tensor) -> Tensor:
 
 def chunk_of(weights: Sequence[NF4Weight | Tensor]) -> int | None:
     """The first weight's chunk length; None for floats, or if a row may start off 16 bytes."""
-    first, K = weights[0], weights[0].shape[1]
+    first = weights[0]
+    K = weights[0].shape[1]
     is_off = any([isinstance(w, NF4Weight) and w.packed.data_ptr() % 16 for w in weights])
     if isinstance(first, Tensor) or is_off or K % 32:
         return None
@@ -83,7 +88,9 @@ def _project_and_normalise(
 ) -> None:  # fmt: skip
     """A norm over all heads needs the rows of many programs, so it is a launch of its own."""
     B, T, _ = x.shape
-    bare, targets, pending = list(segments), list(outs), []
+    bare = list(segments)
+    targets = list(outs)
+    pending = []
     for i, segment in enumerate(segments):
         if segment.normalises_all_heads:
             y = queue.scratch(f"all heads {i}", (B, T, segment.heads, segment.head_dim), x.dtype)
@@ -112,7 +119,8 @@ def share_a_kernel(segments: Sequence[Segment]) -> bool:
 def _with_loras_as_addends(queue: Queue, x: Tensor, segments: Sequence[Segment]) -> list[Segment]:
     """Segments of one weight share their LoRAs, and a layer's LoRAs a dtype."""
     terms: dict[int, Tensor] = {}
-    inputs, found = {x.dtype: x}, []
+    inputs = {x.dtype: x}
+    found = []
     for segment in segments:
         if loras := segment.loras:
             if (dtype := loras[0].up.dtype) not in inputs:
@@ -145,7 +153,7 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = 
 
 def _fused(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor], tiles: Tiles, norm: Norm | None,
+    outs: Sequence[Tensor], tiles: Tiles, norm: Norm | None, gate: str | None,
 ) -> None:  # fmt: skip
     B, T, _ = x.shape
     dtype = tiles.dtype_of_weights(x.dtype, queue.target)
@@ -159,18 +167,19 @@ def _fused(
     # A norm of heads is a second launch too, as tiles of a whole head would be too few.
     if tiles.splits == 1 and not any([segment.norm for segment in segments]):
         epilogue = Epilogue.of(queue, segments, rotary, outs)
-        return multiply(Layout.of(segments, rotary), epilogue, None, None)
+        return multiply(Layout.of(segments, rotary, gate), epilogue, None, None)
     first_rows, rows = _stacked(segments)
     y = queue.scratch("product", (tiles.splits * B * T, rows), torch.float32)
     products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
-    bare = [Segment(s.weight, None, *s[2:7], rotates=False) for s in segments]
+    bare = [segment.bare() for segment in segments]
     multiply(Layout.of(bare, None), None, products, rows)
-    return _finish(queue, x, products, segments, rotary, outs)
+    return _finish(queue, x, products, segments, rotary, outs, gate)
 
 
 def _stacked(segments: Sequence[Segment]) -> tuple[dict[NF4Weight | Tensor, int], int]:
     """With one weight below the other, the first row of each, and the rows in all."""
-    first_rows, rows = {}, 0
+    first_rows = {}
+    rows = 0
     for weight in dict.fromkeys(segment.weight for segment in segments):
         first_rows[weight] = rows
         rows += weight.shape[0]
@@ -179,9 +188,11 @@ def _stacked(segments: Sequence[Segment]) -> tuple[dict[NF4Weight | Tensor, int]
 
 def _through_scratch(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-    outs: Sequence[Tensor],
+    outs: Sequence[Tensor], gate: str | None,
 ) -> None:  # fmt: skip
-    (B, T, K), first, (first_rows, rows) = x.shape, segments[0], _stacked(segments)
+    B, T, K = x.shape
+    first = segments[0]
+    first_rows, rows = _stacked(segments)
     if isinstance(first.weight, Tensor):
         dense = first.weight
     else:
@@ -197,15 +208,16 @@ def _through_scratch(
     queue.call(_multiply, x.view(B * T, K), dense.T, y)
     if not direct:
         products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
-        _finish(queue, x, products, segments, rotary, outs)
+        _finish(queue, x, products, segments, rotary, outs, gate)
 
 
 def _finish(
     queue: Queue, x: Tensor, products: tuple[Tensor, ...], segments: Sequence[Segment],
-    rotary: Rotary | None, outs: Sequence[Tensor],
+    rotary: Rotary | None, outs: Sequence[Tensor], gate: str | None = None,
 ) -> None:  # fmt: skip
     B, T, _ = x.shape
-    layout, epilogue = Layout.of(segments, rotary), Epilogue.of(queue, segments, rotary, outs)
+    layout = Layout.of(segments, rotary, gate)
+    epilogue = Epilogue.of(queue, segments, rotary, outs)
     splits = len(products[0]) // (B * T)
     tiles = for_finishing(splits, layout.slots if layout.has_norm else None)
     arguments = products, epilogue, B * T, T, products[0].stride(0), splits, layout, tiles

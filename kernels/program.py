@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Sequence
 from itertools import pairwise, repeat
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from ..backends import reference, trust
 from ..backends.program import Attention, FlatBatch, Mixture, Op, Projection
 from ..backends.projection import Norm, Prologue, Rotary, Segment
 from ..backends.walk import Walk, last_tokens
-from ..errors import FLOAT_DTYPES, INDEX_DTYPES, LaunchError, check_tensor
+from ..checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from ..errors import LaunchError
 from . import launch_attention, launch_experts, launch_projection, prologue, target
 from .queue import Queue, Recorder, Work, Workspace, replay
 from .rebinding import AmbiguousError, Rebindable
@@ -20,9 +22,18 @@ from .tiles import FUSED_TOKENS
 _MOST_RECORDINGS = 8  # a growing cache has new strides now and then, and never the old ones again
 
 
+class GatedProjection(NamedTuple):
+    """An op of this back end: out = activation(first segment) * second segment."""
+
+    projection: Projection
+    activation: str
+
+
 class Program:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self.ops, self._inputs, self._outputs = _with_gates_folded(ops, outputs), inputs, outputs
+        self.ops = _with_gates_folded(ops, outputs)
+        self._inputs = inputs
+        self._outputs = outputs
         self._recordings: dict[Hashable, Rebindable] = {}
         self.twin = reference.prepare(ops, inputs, outputs)
 
@@ -34,7 +45,8 @@ class Program:
             self.twin.run(inputs, outputs)
 
     def _launch(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-        (B, *_, T, _), device = outputs[0].shape, outputs[0].device  # the first is no cache
+        B, *_, T, _ = outputs[0].shape  # the first is no cache
+        device = outputs[0].device
         if B * T > FUSED_TOKENS:  # the host's time is lost in it
             return self._walk(Queue(device), inputs, outputs)
         if outputs[1:]:
@@ -42,7 +54,8 @@ class Program:
         key = _C.layouts(bound := inputs + outputs, ())
         if recording := self._recordings.get(key):
             return replay(recording.bind(bound, device), device)
-        works = self.record(workspace := Workspace(device), inputs, outputs)
+        workspace = Workspace(device)
+        works = self.record(Recorder(workspace), inputs, outputs)
         if len(self._recordings) >= _MOST_RECORDINGS:
             self._recordings = {}
         if key:
@@ -51,10 +64,10 @@ class Program:
         return None
 
     def record(
-        self, workspace: Workspace, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
+        self, recorder: Recorder, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
     ) -> list[Work]:
         """Runs the ops, and gives work that runs them again on what these tensors then hold."""
-        self._walk(recorder := Recorder(workspace), inputs, outputs)
+        self._walk(recorder, inputs, outputs)
         return recorder.works
 
     def _walk(self, queue: Queue, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
@@ -63,31 +76,37 @@ class Program:
         for name, tensor in (*given.items(), *wanted.items()):
             check_tensor(name, tensor, (*FLOAT_DTYPES, *INDEX_DTYPES), queue.device)
         with target.guard(queue.device):
-            Walk(_Kernels(queue), given, wanted).run(self.ops)
+            walk = Walk(_Kernels(queue), given, wanted)
+            for op in self.ops:
+                if isinstance(op, GatedProjection):
+                    arguments = walk.projection_arguments(op.projection)
+                    launch_projection.launch(queue, *arguments, gate=op.activation)
+                else:
+                    walk.run_op(op)
 
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
     return Program(ops, inputs, outputs)
 
 
-def _with_gates_folded(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
+def _with_gates_folded(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op | GatedProjection]:
     """A gate moves from the prologue of an op to the epilogue of the op that computes it."""
-    ops = list(ops)
+    folded: list[Op | GatedProjection] = list(ops)
     for i, (up, down) in enumerate(pairwise(ops)):
-        if not (isinstance(up, Projection) and isinstance(down, Projection)):
+        if not (isinstance(up, Projection) and isinstance(down, Projection) and down.activation):
             continue
         is_private = up.outs == (down.gate, down.x) and set(up.outs).isdisjoint(outputs)
         if is_private and launch_projection.share_a_kernel(up.segments):
-            gate, values = up.segments
-            segments = gate._replace(activation=down.activation), values
-            ops[i] = up._replace(segments=segments, outs=(down.x,))
-            ops[i + 1] = down._replace(activation=None, gate=None)
-    return ops
+            folded[i] = GatedProjection(up._replace(outs=(down.x,)), down.activation)
+            folded[i + 1] = down._replace(activation=None, gate=None)
+    return folded
 
 
 class _Kernels:
     def __init__(self, queue: Queue) -> None:
-        self._queue, self.scratch, self.call = queue, queue.scratch, queue.call
+        self._queue = queue
+        self.scratch = queue.scratch
+        self.call = queue.call
 
     def project(
         self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,

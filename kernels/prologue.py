@@ -15,7 +15,8 @@ from ..backends.projection import Norm, Prologue
 from .portable import await_inputs, round_to
 from .queue import Queue
 
-_STEP, _NORM_STEP = 1024, 4096
+_STEP = 1024
+_NORM_STEP = 4096
 
 
 class Normalizing(NamedTuple):
@@ -34,7 +35,8 @@ def describe_norm(
     """A kernel's three arguments for it."""
     if norm is None:
         return None, None, None
-    K, bias = len(norm.weight), norm.bias
+    K = len(norm.weight)
+    bias = norm.bias
     step = min(_NORM_STEP, triton.next_power_of_2(K))
     return (
         queue.contiguous("norm's weight", norm.weight),

@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from .. import features
+from ..allocation import free_storage, restore_storage
 from ..backends import trust
 from ..errors import LaunchError, is_out_of_memory
 from . import target
@@ -20,7 +21,8 @@ class Queue:
     """Does the work at once, and keeps nothing."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.target = device, target.current(device)
+        self.device = device
+        self.target = target.current(device)
         # Without the option, a kernel's own wait for the last launch does nothing.
         overlaps = self.target.overlaps_launches and "overlap" not in features.disabled()
         self.options = {"launch_pdl": True} if overlaps else {}
@@ -77,17 +79,27 @@ class Workspace:
     """Scratch memory by name. `buffers` has all that were ever given out."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.buffers = device, list[Tensor]()
+        self.device = device
+        self.buffers: list[Tensor] = []
         self._latest: dict[tuple[str, torch.dtype], Tensor] = {}
 
-    def get(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        buffer, size = self._latest.get((name, dtype)), math.prod(shape)
+    def buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
+        """A vector of at least that size."""
+        buffer = self._latest.get((name, dtype))
         if buffer is None or len(buffer) < size:
             # Earlier recordings keep the old one. Doubling bounds the sum of those.
             room = size if buffer is None else max(size, 2 * len(buffer))
-            buffer = self._latest[name, dtype] = torch.empty(room, dtype=dtype, device=self.device)
+            with torch.inference_mode(False):  # a later call may be outside that mode
+                buffer = torch.empty(room, dtype=dtype, device=self.device)
+            self._latest[name, dtype] = buffer
             self.buffers.append(buffer)
-        return buffer[:size].view(shape)
+        restore_storage(buffer)
+        return buffer
+
+    def free(self) -> None:
+        """Frees all memory. Recorded work can run again once its buffers are restored."""
+        for buffer in self.buffers:
+            free_storage(buffer)
 
 
 class Recorder(Queue):
@@ -95,10 +107,15 @@ class Recorder(Queue):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace.device)
-        self._workspace, self.works = workspace, list[Work]()
+        self._workspace = workspace
+        self.works: list[Work] = []
+        self.buffers: set[Tensor] = set()  # of the workspace, which the works use
 
     def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._workspace.get(name, shape, dtype)
+        size = math.prod(shape)
+        buffer = self._workspace.buffer(name, size, dtype)
+        self.buffers.add(buffer)
+        return buffer[:size].view(shape)
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         function(*arguments)

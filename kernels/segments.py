@@ -43,14 +43,18 @@ class Layout(NamedTuple):
     centers: bool | None = None
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], rotary: Rotary | None) -> "Layout":
+    def of(
+        cls, segments: Sequence[Segment], rotary: Rotary | None, gate: str | None = None
+    ) -> "Layout":
+        """`gate` is the activation with which the first segment gates the second."""
         pairs, interleaved = (rotary.cos.shape[-1], rotary.interleaved) if rotary else (0, True)
-        D, norm = segments[0].head_dim, next((s.norm for s in segments if s.norm), None)
+        D = segments[0].head_dim
+        norm = next((s.norm for s in segments if s.norm), None)
         slots = max(2, 1 << (D - 1).bit_length()) if norm else D + D % 2
         rows = zip(*[(s.heads, s.first_row, s.run, s.run_stride) for s in segments], strict=True)
         present = [_bits([t is not None for t in each]) for each in optional_tensors(segments)]
         first = segments[0]
-        steps = _bits([s.rotates for s in segments]), *present, first.clip, first.activation
+        steps = _bits([s.rotates for s in segments]), *present, first.clip, gate
         of_norm = (norm.eps, norm.offset, norm.centers) if norm else ()
         return cls(D, slots, pairs, interleaved, *rows, *steps, *of_norm)  # type: ignore[arg-type]
 

@@ -45,7 +45,8 @@ class AttentionTiles(NamedTuple):
     registers: int | None = None
 
 
-SCRATCH, RAGGED = Tiles("scratch", 16, 128), Tiles("ragged", 16, 32, stages=1)
+SCRATCH = Tiles("scratch", 16, 128)
+RAGGED = Tiles("ragged", 16, 32, stages=1)
 
 
 def options(tiles: Tiles | AttentionTiles, fuses: bool) -> dict[str, Any]:
@@ -71,7 +72,8 @@ def choose(M: int, N: int, K: int, chunk: int | None, dtype: torch.dtype, target
     if tensor_cores and target.is_hopper:
         tiles, busy_warps = _from_table(M, N, K)
     else:
-        tiles, busy_warps = _reasoned(M, tensor_cores, target), _BUSY_WARPS
+        tiles = _reasoned(M, tensor_cores, target)
+        busy_warps = _BUSY_WARPS
     if tiles.route == "scratch":
         return SCRATCH
     splits = 1 if is_large else busy_warps * target.multiprocessors / _warps(tiles, M, N)

@@ -58,10 +58,10 @@ def main_loop(sass):
 def waits_first(sass):
     """Whether a program waits for the last launch before it reads, writes or leaves."""
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+ )?(\w+)([^;]*);", sass)
-    furthest = 0  # that a branch has led; on sm_100 it loops until it has tensor memory
+    max_cached_length = 0  # that a branch has led; on sm_100 it loops until it has tensor memory
     for at, predicate, opcode, rest in code:
         if opcode == "BRA":
-            furthest = max(furthest, int(rest.split()[-1], 16))
+            max_cached_length = max(max_cached_length, int(rest.split()[-1], 16))
         elif opcode in ("ACQBULK", "LDG", "LDGSTS", "STG", "LD", "ST", "EXIT"):
-            return opcode == "ACQBULK" and not predicate and furthest <= int(at, 16)
+            return opcode == "ACQBULK" and not predicate and max_cached_length <= int(at, 16)
     return False

@@ -13,7 +13,7 @@ from nf4fuse.backends.projection import LoRA, Norm, qkv_segments, whole_segment
 from nf4fuse.nf4 import NestedScales
 from nf4fuse.ops.autograd import project
 from nf4fuse.ops.experts import project_experts
-from nf4fuse.ops.projection import describe_rotary, describe_segments, extend_epilogue
+from nf4fuse.ops.projection import describe_rotary, describe_segments
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -430,9 +430,8 @@ def run_qkv(x, weight, options, backend, device="cpu", outs=()):
         return fused_qkv(x, weight, backend=backend, **options)
     heads = options["num_heads"], options["num_kv_heads"], get("layout", "concat")
     segments = describe_segments(x, weight, options["bias"], *heads, "cos" in options)
-    all_heads = any(norm and len(norm[0]) != segments[0].head_dim for norm in get("norms"))
     segments = [
-        extend_epilogue(x, segment, addend, options["clip"], norm and Norm(*norm), all_heads)
+        segment._replace(addend=addend, clip=options["clip"], norm=norm and Norm(*norm))
         for segment, addend, norm in zip(segments, get("addends"), get("norms"), strict=True)
     ]
     tables = get("cos"), get("sin"), get("rotary_dim"), get("interleaved")

@@ -12,7 +12,9 @@ import torch
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 # Processes are forked from one that has done the slow imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["nf4fuse.hf.quantizer", "transformers.models.llama", "peft"])
+CONTEXT.set_forkserver_preload(
+    ["nf4fuse.hf.loading.quantizer", "transformers.models.llama", "peft"]
+)
 
 
 def free_port():

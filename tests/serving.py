@@ -16,9 +16,9 @@ for _module in ("fastapi", "uvicorn", "prometheus_client", "httpx"):
 import httpx  # noqa: E402
 from prometheus_client.parser import text_string_to_metric_families  # noqa: E402
 
+from nf4fuse.backends.step import DirectStep  # noqa: E402
 from nf4fuse.engine.model import Model  # noqa: E402
-from nf4fuse.engine.paged.runner import Engine  # noqa: E402
-from nf4fuse.engine.paged.step import DirectStep  # noqa: E402
+from nf4fuse.engine.paged.engine import Engine  # noqa: E402
 from nf4fuse.server.running import Server, bind  # noqa: E402
 from nf4fuse.server.service import Service, Settings  # noqa: E402
 

@@ -1,15 +1,16 @@
 """The oracle for anything that batches: the model's plain forward, on one prompt, with no cache."""
 
+import dataclasses
 import random
 
 import torch
 
 import tiny
+from nf4fuse.engine.choice import open_runner
 from nf4fuse.engine.model import Model
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Row
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.runners import open_runner
-from nf4fuse.engine.sampling import Sampler, Sampling
 from nf4fuse.engine.scheduler import Scheduler
 from nf4fuse.engine.text import Text
 
@@ -18,9 +19,9 @@ PROMPTS = [_rng.choices(range(96), k=length) for length in (5, 1, 9, 3, 9, 12, 2
 NEW = 4
 
 
-def row(prompt, new, ends=(), sampling=Sampling(), **options):  # noqa: B008
-    parts = frozenset(ends), Sampler(sampling, 0, len(prompt)), Text(None, prompt, ())
-    return Row("", prompt, new, *parts, **options)
+def row(prompt, new, ends=(), sampling=Params(), search=None, **options):  # noqa: B008
+    params = dataclasses.replace(sampling, max_new_tokens=new, end_ids=frozenset(ends), **options)
+    return Row("", prompt, params, Text(None, prompt, ()), len(prompt), search)
 
 
 def scheduler_of(model, max_length=None, **limits):

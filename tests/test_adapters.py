@@ -148,16 +148,16 @@ def test_a_step_keeps_no_more_than_stocks(stock_and_patched, name, mask):
 
 def test_an_addend_is_not_kept_for_the_backward_pass(stock_and_patched):
     _, ours = qlora_pair(stock_and_patched, "llama")
-    from nf4fuse.hf import qkv
+    from nf4fuse.hf.patching import qkv
 
-    terms, layer_and_term = [], qkv._layer_and_term
+    terms, lora_term = [], qkv._LiveReader._lora_term
 
     def watched(*arguments):
-        layer, term = layer_and_term(*arguments)
+        term = lora_term(*arguments)
         terms.append(weakref.ref(term))
-        return layer, term
+        return term
 
-    with mock.patch.object(qkv, "_layer_and_term", watched):
+    with mock.patch.object(qkv._LiveReader, "_lora_term", watched):
         loss = loss_of(ours)
     assert loss.requires_grad and [term() for term in terms] == [None] * 6
 

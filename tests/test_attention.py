@@ -228,7 +228,9 @@ def test_as_in_eager_attention_a_blind_query_can_average(backend, tokens, keys):
     q, k, v, options = Attention(tokens, keys, mask="random", causal=False, kv_heads=1).inputs()
     options["mask"][:, 1:3, 0] = False
     inputs = to(backend.device, (q, k, v, options["mask"]))
-    described = describe_options(*inputs, None, False, *[None] * 5)._replace(averages=True)
+    described = describe_options(*inputs, None, False, *[None] * 5)._replace(
+        masked_rows_attend_uniformly=True
+    )
     expected = contract.attention(q, k, v, torch.float64, **options)
     blind = ~options["mask"].any(-1)
     expected[blind] = v.mean(2)[0].double()

@@ -178,7 +178,7 @@ def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, mon
     flags = "--parts decode prefill --steps 2 --prefill 9"
     rows = on_random_model("experts", flags)
     assert [row["tokens"] for row in rows if row["contender"] == "nf4fuse"] == [1, 9]
-    monkeypatch.setattr("nf4fuse.hf.describe.Mixture", lambda *a: Mixture(*a[:7], 1, True))
+    monkeypatch.setattr("nf4fuse.hf.description.ops.Mixture", lambda *a: Mixture(*a[:7], 1, True))
     with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
         on_random_model("experts", flags)
 
@@ -279,5 +279,5 @@ def test_the_engines_benchmark_counts_the_calls_of_a_block(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
     work = importlib.import_module("engine_work").python("")["llama"]
     assert work()[0] == 0
-    monkeypatch.setattr("nf4fuse.engine.runners._engine", lambda *_: "the test says so")
+    monkeypatch.setattr("nf4fuse.engine.choice.open_engine", lambda *_: "the test says so")
     assert work()[0] > 100

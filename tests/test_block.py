@@ -18,7 +18,7 @@ from nf4fuse import patch, unpatch
 from problems import DTYPES
 from tiny import CLOSE, MASK, TOKENS, counting, distance, logits, padded_logits, transformers
 
-from nf4fuse.hf import block  # isort: skip
+from nf4fuse.hf.patching import modules  # isort: skip
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3"]
 BLOCKS = ["model.layers.0", "model.layers.1"]
@@ -109,7 +109,7 @@ def test_parts_are_found_once_and_a_global_hook_sees_them(stock_and_patched, mon
     _, ours = stock_and_patched("llama")
     expected, seen = logits(ours), []
     with monkeypatch.context() as patches:
-        patches.delattr(block, "describe_block")
+        patches.delattr(modules, "describe_block")
         assert torch.equal(logits(ours), expected)
     hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module))
     with hook, pytest.warns(nf4fuse.FallbackWarning):

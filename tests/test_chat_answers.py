@@ -16,8 +16,8 @@ from nf4fuse.chat.families import family_of
 from nf4fuse.chat.regions import Regions
 from nf4fuse.chat.responses import ResponseTemplate, response_template_of
 from nf4fuse.cli import main
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Row
-from nf4fuse.engine.sampling import Sampler, Sampling
 
 FUNCTIONS = {"get-weather": WEATHER["function"]["parameters"], "f": {}}
 HOSTILE = ['"', "\\", "}", "]", "\n", "  ", ";", "é", "😀", "</tool_call>", "<|call|>", "</s>", "a"]
@@ -35,7 +35,7 @@ def read(tokenizer, ids, most=None, stops=(), functions=FUNCTIONS, template=None
     in_json = not (template and template.reads_calls)
     reading = Reading(controls, template, ending, ends, functions, calls_in_json=in_json)
     answer = Answer(tokenizer, [], stops, reading)
-    row = Row("", [0], most or len(ids), ends, Sampler(Sampling(), 0, 0), answer)
+    row = Row("", [0], Params(max_new_tokens=most or len(ids), end_ids=ends), answer)
     streamed = ""
     while not row.finish_reason:
         assert answer.certain.startswith(streamed)

@@ -12,10 +12,10 @@ from chats import SPEECH, TEMPLATES, TOOLS, USER, VOCABULARY, call, tokenizer_of
 from nf4fuse.chat.messages import Conversation, plain_messages
 from nf4fuse.cli import main
 from nf4fuse.cli.chat import template_of
+from nf4fuse.engine.choice import open_runner
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
-from nf4fuse.engine.runners import open_runner
 
 CALLS = [
     call("get-weather", {"city": "Basel"}, "call_OpenAIsOwnLongId1"),

@@ -13,8 +13,8 @@ import torch
 from nf4fuse import FallbackWarning, backends
 from nf4fuse.backends import cases, cpu
 from nf4fuse.backends.program import Angles
+from nf4fuse.backends.step import Inputs
 from nf4fuse.cli import check_engine, main
-from nf4fuse.engine.paged.step import Inputs
 
 PROMPT = "The Eiffel Tower is in the city of"
 
@@ -211,7 +211,7 @@ def test_check_on_a_model(tiny_model, monkeypatch, capsys):
     )
     assert re.search(pattern, capsys.readouterr().out)
     monkeypatch.setattr(
-        "nf4fuse.hf.describe.Angles", lambda cos, sin, *rest: Angles(sin, cos, *rest)
+        "nf4fuse.hf.description.ops.Angles", lambda cos, sin, *rest: Angles(sin, cos, *rest)
     )
     assert main([*arguments, "--device", "cpu"]) == 1
     assert re.search(r"logits against stock's.*FAILED\n.*runner's.*FAILED", capsys.readouterr().out)

@@ -70,7 +70,9 @@ def compile_gate(arch, tokens, dtype, nested):
     launched = emulator.install(arch, execute=False)
     bias = torch.empty(14336, dtype=dtype)
     gate, up = (whole_segment(empty_weight(14336, 4096, nested), bias) for _ in range(2))
-    op = Projection("x", (gate._replace(activation="silu"), up), ("y",))
+    from nf4fuse.kernels.program import GatedProjection
+
+    op = GatedProjection(Projection("x", (gate, up), ("y",)), "silu")
     x = torch.empty(1, tokens, 4096, dtype=dtype)
     run_ops([op], {"x": x}, {"y": (1, tokens, 14336)}, "triton")
     return [describe(kernel) for kernel in dict.fromkeys(launched)]

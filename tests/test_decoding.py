@@ -6,17 +6,17 @@ import torch
 import tiny
 from nf4fuse.engine import logprobs
 from nf4fuse.engine.beams import Search
-from nf4fuse.engine.logprobs import Logprobs
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.padded import batch as padded
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Request
-from nf4fuse.engine.sampling import Sampler, Sampling, draw
+from nf4fuse.engine.sampler import Sampler, draw
 from solo import PROMPTS, row, scheduler_of, solo_logits, solo_odds, solo_tokens
 from tiny import dense, watching
 
 
 def run(model, groups, size=None):
-    scheduler = scheduler_of(model, size=size)
+    scheduler = scheduler_of(model, micro_batch_size=size)
     scheduler.submit(Request(each if isinstance(each, list) else [each] for each in groups))
     while not scheduler.is_idle:
         scheduler.step_or_raise()
@@ -54,15 +54,13 @@ def test_batches_join_without_reading_their_prompts_again(stock_and_patched, nam
     assert [ids.shape[1] for ids in seen if ids.shape[1] > 1] == [12, 2]
     assert not size or {len(ids) for ids in seen} == {size}
     for each in (each for rows in arrivals.values() for each in rows):
-        assert each.tokens == solo_tokens(stock, each.prompt, each.max_new_tokens)
+        assert each.tokens == solo_tokens(stock, each.prompt, each.params.max_new_tokens)
 
 
 def test_batches_that_take_turns_keep_their_own_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
     model = dense(rope_parameters=rope, max_position_embeddings=4)
-    alone, turns = (
-        [row(PROMPTS[5] * 3, 6), row(PROMPTS[0], 6, logprobs=Logprobs())] for _ in range(2)
-    )
+    alone, turns = ([row(PROMPTS[5] * 3, 6), row(PROMPTS[0], 6, logprobs=0)] for _ in range(2))
     for _ in scheduler_of(model, 64).run(alone[1:]):
         pass
     for _ in zip(*(scheduler_of(model, 64).run([each]) for each in turns), strict=True):
@@ -95,7 +93,7 @@ def test_beams_are_those_of_transformers(name, size, penalty):
 @pytest.mark.parametrize(("new", "calls"), [(0, 1), (1, 1), (3, 3)])
 def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
-    model, rows = dense(), [row(p, new, logprobs=Logprobs(2), scores_prompt=True) for p in PROMPTS]
+    model, rows = dense(), [row(p, new, logprobs=2, scores_prompt=True) for p in PROMPTS]
     with watching(model) as seen:
         run(model, rows)
     assert len(seen) == calls
@@ -110,6 +108,6 @@ def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
 
 def test_top_p_decays_down_to_its_bound():
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    samplers = [Sampler(Sampling(1.0, 0, 1.0, 0.8, 0.45), 0, index) for index in range(200)]
+    samplers = [Sampler(Params(1.0, 0, 1.0, 0.8, 0.45), index) for index in range(200)]
     seen = [set(draw(samplers, logits.expand(200, 4)).tolist()) for _ in range(7)]
     assert list(map(len, seen)) == [4, 3, 2, 2, 2, 2, 2]

@@ -5,7 +5,6 @@ import gc
 import logging
 import random
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,12 +15,12 @@ import nf4fuse
 import tiny
 from nf4fuse import generate, patch, score
 from solo import PROMPTS, row, scheduler_of, solo_odds, solo_tokens
-from tiny import add_lora, counting, stock, watching
+from tiny import add_lora, counting, fallbacks, stock, watching
 
 # isort: split
 from nf4fuse.backends import cpu  # after tiny, which skips without transformers
-from nf4fuse.engine.logprobs import Logprobs
-from nf4fuse.engine.paged import runner as paged
+from nf4fuse.engine.paged import engine as paged
+from nf4fuse.engine.paged.pages import PageMemory
 
 _rng = random.Random(1)
 # Decoding takes the second across a page's edge.
@@ -49,7 +48,7 @@ def check_on_the_engine(oracle, model, *arguments, **options):
 
 def results(model, prompts, new=5, scheduler=None, **limits):
     """Every number that a row gives."""
-    rows = [row(p, new, logprobs=Logprobs(2), scores_prompt=True) for p in prompts]
+    rows = [row(p, new, logprobs=2, scores_prompt=True) for p in prompts]
     for _ in (scheduler or scheduler_of(model, **limits)).run(rows):
         pass
     return [(each.tokens, each.prompt_logprobs, each.logprobs) for each in rows]
@@ -96,7 +95,7 @@ def test_a_row_has_the_same_bits_however_it_is_run(stock_and_patched, monkeypatc
 
     # Two rows fit until one of them grows.
     layout = scheduler_of(model).runner.cache.layout
-    scheduler = scheduler_of(model, cache_bytes=layout.need(129) * layout.page_bytes)
+    scheduler = scheduler_of(model, max_cache_bytes=layout.need(129) * layout.page_bytes)
     set_aside, release = [], scheduler.runner.release
     scheduler.runner.release = lambda group: (set_aside.append(group.is_live), release(group))
     assert results(model, [LONG[1], LONG[1]], scheduler=scheduler) == [alone[1]] * 2
@@ -148,6 +147,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*not on its engine. .* has a hook")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_calls_is_not_missed(stock_and_patched, change):
     theirs, ours = map(add_lora, stock_and_patched("llama"))
@@ -185,9 +185,10 @@ STOCK = {
 @pytest.mark.parametrize("reason", STOCK)
 def test_what_the_engine_cannot_run_is_named(stock_and_patched, caplog, reason):
     model = STOCK[reason](stock_and_patched("llama")[1])
-    with caplog.at_level(logging.INFO, "nf4fuse.engine"):
-        assert score(model, None, []) == []
+    with caplog.at_level(logging.INFO, "nf4fuse.engine"), fallbacks() as messages:
+        assert score(model, None, []) == score(model, None, []) == []
     assert "runner: transformers, as " in caplog.text and reason in caplog.text
+    assert [reason in each for each in messages] == [True] * (reason != "the model is not patched")
 
 
 def test_idle_capture_hooks_and_training_mode_leave_it_on_the_engine(stock_and_patched):
@@ -233,7 +234,8 @@ def test_dynamic_rope_runs_on_the_engine_within_the_models_own_length(tmp_path):
     patch(model := stock(folder))
     tiny.logits(model, torch.tensor(LONG[1:2]))  # which leaves its frequencies scaled
     check_on_the_engine(stock(folder), model)
-    assert "depend on a row's length" in scheduler_of(model, 17).runner.name
+    with pytest.warns(nf4fuse.FallbackWarning, match="depend on a row's length"):
+        assert scheduler_of(model, 17).runner.pads
 
 
 def test_a_window_gives_its_pages_back(stock_and_patched):
@@ -295,16 +297,18 @@ def test_a_call_that_is_cut_short_leaves_the_model_usable(stock_and_patched, mon
 
 def test_a_call_gives_its_cache_back_at_once(stock_and_patched, monkeypatch):
     _, model = stock_and_patched("llama")
-    pools, init = [], paged.Pool.__init__
-    monkeypatch.setattr(
-        paged.Pool, "__init__", lambda *a: pools.append(weakref.ref(a[0])) or init(*a)
-    )
-    gc.disable()
-    try:
+    held = []
+    free = PageMemory.free
+
+    def watched(memory):
+        held.append(memory._memory.untyped_storage())
+        assert held[-1].nbytes()
+        free(memory)
+
+    monkeypatch.setattr(PageMemory, "free", watched)
+    for _ in range(2):
         generate(model, None, PROMPTS, max_new_tokens=2)
-        assert [pool() for pool in pools] == [None]
-    finally:
-        gc.enable()
+        assert held.pop().nbytes() == 0
 
 
 @pytest.mark.parametrize("run", [score, generate])
@@ -324,11 +328,15 @@ def test_a_seed_gives_the_tokens_of_the_transformers_runner(stock_and_patched):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom", "qwen3_moe"])
-def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
+@pytest.mark.parametrize("is_its_own", [False, True], ids=["ours", "its own generate"])
+def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name, is_its_own):
     def calls(model, tokens):
         events = []
         sys.setprofile(lambda _, event, __: events.append(event))
-        generate(model, None, [[5]], max_new_tokens=tokens, draft_tokens=0)
+        if is_its_own:
+            model.generate(torch.tensor([[5]]), max_new_tokens=tokens, do_sample=True)
+        else:
+            generate(model, None, [[5]], max_new_tokens=tokens, draft_tokens=0)
         sys.setprofile(None)
         return events.count("call") + events.count("c_call")
 
@@ -340,7 +348,7 @@ def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name):
         )
         model = stock(tiny.save_model(tmp_path / str(blocks), name, **changes))
         patch(tiny.with_nf4_experts(model))
-        calls(model, 2)
+        calls(model, 70)
         gc.collect()
         a_token.append(round((calls(model, 70) - calls(model, 20)) / 50))
     assert a_token[0] == a_token[1]

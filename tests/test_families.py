@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nf4fuse import FallbackWarning, patch, unpatch
-from nf4fuse.hf.families import FAMILIES
+from nf4fuse.hf.families.registry import FAMILIES
 from tiny import (
     CLOSE,
     CONFIGS,
@@ -30,7 +30,7 @@ every_family = pytest.mark.parametrize("name", CONFIGS)
 
 def test_every_family_has_a_model():
     tested = {name.split("-")[0].removesuffix("_text") for name in CONFIGS}
-    assert tested == {folder for folder, _ in FAMILIES}
+    assert tested == {family.folder for family in FAMILIES if not family.text_model}
     assert len(tested) == 21
 
 

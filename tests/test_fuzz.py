@@ -117,8 +117,7 @@ def good_calls(rng):
         program.Projection("h", (whole_segment(rand(5, K), None),), ("h",)),
         program.Softcap("h", "y", 3.0),
     )
-    whole = block[0], cpu.GivenAttention("q", "y", H, D)
-    filled = *rand(2, B, G, T + 2, D), rand(B, T, H * D)
+    filled = rand(B, T, H * D), *rand(2, B, G, T + 2, D)
     ids, names = torch.zeros(3, dtype=torch.int32), ("x", "cos", "sin", "ids")
     ops, inputs, _ = Paged(
         window=rng.choice([None, 3]), alibi=rng.choice(["bias", "slopes"])
@@ -134,7 +133,7 @@ def good_calls(rng):
         ),
         (
             run_program,
-            (whole, names[:3], ("k", "v", "y"), (x, *rotary[:2]), filled, (*cache, options)),
+            (block[:1], names[:3], ("q", "k", "v"), (x, *rotary[:2]), filled),
             (),
         ),
         (
@@ -145,8 +144,8 @@ def good_calls(rng):
     ]
 
 
-def run_program(ops, input_names, output_names, inputs, outputs, attended=()):
-    _C.Program(ops, input_names, output_names).run(inputs, outputs, attended, 2, True)
+def run_program(ops, input_names, output_names, inputs, outputs):
+    _C.Program(ops, input_names, output_names).run(inputs, outputs, 2, True)
 
 
 @pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)

@@ -34,8 +34,10 @@ WAYS = {
 
 
 def generate(model, tokens=TOKENS, **options):
+    """On transformers' loop. test_model_generate.py has the engine's."""
     torch.manual_seed(2)
-    return model.generate(tokens, max_new_tokens=12, **options)
+    options = {"max_new_tokens": 12, "return_dict_in_generate": True} | options
+    return model.generate(tokens, **options).sequences
 
 
 @pytest.mark.parametrize("way", WAYS)

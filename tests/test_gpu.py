@@ -111,7 +111,7 @@ def test_captures_leak_no_memory(stock_and_patched):
 
 
 def test_a_failed_capture_leaves_the_gpu_usable(stock_and_patched, monkeypatch):
-    from nf4fuse.engine.paged import replay
+    from nf4fuse.kernels import replay
 
     _, model = stock_and_patched("llama", "cuda")
     run, launch = functools.partial(generate, model, None, [[5]], max_new_tokens=4), replay.replay
@@ -147,7 +147,10 @@ def test_a_warmed_up_engine_compiles_nothing(stock_and_patched, monkeypatch):
     from solo import PROMPTS, row, scheduler_of, solo_tokens
 
     stock, model = stock_and_patched("llama", "cuda")
-    scheduler, compiled = scheduler_of(model, size=2, budget=16, cache_bytes=2**24), []
+    scheduler, compiled = (
+        scheduler_of(model, micro_batch_size=2, token_budget=16, max_cache_bytes=2**24),
+        [],
+    )
     rows = [row(prompt, 4) for prompt in PROMPTS]
     with torch.inference_mode():
         scheduler.runner.reserve(None)

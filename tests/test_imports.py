@@ -1,6 +1,7 @@
 """Imports point one way, and the heavy ones wait until they are needed."""
 
 import ast
+import graphlib
 import importlib.util
 import os
 import re
@@ -14,42 +15,59 @@ import torch
 import nf4fuse
 
 PACKAGE = Path(nf4fuse.__file__).parent
-# A module may import from its own folder, and from those to its right.
+# A module may import from its own part, and from those after it.
 ORDER = [
-    "__main__", "cli", "server", "jobs", "__init__", "inference", "chat", "engine", "packing",
+    "__main__", "cli", "server", "jobs", "__init__", "chat", "hf.loading", "hf.splitting",
+    "hf.patching", "hf.weights", "engine", "packing", "hf.trial", "hf.description", "hf.families",
     "hf", "distributed", "layer", "quantized", "cache", "ops", "backends", "positions", "nf4",
-    "bnb", "errors", "resources", "features", "threads", "torch_compat", "_C",
+    "bnb", "allocation", "checks", "errors", "resources", "features", "threads", "torch_compat",
+    "old_pickles", "_C",
 ]  # fmt: skip
-SAME = {"kernels": "backends"}  # the Triton back end has a folder of its own
+PATHS = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
 
 
-def imported_parts(path):
-    package = ".".join(["nf4fuse", *path.relative_to(PACKAGE).parts[:-1]])
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for top, part, *_ in (f"{name}.".split(".") for name in names):
-            if top == "nf4fuse":
-                yield part if part in ORDER else SAME.get(part, "__init__")
+def name_of(path):
+    parts = path.relative_to(PACKAGE).with_suffix("").parts
+    return ".".join(["nf4fuse", *parts]).removesuffix(".__init__")
+
+
+MODULES = {name_of(path): path for path in PATHS}
+
+
+def imports_of(name):
+    """The package's modules that one of them imports, in functions too."""
+    package = name if MODULES[name].name == "__init__.py" else name.rpartition(".")[0]
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[name].read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = {f"{source}.{alias.name}" for alias in node.names}
+            found |= {each if each in (*MODULES, "nf4fuse._C") else source for each in names}
+    return found & MODULES.keys()
+
+
+def rank_of(name):
+    parts = name.replace("kernels", "backends").split(".")[1:] or ["__init__"]  # Triton's back end
+    return ORDER.index(nested if (nested := ".".join(parts[:2])) in ORDER else parts[0])
 
 
 def test_imports_point_one_way():
-    paths = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
-    assert PACKAGE / "kernels" / "backend.py" in paths
-    for path in paths:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for part in imported_parts(path):
-            assert ORDER.index(part) >= ORDER.index(SAME.get(own, own)), f"{path} imports {part}"
+    assert "nf4fuse.backends.trust" in imports_of("nf4fuse.kernels.backend")
+    for name in MODULES:
+        for imported in imports_of(name):
+            assert rank_of(imported) >= rank_of(name), f"{name} imports {imported}"
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({name: imports_of(name) for name in MODULES}).prepare()
 
 
 def test_private_names_of_torch_are_in_one_file():
     attributes = {name for name in dir(torch.nn.Module()) if re.match("_[a-z]", name)}
     private = re.compile(rf"\btorch(\.\w+)*\._[a-zA-Z]|(def |\.)({'|'.join(attributes)})\b(?![.])")
-    paths = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
-    assert [path.name for path in paths if private.search(path.read_text())] == ["torch_compat.py"]
+    assert [path.name for path in PATHS if private.search(path.read_text())] == ["torch_compat.py"]
 
 
 def test_a_cpu_call_loads_no_heavy_library_and_triton_explains_itself():

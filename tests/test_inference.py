@@ -11,8 +11,7 @@ import tiny
 from nf4fuse import generate, score
 from nf4fuse.engine import logprobs
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.padded import scores
-from nf4fuse.hf.multimodal import LANGUAGE_MODELS
+from nf4fuse.hf.families.registry import FAMILIES
 from solo import NEW, PROMPTS, row, scheduler_of, solo_odds, solo_tokens
 from tiny import dense, watching
 
@@ -129,7 +128,10 @@ def test_adapters_and_training_mode():
     assert all(module.training for module in model.modules())
 
 
-@pytest.mark.parametrize("kind", sorted(scores.HEADS.keys() - LANGUAGE_MODELS.keys()))
+@pytest.mark.parametrize(
+    "kind",
+    ["GPT2LMHeadModel", *(family.causal_class for family in FAMILIES if not family.text_model)],
+)
 def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     name = getattr(tiny.transformers, kind).config_class.model_type
     model = dense(name, **{"final_logit_softcapping": 1.5} if "gemma" in name else {})
@@ -225,7 +227,7 @@ def test_rows_have_limits_and_cancel_flags_of_their_own():
     """Together they are wider than the model's table of biases."""
     model = dense("mpt", max_seq_len=14)
     rows = [row(PROMPTS[5], 2), row(PROMPTS[1], 9), row(PROMPTS[3], 11)]
-    for step, _ in enumerate(scheduler_of(model, size=4).run(rows)):
+    for step, _ in enumerate(scheduler_of(model, micro_batch_size=4).run(rows)):
         rows[2].is_cancelled = step >= 4
     assert step == 8
     counts = zip(rows, (2, 9, 5), strict=True)

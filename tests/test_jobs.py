@@ -185,7 +185,7 @@ def test_a_line_that_is_still_to_be_run_may_change(run):
 def test_batches_share_prefixes_only_where_that_keeps_the_bits(
     run, monkeypatch, backend, is_shared
 ):
-    from nf4fuse.engine.paged import runner
+    from nf4fuse.engine.paged import engine as runner
 
     starts, flatten = [], runner.flatten
     monkeypatch.setattr(runner, "flatten", lambda *a: starts.append(a[0][0].start) or flatten(*a))
@@ -202,7 +202,7 @@ def test_drafts_change_no_row(run, uninterrupted):
 
 
 def test_running_out_of_memory_gives_advice(run, monkeypatch):
-    monkeypatch.setattr("nf4fuse.engine.paged.runner.flatten", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr("nf4fuse.engine.paged.engine.flatten", lambda *_: torch.empty(2**60))
     assert "out of memory in the batch of line 2" in run(command="score", code=1)
 
 
@@ -273,8 +273,8 @@ def test_working_files_that_are_not_ours_to_use_stay_as_they_are(run):
 
 def test_a_working_file_of_version_1_opens(run):
     """It must do so in every later release. Its row is marked, to show that it is not run again."""
-    from nf4fuse.hf.fingerprint import fingerprint
-    from nf4fuse.hf.sources import Source
+    from nf4fuse.hf.loading.fingerprint import fingerprint
+    from nf4fuse.hf.loading.sources import Source
 
     write(["é", "b"])
     settings = {

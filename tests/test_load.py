@@ -52,7 +52,7 @@ def test_a_quantized_checkpoint_is_taken_as_it_is(tmp_path):
 def test_falcon_is_quantized_and_can_be_saved_and_loaded_again(tmp_path):
     folder = save_model(tmp_path / "float", "falcon-new")
     model = load(folder)
-    assert type(model) is transformers.FalconForCausalLM
+    assert isinstance(model, transformers.FalconForCausalLM)
     assert len(patch(model).linears) == 8
     assert distance(logits(model), logits(stock(folder))) < 1e-3
     model.save_pretrained(tmp_path / "nf4")

@@ -10,7 +10,7 @@ import torch
 import tiny
 from nf4fuse import load, patch
 from nf4fuse.cli import main
-from nf4fuse.hf.floats import float_layers
+from nf4fuse.hf.weights.floats import float_layers
 from test_multimodal import GEMMA, save
 from tiny import CLOSE, distance, edit_tensors, logits, transformers
 

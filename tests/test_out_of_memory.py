@@ -10,9 +10,9 @@ from nf4fuse import generate, load, score
 from nf4fuse.cli import main
 
 TORCHS = "CUDA out of memory. Tried to allocate 2.00 GiB."
-POOL, LOGITS = "nf4fuse.engine.paged.pool.allocate", "nf4fuse.engine.paged.step.allocate"
-DRAW = "nf4fuse.engine.picking.draw"
-WARM_UPS = "nf4fuse.engine.paged.runner.Engine.warm_ups"
+POOL, LOGITS = "nf4fuse.engine.paged.pages.allocate", "nf4fuse.backends.step.allocate"
+DRAW = "nf4fuse.engine.next_tokens.draw"
+WARM_UPS = "nf4fuse.engine.paged.engine.Engine.warm_ups"
 
 
 def no_room(*_, **__):
@@ -62,7 +62,7 @@ def test_on_the_transformers_runner(call, options, advice):
         ("generate", POOL, "prompt 0 ran out of memory for the cache; lower --max-cache-bytes "),
         ("generate", LOGITS, r"lower --max-cache-bytes from \d+, or --token-budget from 4096"),
         ("generate", "bitsandbytes.functional.quantize_4bit", "does not fit in memory"),
-        ("generate", "nf4fuse.hf.loading.patch", "does not fit in memory"),
+        ("generate", "nf4fuse.hf.loading.api.patch", "does not fit in memory"),
         ("serve", POOL, "out of memory for the cache; lower --max-cache-bytes "),
         ("serve", WARM_UPS, r"in a step; lower --max-cache-bytes from \d+, or --token-budget "),
     ],

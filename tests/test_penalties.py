@@ -5,8 +5,9 @@ import torch
 
 import nf4fuse
 import tiny
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.processors import processed
-from nf4fuse.engine.sampling import Sampling, warped
+from nf4fuse.engine.sampler import warped
 from solo import PROMPTS, row, solo_logits
 from tiny import transformers
 
@@ -28,7 +29,7 @@ def test_the_repetition_penalty_gives_the_scores_of_transformers(penalty, dtype)
     logits, prompt, tokens = torch.randn(2, 96).to(dtype), PROMPTS[5], [3, 90, 3, PROMPTS[5][0]]
     stock = transformers.RepetitionPenaltyLogitsProcessor(penalty)
     expected = stock(torch.tensor([prompt + tokens]), logits[1:].float())[0]
-    found = scores_after(Sampling(repetition_penalty=penalty), prompt, tokens, logits)
+    found = scores_after(Params(repetition_penalty=penalty), prompt, tokens, logits)
     assert torch.equal(found, expected)
 
 
@@ -36,7 +37,7 @@ def test_openais_penalties_count_the_new_tokens_alone():
     logits, tokens = torch.randn(2, 96), [3, 90, 3, 3, 7]
     counts = torch.tensor(tokens).bincount(minlength=96)
     found = scores_after(
-        Sampling(presence_penalty=-0.5, frequency_penalty=0.3), [7, 8], tokens, logits
+        Params(presence_penalty=-0.5, frequency_penalty=0.3), [7, 8], tokens, logits
     )
     torch.testing.assert_close(found, logits[1] - counts * 0.3 - (counts > 0) * -0.5)
 

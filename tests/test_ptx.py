@@ -108,7 +108,7 @@ def emulate_engine(name):
         return None
     import solo
     import tiny
-    from nf4fuse.engine.paged.runner import Engine
+    from nf4fuse.engine.paged.engine import Engine
     from nf4fuse.kernels.program import Program
 
     with tempfile.TemporaryDirectory() as folder:
@@ -119,25 +119,19 @@ def emulate_engine(name):
     patch(tiny.with_nf4_experts(model), strict=True)
     rows = [solo.row([*range(1, 64)] * 2, 5), solo.row([7, 8, 9], 5)]
     emulator.install()
-    steps, choose = [], Engine.choose
+    steps = []
+    execute = Engine.execute
 
-    def with_logits(engine, running):
-        chosen = choose(engine, running)
-        run, pieces = engine.cache.step.run, engine._plan.pieces
-
-        def watched(inputs):
-            engine.cache.step.run, before = run, record.call_count
-            logits = run(inputs)
-            expected = [solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in pieces]
-            steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
-            return logits
-
-        engine.cache.step.run = watched
-        return chosen
+    def with_logits(engine, plan, needs_logits):
+        before = record.call_count
+        logits = execute(engine, plan, needs_logits)
+        expected = [solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in plan.pieces]
+        steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
+        return logits
 
     with (
         tiny.on_backend("triton"),
-        mock.patch.object(Engine, "choose", with_logits),
+        mock.patch.object(Engine, "execute", with_logits),
         mock.patch.object(Program, "record", autospec=True, side_effect=Program.record) as record,
     ):
         list(solo.scheduler_of(model, max_length=256).run(rows))

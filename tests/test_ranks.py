@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import tiny
+from nf4fuse.backends.step import DirectStep
 from nf4fuse.cli import job, main
 from nf4fuse.cli import ranks as cli_ranks
 from nf4fuse.distributed import world
-from nf4fuse.engine.paged.step import DirectStep
 from ranks import CONTEXT, environments, torchrun
 
 pytestmark = pytest.mark.slow

@@ -20,15 +20,15 @@ ON_THE_STUB = """
 import json, sys, torch, stub_driver
 launches = stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine import picking
+from nf4fuse.engine import next_tokens
 
 model = tiny.stock(sys.argv[1], dtype=torch.bfloat16)
 nf4fuse.patch(model)
 launcher, found = triton.runtime.jit.JITFunction, {"engine": [], "forward": []}
 run, slow = launcher.run, []
 launcher.run = lambda *arguments, **options: slow.append(1) or run(*arguments, **options)
-pick = picking.pick
-picking.pick = lambda rows, logits: pick(rows, logits.zero_())
+pick = next_tokens.pick
+next_tokens.pick = lambda rows, logits: pick(rows, logits.zero_())
 
 def note(name):
     found[name].append([launches.value, len(slow)])
@@ -49,8 +49,8 @@ AFTER_THE_WARM_UP = """
 import json, random, sys, torch, stub_driver
 stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine.paged import replay
 from nf4fuse.engine.rows import Request
+from nf4fuse.kernels import replay
 
 model, events = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
@@ -64,8 +64,8 @@ engine.step_size = engine.step_size._replace(rows=40, prompt_tokens=700)
 engine.reserve(None)
 for step in engine.warm_ups():
     step()
-early, run = len(events), engine.cache.step.run
-engine.cache.step.run = lambda inputs: run(inputs).zero_()
+early, run = len(events), engine.compiled.step().run
+engine.compiled.step().run = lambda inputs: run(inputs).zero_()
 
 def submit(length, new, scores=False):
     scheduler.submit(Request([[solo.row([5] * length, new, scores_prompt=scores)]]))
@@ -86,13 +86,13 @@ A_LONG_DECODE = """
 import json, sys, torch, stub_driver
 stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine import picking
+from nf4fuse.engine import next_tokens
 
 model, compiled = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
 triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiled.append(length)
-pick, found = picking.pick, {}
-picking.pick = lambda rows, logits: pick(rows, logits.zero_())
+pick, found = next_tokens.pick, {}
+next_tokens.pick = lambda rows, logits: pick(rows, logits.zero_())
 
 length, scheduler = 1, solo.scheduler_of(model, 2048)
 for _ in scheduler.run([solo.row([5], 1100)]):
@@ -108,6 +108,24 @@ for name in ("plain", "padded"):
     found[name] = [length, *compiled]
 print(json.dumps(found))
 """
+A_SECOND_CALL = """
+import json, sys, torch, stub_driver
+launches = stub_driver.install()
+import nf4fuse, tiny, triton
+from unittest import mock
+from nf4fuse.kernels.program import Program
+
+model, found = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
+nf4fuse.patch(model)
+compiling = triton.knobs.runtime.jit_post_compile_hook = mock.Mock()
+with mock.patch.object(Program, "record", autospec=True, side_effect=Program.record) as recording:
+    for first in (3, 9):
+        model.generate(tiny.TOKENS[:, :5] + first, max_new_tokens=4)
+        found.append([compiling.call_count, recording.call_count, launches.value])
+        compiling.reset_mock(), recording.reset_mock()
+        launches.value = 0
+print(json.dumps(found))
+"""
 AFTER_A_LOST_RACE = """
 import gc, json, sys, torch, weakref, stub_driver
 stub_driver.install()
@@ -119,7 +137,7 @@ from nf4fuse.kernels import product, program, queue
 segment = whole_segment(nf4fuse.NF4Weight.quantize(torch.ones(16, 64)), None)
 prepared = program.prepare([Projection("x", (segment,), ("y",))], ["x"], ["y"])
 tensors = (torch.ones(1, 1, 64),), (torch.ones(1, 1, 16),)
-works = prepared.record(queue.Workspace(torch.device("cpu")), *tensors)
+works = prepared.record(queue.Recorder(queue.Workspace(torch.device("cpu"))), *tensors)
 kernels = product.few_kernel.device_caches[0][0]
 kept = weakref.ref(*kernels.values())
 kernels.clear()  # as when a second thread has compiled it too, and stores its own
@@ -176,6 +194,13 @@ def test_a_kept_launch_keeps_its_kernel_alive(tmp_path):
     assert on_the_stub(AFTER_A_LOST_RACE, tmp_path) == [True, False]
 
 
+@needs_the_stub
+@pytest.mark.slow
+def test_a_second_call_compiles_and_records_nothing(tmp_path):
+    first, second = on_the_stub(A_SECOND_CALL, tiny.save_llama(tmp_path, torch.bfloat16))
+    assert min(first) > 0 and second == [0, 0, first[2]]
+
+
 def replays(launch):
     return launch
 
@@ -203,6 +228,7 @@ def small(tmp_path_factory):
     return tiny.save_llama(tmp_path_factory.mktemp("small"), **sizes)
 
 
+@pytest.mark.filterwarnings("ignore:.*not on its engine. .* has a hook")
 @pytest.mark.parametrize(
     ("backend", "shapes"), [("triton", [(2, 1), (2, 2), (2, 4)]), ("reference", [])]
 )
@@ -212,7 +238,7 @@ def test_the_transformers_runner_warms_up_on_triton(small, triton_device, backen
     stop = mock.Mock(side_effect=StopIteration)  # the interpreter would take seconds
     model.get_input_embeddings().register_forward_pre_hook(stop)
     with tiny.on_backend(backend):
-        for step in scheduler_of(model, size=2, budget=8).runner.warm_ups():
+        for step in scheduler_of(model, micro_batch_size=2, token_budget=8).runner.warm_ups():
             with pytest.raises(StopIteration):
                 step()
             seen.append(stop.call_args.args[1][0].shape)
@@ -224,12 +250,12 @@ def test_a_warm_up_writes_no_page(small, triton_device, monkeypatch):
     model = tiny.stock(small, device=triton_device)
     patch(model)
     with tiny.on_backend("triton"):
-        engine = scheduler_of(model, 128, size=2, budget=4).runner
+        engine = scheduler_of(model, 128, micro_batch_size=2, token_budget=4).runner
         engine.reserve(None)
     with monkeypatch.context() as patches:
         patches.setattr("nf4fuse.kernels.target.INTERPRETED", False)
         steps = engine.warm_ups()
-    pages = [each.fill_(7) for each in engine.pool.pages_of(0)[:2]]
+    pages = [each.fill_(7) for each in engine.compiled.memory.pages_of(0)[:2]]
     for step in steps:
         step()
     assert steps and all((each == 7).all() for each in pages)
@@ -258,10 +284,34 @@ def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
         graph = capture(launch)
         return lambda: uses.append(graph())
 
-    monkeypatch.setattr("nf4fuse.engine.paged.replay.graph_capturer", lambda _: counting)
+    monkeypatch.setattr("nf4fuse.kernels.replay.graph_capturer", lambda _: counting)
     with tiny.on_backend("triton"):
         (made,) = generate(model, None, [[5]], max_new_tokens=3, max_length=128)
     assert made.tokens == expected
     messages = [str(each.message) for each in recwarn if each.category is FallbackWarning]
     assert len(uses) == {replays: 3, does_nothing: 1}.get(capture, 0)
     assert [warning in message for message in messages] == [True] * bool(warning)
+
+
+@pytest.mark.slow
+def test_kept_launches_follow_their_memory_and_graphs_are_captured_if_it_moved(
+    small, triton_device, monkeypatch
+):
+    from nf4fuse.engine.paged import pages
+
+    model, captures, others = tiny.stock(small, device=triton_device), [], []
+    patch(model)
+    with tiny.on_backend("reference"):
+        expected = [solo_tokens(model, [token], 2) for token in (5, 6)]
+
+    def restore_elsewhere(memory, restore=pages.restore_storage):
+        others.extend(torch.full_like(memory, torch.nan) for _ in range(8))  # in the old place
+        restore(memory)
+
+    monkeypatch.setattr(pages, "restore_storage", restore_elsewhere)
+    capturer = lambda _: lambda launch: captures.append(1) or launch  # noqa: E731
+    monkeypatch.setattr("nf4fuse.kernels.replay.graph_capturer", capturer)
+    with tiny.on_backend("triton"):
+        made = [generate(model, None, [[token]], max_new_tokens=2)[0].tokens for token in (5, 6)]
+    assert made == expected and len(captures) == 2
+    assert others and all(each.isnan().all() for each in others)

@@ -116,7 +116,7 @@ def test_a_servers_cache_and_limits_follow_its_cgroup(byte_model, cgroup, monkey
     monkeypatch.setattr("nf4fuse.server.running.Server.__init__", stop)
     flags = ["--port", "0", "--device", "cpu", "--max-length", "65536", "--max-reply-tokens", "9"]
     assert main(["serve", str(byte_model), *flags]) == 130
-    ((pool, settings),) = [(each.runner.pool, each.settings) for each in services]
+    ((pool, settings),) = [(each.runner.cache.pool, each.settings) for each in services]
     assert pool.count * pool.layout.page_bytes == 512 * MB
     assert (settings.max_text_bytes, settings.max_reply_tokens) == (2**19, 9)
 
@@ -131,14 +131,14 @@ def test_the_cache_gets_what_the_largest_step_leaves(byte_model, monkeypatch, se
         scheduler.runner.reserve(None)
     else:
         list(scheduler.run([row([5 + number] * 500, 1) for number in range(20)]))
-    assert scheduler.runner.pool.count * scheduler.runner.pool.layout.page_bytes == MB
+    assert scheduler.runner.cache.pool.count * scheduler.runner.cache.pool.layout.page_bytes == MB
 
 
 def scratch_and_estimate(name):
     """The bytes that a GPU's largest step has recorded, and those that the cache leaves it."""
     import emulator
     from nf4fuse import patch
-    from nf4fuse.hf.synthetic import random_causal_lm
+    from nf4fuse.hf.weights.synthetic import random_causal_lm
 
     config = tiny.config(name, hidden_size=256, intermediate_size=896, vocab_size=4096)
     patch(model := random_causal_lm(config, 1, torch.float16, CPU))
@@ -148,8 +148,8 @@ def scratch_and_estimate(name):
         engine.step_size = size = StepSize(16, 496, 496 * 4096)
         engine.reserve(None)
         engine.warm_ups()[0]()
-    buffers = engine.cache.step.workspace.buffers
-    return sum(each.nbytes for each in buffers), step_bytes(engine.cache._described, size)
+    buffers = engine.compiled.step().workspace.buffers
+    return sum(each.nbytes for each in buffers), step_bytes(engine.compiled.description, size)
 
 
 @pytest.mark.triton
@@ -168,7 +168,7 @@ def test_a_mixture_that_fits_only_in_nf4_is_refused_before_it_loads(
     tiny.byte_tokenizer().save_pretrained(folder)
     cgroup(2, v2("pod/own/", 105, 100))
     assert load(folder, quantize_experts=True, device_map="cpu")
-    monkeypatch.setattr("nf4fuse.hf.quantizer._Quantize.convert", None)
+    monkeypatch.setattr("nf4fuse.hf.loading.quantizer._Quantize.convert", None)
     capsys.readouterr()
     assert main(["generate", str(folder), "--prompt", "a", "--device", "cpu"]) == 1
     (line,) = capsys.readouterr().err.splitlines()

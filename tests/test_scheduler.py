@@ -9,13 +9,12 @@ import torch
 import tiny
 from nf4fuse.backends import cpu
 from nf4fuse.engine.beams import Search
-from nf4fuse.engine.logprobs import Logprobs
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Request
-from nf4fuse.engine.sampling import Sampling
 from solo import row, scheduler_of, solo_tokens
 
 # isort: split
-from nf4fuse.engine.paged import runner as paged  # after tiny, which skips without transformers
+from nf4fuse.engine.paged import engine as paged  # after tiny, which skips without transformers
 
 
 def finish(scheduler):
@@ -35,7 +34,7 @@ def submit(scheduler, *groups):
 
 def server_like(model, pages=None, **limits):
     layout = scheduler_of(model).runner.cache.layout
-    scheduler = scheduler_of(model, cache_bytes=pages and pages * layout.page_bytes, **limits)
+    scheduler = scheduler_of(model, max_cache_bytes=pages and pages * layout.page_bytes, **limits)
     scheduler.runner.reserve(None)
     return scheduler
 
@@ -48,8 +47,8 @@ def random_group(rng):
     if kind == "beams":
         search = Search(2, 1.0)
         return [row(prompt[:126], new, [7], search=search) for _ in range(2)]
-    sampling = Sampling(1.0, 0, 0.9) if kind == "sampled" else Sampling()
-    options = {"logprobs": Logprobs(1), "scores_prompt": kind in ("scored", "echoed")}
+    sampling = Params(1.0, 0, 0.9) if kind == "sampled" else Params()
+    options = {"logprobs": 1, "scores_prompt": kind in ("scored", "echoed")}
     return [row(prompt, new, [7], sampling, **options)]
 
 
@@ -69,7 +68,7 @@ def test_whatever_happens_each_row_gets_its_solo_result_and_every_page_comes_bac
     rng, alone = random.Random(seed), scheduler_of(model)
     monkeypatch.setattr(paged, "CPU_STEP", paged.StepSize(4, rng.choice([50, 200]), 70 * 96))
     need = alone.runner.cache.layout.need(256)
-    limits = rng.choice([{}, {"size": 2}, {"budget": 400}])
+    limits = rng.choice([{}, {"micro_batch_size": 2}, {"token_budget": 400}])
     scheduler = server_like(model, 2 * need + rng.randint(0, 2), **limits)
     requests, cancelled = {}, set()
     while len(requests) < 14:
@@ -83,7 +82,7 @@ def test_whatever_happens_each_row_gets_its_solo_result_and_every_page_comes_bac
         scheduler.step()
     finish(scheduler)
 
-    pool = scheduler.runner.pool
+    pool = scheduler.runner.cache.pool
     assert sorted([*pool._free, *pool._unused]) == list(range(pool.count))
     assert scheduler.waiting_rows == scheduler.running_rows == 0
     for seeds, groups in (requests[request] for request in requests if request not in cancelled):
@@ -98,7 +97,7 @@ def test_a_batch_is_refilled(stock_and_patched, is_watched):
     stock, model = stock_and_patched("llama")
     rows = [row([3 + i, 5], 100 if i % 8 == 0 else 3) for i in range(32)]
     with tiny.watching(model) if is_watched else contextlib.nullcontext() as seen:
-        submit(scheduler := scheduler_of(model, size=8), *rows)
+        submit(scheduler := scheduler_of(model, micro_batch_size=8), *rows)
         assert finish(scheduler) <= 130
     assert not is_watched or {len(ids) for ids in seen} == {8}
     assert all(each.tokens[:3] == solo_tokens(stock, each.prompt, 3) for each in rows)
@@ -127,7 +126,7 @@ def test_a_short_request_does_not_wait_for_endless_chats(stock_and_patched, page
     assert short.tokens and all(chat.tokens for chat in chats)
 
 
-@pytest.mark.parametrize("limits", [{"pages": 2}, {"budget": 300}], ids=str)
+@pytest.mark.parametrize("limits", [{"pages": 2}, {"token_budget": 300}], ids=str)
 def test_scoring_never_waits_for_a_generation(stock_and_patched, limits):
     stock, model = stock_and_patched("llama")
     scheduler = server_like(model, **limits)
@@ -142,7 +141,7 @@ def test_scoring_never_waits_for_a_generation(stock_and_patched, limits):
 
 def test_a_budget_and_a_size_cap_the_running_rows(stock_and_patched):
     _, model = stock_and_patched("llama")
-    for limits, most in (({"budget": 35}, 3), ({"size": 2}, 2)):
+    for limits, most in (({"token_budget": 35}, 3), ({"micro_batch_size": 2}, 2)):
         scheduler = server_like(model, **limits)
         for _ in range(8):
             submit(scheduler, row([7] * 6, 4))
@@ -158,7 +157,7 @@ def test_beams_across_a_pages_edge_are_those_of_transformers(stock_and_patched, 
     options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 9}
     expected = stock.generate(torch.tensor([prompt]), **options)[:, 124:]
     assert [beam.tokens for beam in search.best] == expected.tolist()
-    assert scheduler.runner.pool.free == scheduler.runner.pool.count
+    assert scheduler.runner.cache.pool.free == scheduler.runner.cache.pool.count
 
 
 @pytest.mark.parametrize("fault", ["raises", "overflows"])
@@ -183,12 +182,12 @@ def test_a_row_that_fails_harms_no_other(stock_and_patched, monkeypatch, fault):
     finish(scheduler)
     assert isinstance(bad.error, MemoryError if fault == "raises" else FloatingPointError)
     assert [each.tokens for each in good] == [solo_tokens(stock, each.prompt, 6) for each in good]
-    assert scheduler.runner.pool.free == scheduler.runner.pool.count
+    assert scheduler.runner.cache.pool.free == scheduler.runner.cache.pool.count
 
 
 def test_a_step_waits_for_the_device_once(stock_and_patched, monkeypatch):
     scheduler, waits = server_like(stock_and_patched("llama")[1]), []
-    for module in ("picking", "paged.runner"):
+    for module in ("next_tokens", "paged.engine"):
         monkeypatch.setattr(f"nf4fuse.engine.{module}.wait", waits.append)
     submit(scheduler, *(random_group(random.Random(seed)) for seed in range(12)))
     while not scheduler.is_idle:

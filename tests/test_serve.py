@@ -78,7 +78,7 @@ def test_the_port_is_closed_and_signals_are_left_alone_during_the_warm_up(
         seen.append((is_refused(port), *map(signal.getsignal, numbers)))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("nf4fuse.engine.paged.runner.Engine.warm_ups", lambda _: [step, step])
+    monkeypatch.setattr("nf4fuse.engine.paged.engine.Engine.warm_ups", lambda _: [step, step])
     before = True, *map(signal.getsignal, numbers)
     assert main(["serve", str(byte_model), "--port", str(port), "--device", "cpu"]) == 130
     err = capsys.readouterr().err
@@ -96,10 +96,10 @@ def test_the_flags_of_drafts_and_prefixes_reach_the_engine(
     seen = []
 
     def warm_ups(engine):
-        seen.append((engine.limits.draft_tokens, engine.pasts.shares_prefixes))
+        seen.append((engine.limits.draft_tokens, engine.cache.blocks.shares_prefixes))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("nf4fuse.engine.paged.runner.Engine.warm_ups", warm_ups)
+    monkeypatch.setattr("nf4fuse.engine.paged.engine.Engine.warm_ups", warm_ups)
     assert main(["serve", str(byte_model), "--port", "0", "--device", "cpu", *flags]) == 130
     assert seen == [expected]
 

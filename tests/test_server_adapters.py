@@ -14,11 +14,11 @@ import nf4fuse
 import tiny
 from nf4fuse.cli import main, serve
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.runner import Engine
+from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.runner import Limits
 from nf4fuse.engine.scheduler import Scheduler
-from nf4fuse.hf.named_adapters import add_named
-from nf4fuse.hf.sources import Source
+from nf4fuse.hf.loading.named_adapters import add_named
+from nf4fuse.hf.loading.sources import Source
 from serving import Client, good
 from solo import row, solo_odds, solo_tokens
 

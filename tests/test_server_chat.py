@@ -69,7 +69,7 @@ def saying(random_model):
             service = client.service
             for request, answer in exchanges:
                 body = Chat.model_validate({"messages": [USER]} | request)
-                ((row,),) = chat_rows(service, service.base, body)
+                ((row,),) = chat_rows(service, service.base, body, b"")
                 ids = tokenizer.encode(answer) if isinstance(answer, str) else answer
                 scripts.append((row.prompt, ids))
         with chatting(tiny.scripted(*scripts, **SIZES), tokenizer, **settings) as client:

@@ -9,8 +9,8 @@ import torch
 
 import nf4fuse
 import tiny
+from nf4fuse.backends.step import DirectStep
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.step import DirectStep
 from nf4fuse.engine.rows import Request
 from serving import TOKENIZER, Client, Server, Service, Settings, bind, good, httpx, serving
 from solo import row, scheduler_of, solo_odds
@@ -80,11 +80,11 @@ def test_no_count_tells_a_right_guess_from_a_wrong_one(model):
 
 
 def test_clients_that_have_gone_leave_nothing(model):
-    scheduler = scheduler_of(model, cache_bytes=4 * 65536)
+    scheduler = scheduler_of(model, max_cache_bytes=4 * 65536)
     for number in range(40):
         list(scheduler.run([row([5, 6], 1, client=bytes([number]))]))
     gc.collect()
-    assert 0 < len(scheduler.runner.pasts._prefixes._roots) <= 4
+    assert 0 < len(scheduler.runner.cache.blocks._prefixes._roots) <= 4
 
 
 @pytest.mark.parametrize(

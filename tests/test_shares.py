@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nf4fuse import NF4Weight
-from nf4fuse.hf.shares import Cut, split_evenly, split_heads
+from nf4fuse.hf.splitting.shares import Cut, split_evenly, split_heads
 
 
 @pytest.mark.parametrize("D", [16, 64, 80, 96, 128])

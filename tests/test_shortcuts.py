@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import random
 from unittest import mock
 
@@ -13,13 +14,12 @@ from nf4fuse import FallbackWarning, generate, load, patch, score
 from nf4fuse.backends import cpu
 from nf4fuse.engine.beams import Search
 from nf4fuse.engine.drafts import Budget, Drafter
-from nf4fuse.engine.logprobs import Logprobs
+from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Request
-from nf4fuse.engine.sampling import Sampling
 from solo import row, scheduler_of
 
 # isort: split
-from nf4fuse.engine.paged import runner as paged  # after tiny, which skips without transformers
+from nf4fuse.engine.paged import engine as paged  # after tiny, which skips without transformers
 from nf4fuse.engine.paged import screen
 
 MIXES = list(itertools.product([False, True], repeat=3))
@@ -88,8 +88,8 @@ def random_group(seed, kinds):
         return [row(prompt[:126], new, ends, search=search) for _ in range(2)]
     if kind == "greedy":
         return [row(prompt, new, ends)]
-    sampling = Sampling(1.0, 0, 0.9) if kind == "sampled" else Sampling()
-    options = {"logprobs": Logprobs(rng.randint(0, 2)), "scores_prompt": kind != "sampled"}
+    sampling = Params(1.0, 0, 0.9) if kind == "sampled" else Params()
+    options = {"logprobs": rng.randint(0, 2), "scores_prompt": kind != "sampled"}
     return [row(prompt, new, ends, sampling, **options)]
 
 
@@ -103,19 +103,22 @@ def outcome(group):
 
 def check_kept_pages(engine):
     """Each belongs to exactly one node of the tree, and no row holds any."""
-    nodes = list(engine.pasts._prefixes._roots.values()) if engine.pasts.shares_prefixes else []
+    blocks = engine.cache.blocks
+    nodes = list(blocks._prefixes._roots.values()) if blocks.shares_prefixes else []
     for node in nodes:
         assert [child.ids for child in node.children] == sorted(c.ids for c in node.children)
         nodes += node.children
-    assert sorted(p for node in nodes for p in node.pages if p >= 0) == sorted(engine.pool._unused)
-    assert engine.pool.free == engine.pool.count
+    assert sorted(p for node in nodes for p in node.pages if p >= 0) == sorted(
+        engine.cache.pool._unused
+    )
+    assert engine.cache.pool.free == engine.cache.pool.count
 
 
 def serve(model, seed, pages=None, **limits):
     """Requests arrive at random steps. The first are greedy, as only such steps are screened."""
     rng, layout = random.Random(seed), scheduler_of(model).runner.cache.layout
     size = pages and (2 * layout.need(256) + pages) * layout.page_bytes
-    scheduler, groups = scheduler_of(model, 512, cache_bytes=size, **limits), []
+    scheduler, groups = scheduler_of(model, 512, max_cache_bytes=size, **limits), []
     scheduler.runner.reserve(None)
     for kinds in (["greedy"], ["greedy", "sampled", "scored", "scored", "echoed", "beams"]):
         for _ in range(5):
@@ -166,7 +169,7 @@ def finished(scheduler, prompt, new=1, **options):
 
 def server(model, pages=None):
     size = pages and pages * scheduler_of(model).runner.cache.layout.page_bytes
-    (scheduler := scheduler_of(model, 512, cache_bytes=size)).runner.reserve(None)
+    (scheduler := scheduler_of(model, 512, max_cache_bytes=size)).runner.reserve(None)
     return scheduler
 
 
@@ -344,3 +347,33 @@ def test_on_the_triton_kernels(stock_and_patched, triton_device):
         with reading() as counts:
             generate(model, None, prompts[:1], max_new_tokens=3, **options)
         assert counts == [13, 1, 1]  # no drafts, unless they are asked for
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_cache_bytes": 2**27}], ids=["usual", "named"])
+def test_a_multiple_choice_set_computes_each_distinct_token_about_once(stock_and_patched, limits):
+    rng = random.Random(0)
+
+    def text(shortest, longest):
+        return rng.choices(range(3, 96), k=rng.randint(shortest, longest))
+
+    shots = [text(1100, 1400) for _ in range(20)]  # more pages than a usual pool has
+    questions = [shots[number % 20] + text(10, 90) for number in range(60)]
+    prompts = [question + text(1, 12) for question in questions for _ in range(4)]
+    ordered = sorted(prompts)
+    distinct = sum(map(len, ordered))
+    for pair in itertools.pairwise(ordered):
+        distinct -= [*map(operator.eq, *pair), False].index(False)
+    _, model = stock_and_patched("llama")
+    with reading() as computed:
+        found = score(model, None, prompts, **limits)
+    assert distinct <= sum(computed) < 1.1 * distinct
+    assert [each.tokens for each in found] == prompts
+    assert found[-1] == score(model, None, prompts[-1:])[0]
+
+
+def test_a_named_cache_keeps_prefixes_as_far_as_it_goes(stock_and_patched):
+    _, model = stock_and_patched("llama")
+    page = scheduler_of(model).runner.cache.layout.page_bytes
+    scheduler = scheduler_of(model, max_cache_bytes=300 * page)
+    next(scheduler.run(row([3 + number % 90] * 200, 1) for number in range(200)))
+    assert scheduler.runner.cache.pool.count == 300

@@ -13,10 +13,10 @@ import torch
 import nf4fuse
 import tiny
 from nf4fuse.backends import cpu, ground
+from nf4fuse.backends.step import DirectStep
 from nf4fuse.cli import memory
 from nf4fuse.distributed.group import Group
 from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.step import DirectStep
 from ranks import Ranks
 from solo import PROMPTS
 
@@ -147,7 +147,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(ranks, tmp_path):
 
 
 def sizes_and_traffic(folder):
-    from nf4fuse.engine.paged.cache import Cache
+    from nf4fuse.engine.paged.compiling import borrow
 
     model = split(folder)
     scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
@@ -156,7 +156,7 @@ def sizes_and_traffic(folder):
     with mock.patch.object(Group, "_swap", autospec=True, side_effect=Group._swap) as collective:
         nf4fuse.generate(model, None, [[5, 6, 7]], max_new_tokens=3, draft_tokens=0)
     calls = [(call.args[1].numel(), call.args[1].dtype) for call in collective.call_args_list]
-    return (weights, Cache(Model(model), None, False).layout.page_bytes), calls
+    return (weights, borrow(Model(model)).compiled.layout.page_bytes), calls
 
 
 def test_a_rank_holds_its_share_and_adds_up_twice_a_block(ranks, tmp_path):
@@ -196,7 +196,7 @@ def check_refusal(outcomes, message, kind=ValueError):
         ("opt", {"ffn_dim": 64}, {}, "is a OPTForCausalLM, of none of the fused families"),
         ("llama", {"intermediate_size": 100}, {}, "mlp is 100 wide"),
         ("llama", {"head_dim": 8}, {}, "has 4 heads of 8 and 2 kv heads, which make no 2 shares"),
-        ("llama", {"hidden_size": 80}, {}, "gate_proj has rows of 80"),
+        ("llama", {"hidden_size": 80, "head_dim": 16}, {}, "q_proj has rows of 80"),
         ("llama", {"hidden_act": "relu"}, {}, "act_fn is a ReLU"),
         ("llama", {}, {"size": 3}, "tensor_parallel must divide the count of ranks, which is 2"),
         ("llama", {}, {"quantize": False}, "got quantize=False"),
@@ -323,7 +323,7 @@ def test_a_bad_argument_of_load_on_one_rank_fails_on_all(ranks, tmp_path, option
 
 
 def on_untested_ground(folder, is_faulty):
-    from test_trust import fallbacks, new_process
+    from test_trust import new_process
 
     attend = cpu.attend
     spoiled = lambda *given: attend(*given) or given[-1].mul_(1 + is_faulty)  # noqa: E731
@@ -331,7 +331,7 @@ def on_untested_ground(folder, is_faulty):
         new_process(folder / f"record {os.environ['RANK']}"),
         mock.patch.dict(ground.TESTED, transformers=((5, 0), (5, 1))),
         mock.patch.object(cpu, "attend", spoiled),
-        fallbacks() as messages,
+        tiny.fallbacks() as messages,
         tiny.counting() as calls,
     ):
         found = answers(folder)

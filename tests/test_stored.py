@@ -13,7 +13,7 @@ import torch
 import nf4fuse
 import tiny
 from nf4fuse.cli import main
-from nf4fuse.engine.sampling import OPTIONS, Sampling
+from nf4fuse.engine.params import OPTIONS, Params
 
 RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -28,7 +28,7 @@ COMMANDS = [
 def default_of(function, parameter):
     """A sampling option that is left at None has the sampler's own default."""
     is_option = function == "generate" and parameter.name in OPTIONS and parameter.default is None
-    return getattr(Sampling(), parameter.name) if is_option else parameter.default
+    return getattr(Params(), parameter.name) if is_option else parameter.default
 
 
 def rows(path):

@@ -7,8 +7,7 @@ import pytest
 
 import tiny
 from nf4fuse.backends import cpu
-from nf4fuse.cli import main
-from nf4fuse.hf import dry_run
+from nf4fuse.cli import dry_run, main
 
 SMALL = ["--device", "cpu", "--inference-steps", "6", "--forward-steps", "2", "--forward-tokens"]
 

@@ -23,7 +23,7 @@ from nf4fuse.backends.program import Angles
 from nf4fuse.hf import trial
 from problems import EVERY_KERNEL
 from solo import PROMPTS, solo_tokens
-from tiny import CLOSE, distance, logits
+from tiny import CLOSE, distance, fallbacks, logits
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 REPORT = "please report this.*nf4fuse check"
@@ -39,15 +39,6 @@ def new_process(record):
         mock.patch.object(trial, "_verdicts", {}),
     ):
         yield
-
-
-@contextlib.contextmanager
-def fallbacks():
-    """Collects the messages of all FallbackWarnings, repeated ones too."""
-    messages = []
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        yield messages
-    messages += [str(each.message) for each in seen if each.category is FallbackWarning]
 
 
 @pytest.fixture
@@ -84,12 +75,12 @@ def spoil_attention(monkeypatch):
 def swap_cos_and_sin(monkeypatch):
     """As if transformers had changed their order, which no op's case can see."""
     swapped = lambda cos, sin, *rest: Angles(sin, cos, *rest)  # noqa: E731
-    monkeypatch.setattr("nf4fuse.hf.describe.Angles", swapped)
+    monkeypatch.setattr("nf4fuse.hf.description.ops.Angles", swapped)
 
 
 def lose_a_name(monkeypatch):
     gone = mock.Mock(side_effect=AttributeError("no attribute 'lazy_initialization'"))
-    monkeypatch.setattr("nf4fuse.hf.caches.ModelCache._plain_layer", gone)
+    monkeypatch.setattr("nf4fuse.hf.patching.caches.ModelCache._plain_layer", gone)
 
 
 def test_on_tested_ground_nothing_is_checked(byte_model, checks, tmp_path):
@@ -140,7 +131,10 @@ def test_a_pass_on_one_back_end_is_none_for_another(byte_model, newer, checks, m
 def test_a_check_that_cannot_begin_has_failed(byte_model, newer, monkeypatch):
     monkeypatch.setattr(cases, "every_case", mock.Mock(side_effect=AttributeError("a name")))
     with pytest.warns(FallbackWarning, match=f"the check cannot run.*a name.*{REPORT}"):
-        assert tokens_of(load(byte_model, device_map="cpu")) == stock_tokens(tiny.stock(byte_model))
+        model = load(byte_model, device_map="cpu")
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False  # it rounds to bfloat16
+    assert tokens_of(model) == stock_tokens(tiny.stock(byte_model))
 
 
 def test_a_record_that_cannot_be_written_is_no_error(byte_model, newer, tmp_path):
@@ -264,7 +258,9 @@ def test_a_model_with_no_single_embedding_is_patched(tmp_path, newer, monkeypatc
     assert patch(model).linears
 
 
-@pytest.mark.parametrize("place", ["backends.cpu.attend", "hf.caches.ModelCache._plain_layer"])
+@pytest.mark.parametrize(
+    "place", ["backends.cpu.attend", "hf.patching.caches.ModelCache._plain_layer"]
+)
 def test_a_fault_that_loses_the_device_is_remembered(byte_model, newer, tmp_path, place):
     fault = RuntimeError("CUDA error: an illegal memory access was encountered")
     for fails in (mock.patch(f"nf4fuse.{place}", side_effect=fault), contextlib.nullcontext()):
@@ -296,7 +292,7 @@ def test_a_near_tie_is_no_failure():
 
 def test_a_name_that_is_gone_at_import_is_named(byte_model, monkeypatch):
     model = tiny.stock(byte_model)
-    for name in ("modules", "quantizer"):
+    for name in ("patching.modules", "loading.quantizer"):
         monkeypatch.delitem(sys.modules, f"nf4fuse.hf.{name}", raising=False)
         monkeypatch.delattr(f"nf4fuse.hf.{name}", raising=False)
     monkeypatch.delattr("bitsandbytes.nn.LinearNF4")
@@ -461,7 +457,7 @@ def test_what_triton_lacks_is_named(outcome, missing):
 
 def launch_without(disabled):
     import emulator
-    from nf4fuse.engine.paged import graphs
+    from nf4fuse.kernels import graphs
 
     launched, weight = emulator.install(90), NF4Weight.quantize(torch.randn(16, 64))
     with mock.patch.dict(os.environ, NF4FUSE_DISABLE=disabled):

@@ -220,11 +220,22 @@ def byte_tokenizer(adds_start=False):
 
 @contextlib.contextmanager
 def watching(model):
-    """Collects the ids of each call of the model."""
+    """Collects the ids of each call of the model. Its hook takes the model off the engine."""
     seen = []
     embedding = model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+    hook = embedding.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with hook, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*not on its engine: .* has a hook")
         yield seen
+
+
+@contextlib.contextmanager
+def fallbacks():
+    """Collects the messages of all FallbackWarnings, repeated ones too."""
+    messages = []
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        yield messages
+    messages += [str(each.message) for each in seen if each.category is nf4fuse.FallbackWarning]
 
 
 def nf4(**changes):
@@ -321,14 +332,12 @@ def counting():
     def counted_run(self, *arguments):
         if any(isinstance(op, program.Attention) for op in self.ops):
             calls.append("step")
-        elif any(isinstance(op, cpu.GivenAttention) for op in self.ops):
-            calls.extend(["block", "qkv", "attention"])
-        elif not isinstance(self.ops[0], program.Projection):
-            calls.append("experts")
-        elif len(self.ops) == 1:
-            calls.append(kind_of(self.ops[0].segments))
-        elif self.ops[0].x == "heads":  # the rest of a block, which began with the last "qkv"
+        elif "heads" in program.inputs_of(self.ops):  # the block began with the last "qkv"
             calls.insert(len(calls) - 1 - calls[::-1].index("qkv"), "block")
+        elif isinstance(self.ops[0], program.Projection):
+            calls.append(kind_of(self.ops[0].segments))
+        else:
+            calls.append("experts")
         run(self, *arguments)
 
     with (

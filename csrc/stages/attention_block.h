@@ -193,7 +193,7 @@ void store_block(const AttentionJob& job, const Block& block, const Query* queri
   float* every_value = nullptr;  // a partial that weighs all alike
   for (int r = 0; r < block.rows; r++) {
     float* total = scratch.totals + r * (width + kPartialExtra);
-    if (a.averages && total[width + 1] == 0) {
+    if (a.masked_rows_attend_uniformly && total[width + 1] == 0) {
       if (!every_value) {
         clear_partial(every_value = scratch.tile, width);
         for (int64_t key = 0; key < a.length; key++) {

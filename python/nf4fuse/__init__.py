@@ -1,7 +1,10 @@
 """Fused kernels for language models in bitsandbytes' NF4 format."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+from .old_pickles import MovedModules as _MovedModules
 
 __version__ = "0.2.0"
 __all__ = [
@@ -13,7 +16,8 @@ if _typing.TYPE_CHECKING:
     from .cache import KVCache
     from .engine.api import generate, score
     from .errors import FallbackWarning
-    from .hf import load, patch, unpatch
+    from .hf.loading.api import load
+    from .hf.patching import patch, unpatch
     from .layer import FusedAttention
     from .nf4 import NF4Weight
     from .ops.attention import attention
@@ -23,10 +27,13 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "KVCache": "cache", "generate": "engine.api", "score": "engine.api",
-    "FallbackWarning": "errors", "load": "hf", "patch": "hf", "unpatch": "hf",
+    "FallbackWarning": "errors", "load": "hf.loading.api",
+    "patch": "hf.patching", "unpatch": "hf.patching",
     "FusedAttention": "layer", "NF4Weight": "nf4", "attention": "ops", "fused_qkv": "ops",
     "linear": "ops", "pack": "packing", "run_batched": "packing", "alibi_slopes": "positions",
 }  # fmt: skip
+
+_sys.meta_path.append(_MovedModules())
 
 
 def __getattr__(name: str) -> _typing.Any:

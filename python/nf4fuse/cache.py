@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .allocation import allocate
 from .backends.projection import Rotary, Segment
-from .errors import (
+from .checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
-    allocate,
     check_room,
     check_storage,
     check_tensor,
@@ -19,7 +19,7 @@ from .errors import (
 )
 from .ops import compiled
 from .ops.autograd import can_write_in_place, project
-from .torch_compat import learns
+from .torch_compat import needs_grad
 
 Shape = tuple[int, int, int, int]  # [B, kv_heads, tokens, D]
 
@@ -95,7 +95,9 @@ class KVCache:
     def __init__(
         self, keys: Tensor | None = None, values: Tensor | None = None, length: int | Tensor = 0
     ) -> None:
-        self.keys, self.values, self.length = keys, values, length
+        self.keys = keys
+        self.values = values
+        self.length = length
         self._owned = keys is None and values is None
         self._limit: int | None = None  # of an owned one
         if not self._owned:
@@ -110,7 +112,7 @@ class KVCache:
 
     def _reserve(self, shape: Shape, like: Tensor) -> Sequence[Tensor]:
         start = self._start()
-        if isinstance(start, Tensor) or learns((self.keys, self.values)):
+        if isinstance(start, Tensor) or needs_grad((self.keys, self.values)):
             return ()
         return [buffer.narrow(2, start, shape[2]) for buffer in self._make_room(start, shape, like)]
 
@@ -120,20 +122,23 @@ class KVCache:
         return Cached(self.keys, self.values, self.length)
 
     def _append(self, keys: Tensor, values: Tensor) -> Cached:
-        start, (B, G, T, D) = self._start(), keys.shape
-        buffers, news = self._make_room(start, (B, G, T, D), keys), (keys, values)
+        start = self._start()
+        B, G, T, D = keys.shape
+        buffers = self._make_room(start, (B, G, T, D), keys)
+        news = (keys, values)
         if isinstance(start, Tensor) and torch.compiler.is_compiling():
             at = compiled.places(start, T, buffers[0].shape[2]).to(keys.device)
         else:
             at = start + torch.arange(T, device=keys.device)
-        if not learns((*buffers, *news)):
+        if not needs_grad((*buffers, *news)):
             for buffer, new in zip(buffers, news, strict=True):
                 buffer.index_copy_(2, at, new)
             return self._advance(T)
         # The backward pass needs them as they are now, so they are copied.
         keys, values = (old.index_copy(2, at, new) for old, new in zip(buffers, news, strict=True))
         if self._owned:
-            self.keys, self.values = keys, values
+            self.keys = keys
+            self.values = values
         else:  # autograd's history is kept off the caller's tensors
             for buffer, new in zip(buffers, news, strict=True):
                 buffer.detach().index_copy_(2, at, new.detach())
@@ -145,7 +150,8 @@ class KVCache:
 
     def _start(self) -> int | Tensor:
         """The length: a tensor where reading it would stall a GPU or break a graph."""
-        length, capacity = self.length, 0 if self.keys is None else self._tensors()[0].shape[2]
+        length = self.length
+        capacity = 0 if self.keys is None else self._tensors()[0].shape[2]
         if isinstance(length, Tensor):
             check_tensor("the cache's length", length, INDEX_DTYPES)
             if length.ndim:
@@ -158,7 +164,8 @@ class KVCache:
         return length
 
     def _tensors(self) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys, self.values
+        keys = self.keys
+        values = self.values
         check_tensor("the cache's keys", keys, FLOAT_DTYPES)
         assert keys is not None
         check_tensor("the cache's values", values, (keys.dtype,), keys.device)
@@ -171,7 +178,8 @@ class KVCache:
         return keys, values
 
     def _make_room(self, start: int | Tensor, shape: Shape, like: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys, self.values
+        keys = self.keys
+        values = self.values
         if keys is not None and values is not None:
             check_fit(keys, values, shape, like)
         if not isinstance(start, Tensor):

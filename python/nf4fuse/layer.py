@@ -10,10 +10,16 @@ from . import backends
 from . import positions as position_codes
 from .backends.projection import Norm, Rotary, Segment
 from .cache import Cached, KVCache, project_through
-from .errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, real
+from .checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, real
 from .ops.attention import describe_options
 from .ops.autograd import attend
-from .ops.projection import beside, describe_rotary, describe_segments, extend_epilogue, linear
+from .ops.projection import (
+    describe_rotary,
+    describe_segments,
+    extend_epilogue,
+    linear,
+    to_kernel_dtype,
+)
 from .quantized import NF4Linear
 
 _MASK_DTYPES = (torch.bool, torch.uint8, *INDEX_DTYPES)
@@ -65,10 +71,19 @@ class FusedAttention(nn.Module):
             self.qkv = nn.ModuleList(NF4Linear(f"qkv[{i}]", part) for i, part in enumerate(qkv))
         else:
             raise ValueError(f"qkv must be one projection or a triple, got {len(qkv)} items")
-        self.out, self.q_norm, self.k_norm = NF4Linear("out", out), q_norm, k_norm
-        self.num_heads, self.num_kv_heads, self.layout = num_heads, num_kv_heads, layout
-        self.positions, self.interleaved, self.clip = positions, interleaved, clip
-        self.causal, self.window, self.softcap, self.scale = causal, window, softcap, scale
+        self.out = NF4Linear("out", out)
+        self.q_norm = q_norm
+        self.k_norm = k_norm
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.layout = layout
+        self.positions = positions
+        self.interleaved = interleaved
+        self.clip = clip
+        self.causal = causal
+        self.window = window
+        self.softcap = softcap
+        self.scale = scale
         self.backend = backend
 
         # An empty input goes through the checks of a real one, so that mistakes show here.
@@ -76,7 +91,9 @@ class FusedAttention(nn.Module):
         x = torch.empty(0, 0, first.shape[1], dtype=torch.float32, device=first.packed.device)
         q, k, _ = self._segments(x)
         backends.check_name(backend)
-        self.num_heads, self.num_kv_heads, self.head_dim = q.heads, k.heads, q.head_dim
+        self.num_heads = q.heads
+        self.num_kv_heads = k.heads
+        self.head_dim = q.head_dim
         if self.out.shape[1] != q.heads * q.head_dim:
             raise ValueError(
                 f"out must take {q.heads * q.head_dim} features ({q.heads} heads of {q.head_dim}), "
@@ -133,12 +150,15 @@ class FusedAttention(nn.Module):
     def _attend(self, q: Tensor, cached: Cached, mask: Tensor | None) -> Tensor:
         k, v, length = cached
         if mask is not None and mask.shape[3] < k.shape[2]:
-            k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
+            k = k[:, :, : mask.shape[3]]
+            v = v[:, :, : mask.shape[3]]
         slopes = self._table_on(q.device) if self.positions == "alibi" else None
         settings = self.causal, slopes, self.window, self.softcap, self.scale, length
         heads = attend(q, k, v, describe_options(q, k, v, mask, None, *settings), self.backend)
         merged = heads.transpose(1, 2).flatten(2)
-        return linear(merged, self.out.nf4(), beside(q, self.out.bias), backend=self.backend)
+        return linear(
+            merged, self.out.nf4(), to_kernel_dtype(q, self.out.bias), backend=self.backend
+        )
 
     def _table_on(self, device: torch.device) -> Tensor:
         assert self._table is not None and self._moved_table is not None
@@ -153,13 +173,14 @@ class FusedAttention(nn.Module):
     def _segments(self, x: Tensor) -> list[Segment]:
         check_tensor("x", x, FLOAT_DTYPES)
         parts = self._projections()
-        weights, biases = [part.nf4() for part in parts], [beside(x, part.bias) for part in parts]
+        weights = [part.nf4() for part in parts]
+        biases = [to_kernel_dtype(x, part.bias) for part in parts]
         weight, bias = (weights[0], biases[0]) if len(parts) == 1 else (weights, biases)
         heads = self.num_heads, self.num_kv_heads, self.layout, self.positions == "rotary"
         segments = describe_segments(x, weight, bias, *heads)
         norms = _norm("q_norm", self.q_norm, x), _norm("k_norm", self.k_norm, x), None
         pairs = zip(segments, norms, strict=True)
-        return [extend_epilogue(x, segment, None, self.clip, norm) for segment, norm in pairs]
+        return [extend_epilogue(x, segment, self.clip, norm) for segment, norm in pairs]
 
     def _position_table(
         self, rotary_dim: int | None, theta: float, inv_freq: Tensor | None, slopes: Tensor | None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import bnb
-from .errors import FLOAT_DTYPES, check_storage, check_tensor, positive_int
+from .checks import FLOAT_DTYPES, check_storage, check_tensor, positive_int
 
 CODES = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
@@ -59,7 +59,8 @@ class NF4Weight:
         *,
         _nested: NestedScales | None = None,
     ) -> None:
-        shape, blocksize = _check_shape(shape), _check_blocksize(blocksize)
+        shape = _check_shape(shape)
+        blocksize = _check_blocksize(blocksize)
         packed_bytes, blocks, groups = part_sizes(shape, blocksize)
         packed = _vector("packed", packed, torch.uint8, packed_bytes, None, shape)
         device = packed.device
@@ -98,7 +99,8 @@ class NF4Weight:
     def quantize(cls, weight: Tensor, blocksize: int = 64) -> Self:
         """Quantizes a float [out, in] matrix to the bytes and scales that bitsandbytes gives."""
         check_tensor("weight", weight, FLOAT_DTYPES)
-        shape, blocksize = _check_shape(weight.shape, "weight.shape"), _check_blocksize(blocksize)
+        shape = _check_shape(weight.shape, "weight.shape")
+        blocksize = _check_blocksize(blocksize)
         packed_bytes, blocks, _ = part_sizes(shape, blocksize)
         flat = weight.detach().reshape(-1)
         packed = flat.new_empty(packed_bytes, dtype=torch.uint8)
@@ -127,7 +129,8 @@ class NF4Weight:
 
     @classmethod
     def _of_parameter(cls, params4bit: Any, shape: tuple[int, int]) -> Self:
-        state, nested = params4bit.quant_state, None
+        state = params4bit.quant_state
+        nested = None
         if state.nested:
             nested = NestedScales(state.state2.absmax, state.state2.code, state.offset.float())
         return cls(bnb.bytes_of(params4bit), state.absmax, shape, state.blocksize, _nested=nested)
@@ -143,7 +146,8 @@ class NF4Weight:
         self._check_intact()
         device = torch.device(device)
         nested = self._nested and NestedScales(*(part.to(device) for part in self._nested))
-        packed, absmax = self.packed.to(device), self.absmax.to(device)
+        packed = self.packed.to(device)
+        absmax = self.absmax.to(device)
         return type(self)(packed, absmax, self.shape, self.blocksize, _nested=nested)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -171,7 +175,8 @@ class NF4Weight:
     def _blocks_around(self, start: int, count: int) -> tuple[Self, int]:
         """The blocks that hold a run of the flat weight, and where the run starts in them."""
         size = self.blocksize
-        first, end = start // size, -(-(start + count) // size)
+        first = start // size
+        end = -(-(start + count) // size)
         values = min(end * size, self.shape[0] * self.shape[1]) - first * size
         shape = (1, values) if values % size else (end - first, size)
         packed = self.packed[first * size // 2 : end * size // 2]
@@ -185,7 +190,8 @@ class NF4Weight:
 def _check_shape(shape: Any, name: str = "shape") -> tuple[int, int]:
     if not isinstance(shape, (tuple, list)) or len(shape) != 2:
         raise ValueError(f"{name} must be (out_features, in_features), got {shape!r}")
-    rows, columns = positive_int(name, shape[0]), positive_int(name, shape[1])
+    rows = positive_int(name, shape[0])
+    columns = positive_int(name, shape[1])
     if rows * columns > MAX_ELEMENTS:
         raise ValueError(f"{name} must have at most 2^35 elements, got {(rows, columns)}")
     return rows, columns
@@ -229,7 +235,8 @@ def _vector(
 def _quantize_flat(values: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
     """Bytes and scales. Each rounding is bitsandbytes' own, since it decides the near ties."""
     whole = len(values) - len(values) % blocksize
-    blocks, rest = values[:whole].view(-1, blocksize), values[whole:]
+    blocks = values[:whole].view(-1, blocksize)
+    rest = values[whole:]
     absmax = blocks.abs().amax(1)
     scaled = (blocks * (1 / absmax.clamp(min=1e-38))[:, None]).view(-1)
     if len(rest):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .errors import positive_int
+from .checks import positive_int
 
 
 def alibi_slopes(num_heads: int) -> Tensor:

@@ -12,7 +12,11 @@ from .torch_compat import ModuleWithEntries
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 _PARTS = ("weight", "weight.absmax", "weight.quant_map", _STATE)
-_PLAIN_FORWARDS = ("torch.nn.modules.linear", "bitsandbytes.nn.modules", "nf4fuse.hf.modules")
+_PLAIN_FORWARDS = (
+    "torch.nn.modules.linear",
+    "bitsandbytes.nn.modules",
+    "nf4fuse.hf.patching.modules",
+)
 _NESTED_PARTS = ("weight.nested_absmax", "weight.nested_quant_map")
 
 
@@ -60,7 +64,8 @@ class NF4Linear(ModuleWithEntries):
         self.register_parameter("bias", own)
 
     def _hold(self, weight: NF4Weight) -> None:
-        self.shape, self.blocksize = weight.shape, weight.blocksize
+        self.shape = weight.shape
+        self.blocksize = weight.blocksize
         tensors = weight.packed, weight.absmax, *(weight._nested or (None, None, None))
         names = "packed", "absmax", "group_absmax", "scale_table", "scale_offset"
         for name, tensor in zip(names, tensors, strict=True):
@@ -110,7 +115,8 @@ class NF4Linear(ModuleWithEntries):
 
 def _read(parts: dict[str, Tensor]) -> NF4Weight:
     facts = json.loads(bytes(parts[_STATE].tolist()))
-    packed, absmax = parts["weight"].detach().clone().view(torch.uint8), parts["weight.absmax"]
+    packed = parts["weight"].detach().clone().view(torch.uint8)
+    absmax = parts["weight.absmax"]
     nested = None
     if "nested_offset" in facts:
         if facts["nested_blocksize"] != 256:

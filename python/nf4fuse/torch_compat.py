@@ -54,7 +54,7 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or active_transform() is not None
 
 
-def learns(tensors: Iterable[Tensor | None]) -> bool:
+def needs_grad(tensors: Iterable[Tensor | None]) -> bool:
     """Whether autograd would record an operation on these."""
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
@@ -76,6 +76,25 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def modules_of(root: nn.Module, outside: nn.Module | None = None) -> list[nn.Module]:
+    """The modules of `root.modules()`, a level at a time. It is several times as fast.
+
+    It leaves out the module `outside`, and what lies in that.
+    """
+    found: list[Any] = [] if root is outside else [root]
+    seen = {id(root), id(outside), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Those that see its output."""
     return list(module._forward_hooks.values())
@@ -90,8 +109,9 @@ def has_global_hooks() -> bool:
 
 
 def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
-    """The dicts in which a module keeps its children, its parameters and its forward hooks."""
-    return [module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks]
+    """The dicts in which a module keeps its children, its tensors and its forward hooks."""
+    hooks = module._forward_hooks, module._forward_pre_hooks
+    return [module._modules, module._parameters, module._buffers, *hooks]
 
 
 def global_hook_tables() -> list[dict[Any, Any]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..errors import allocate
+from ..allocation import allocate
 
 WIDEST_GPU_HEAD = 256
 
@@ -26,7 +26,7 @@ class AttentionOptions(NamedTuple):
     softcap: float | None = None
     # A query whose mask hides every key gives the mean of the values, and not zeros, as in
     # transformers' eager attention. Only with a mask, and with no other way of hiding keys.
-    averages: bool = False
+    masked_rows_attend_uniformly: bool = False
 
 
 def new_output(q: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ class Case(NamedTuple):
 @torch.no_grad()
 def difference(case: Case, backend: Any) -> float:
     """NaN if a result has one, as it does wherever a kernel has stored nothing."""
-    ours, exact = case.run(backend).float(), case.run(reference).float()
+    ours = case.run(backend).float()
+    exact = case.run(reference).float()
     return float((ours - exact).norm() / exact.norm())
 
 
@@ -64,7 +65,8 @@ class _Inputs:
     def weight(self, N: int, K: int, nested: bool = False) -> NF4Weight:
         weight = NF4Weight.quantize(self._normal(N, K) / K**0.5)
         if nested:
-            size, blocks = weight.absmax.mean(), len(weight.absmax)
+            size = weight.absmax.mean()
+            blocks = len(weight.absmax)
             groups = size * self._normal(-(-blocks // 256)).sigmoid()
             scales = NestedScales(groups, self._normal(256).sigmoid(), size / 2)
             codes = (255 * self._normal(blocks).sigmoid()).byte()
@@ -84,7 +86,8 @@ class _Inputs:
 
 def _products(make: _Inputs) -> Iterator[Case]:
     for number, tokens in enumerate(_TOKEN_COUNTS):
-        K, nested = 1024 if tokens <= 8 else 512 if tokens <= 64 else 128, number % 2 == 1
+        K = 1024 if tokens <= 8 else 512 if tokens <= 64 else 128
+        nested = number % 2 == 1
         weights = [make.weight(heads * 32, K, nested) for heads in (2, 1, 1)]
         segments = qkv_segments(weights, [None] * 3, 2, 1, 32, "concat", rotates=True)
         angles = 7 * make.floats(1, tokens, 16)
@@ -130,7 +133,8 @@ def _experts(make: _Inputs) -> Iterator[Case]:
         mixture = Mixture("x", "logits", "x", "y", *stacks, "silu", 2, True)
         inputs = {"x": 4 * make.floats(1, tokens, 64), "logits": make.floats(1, tokens, 3)}
         yield _program(f"{name}experts, {tokens} x 64", [mixture], **inputs)
-    x, choices = make.floats(3, 64), make.indices([0, 2, 1, 0, 2, 1])
+    x = make.floats(3, 64)
+    choices = make.indices([0, 2, 1, 0, 2, 1])
 
     def multiply(backend: Any) -> Tensor:
         backend.project_experts(x, nf4[0], choices, out := x.new_zeros(6, 128))
@@ -141,7 +145,8 @@ def _experts(make: _Inputs) -> Iterator[Case]:
 
 def _attention(make: _Inputs) -> Iterator[Case]:
     slopes = alibi_slopes(2).to(make.like.device)
-    mask, bias = make.floats(1, 1, 1, 100) > -1, make.floats(1, 2, 1, 100)
+    mask = make.floats(1, 1, 1, 100) > -1
+    bias = make.floats(1, 2, 1, 100)
     extras = {"mask": mask, "bias": bias, "window": 60, "softcap": 3.0}
     settings: dict[str, Any]
     for name, T, S, D, settings in (
@@ -150,7 +155,8 @@ def _attention(make: _Inputs) -> Iterator[Case]:
         ("prefill", 70, 70, 128, {}),
         ("mask, bias, window, softcap", 20, 100, 80, extras),
     ):
-        q, (k, v) = make.floats(1, 2, T, D), make.floats(2, 1, 1, S, D)
+        q = make.floats(1, 2, T, D)
+        k, v = make.floats(2, 1, 1, S, D)
         options = AttentionOptions(D**-0.5, S, True, **settings)
         yield Case(f"attention, {name}", functools.partial(_attend, q, k, v, options))
 
@@ -159,7 +165,8 @@ def _paged(make: _Inputs) -> Iterator[Case]:
     """Two rows store their keys and attend. The first has two pages, in reverse order."""
     weights = [make.weight(heads * 64, 64) for heads in (2, 1, 1)]
     segments = tuple(qkv_segments(weights, [None] * 3, 2, 1, 64, "concat", rotates=True))
-    tables, lengths = [[2, 0], [1, -1]], [PAGE_TOKENS + 9, 5]
+    tables = [[2, 0], [1, -1]]
+    lengths = [PAGE_TOKENS + 9, 5]
     for name, counts in (("decode", [1, 1]), ("prefill", [20, 3])):
         keys, values = make.floats(2, 3, 1, PAGE_TOKENS, 64)
         slots = [
@@ -167,7 +174,8 @@ def _paged(make: _Inputs) -> Iterator[Case]:
             for table, length, count in zip(tables, lengths, counts, strict=True)
             for position in range(length - count, length)
         ]
-        pages, angles = Pages(keys, values, 0), 7 * make.floats(1, len(slots), 32)
+        pages = Pages(keys, values, 0)
+        angles = 7 * make.floats(1, len(slots), 32)
         ops: list[Op] = [
             Projection("x", segments, ("q",), rotary=Angles("cos", "sin", False), cache=pages),
             Attention("q", "heads", 2, pages, 0.125),

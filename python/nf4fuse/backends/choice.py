@@ -15,12 +15,16 @@ from .attention import AttentionOptions
 from .experts import Stack
 from .program import Op, Program
 from .projection import Rotary, Segment
+from .step import Step, StepSpec
+from .traits import Traits
 
 _VARIABLE = "NF4FUSE_BACKEND"
 
 
 class Backend(Protocol):
     """A module with these functions. Outputs are strided, and have the input's dtype."""
+
+    TRAITS: Traits
 
     def project(
         self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None, outs: Sequence[Tensor]
@@ -40,6 +44,9 @@ class Backend(Protocol):
 
     def prepare(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
         """Makes the ops ready to run many times, on tensors that are bound to those names."""
+
+    def prepare_step(self, ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None) -> Step:
+        """Makes a model's ops ready. It may share scratch memory with a sibling that it made."""
 
 
 def choose(name: str | None, x: Tensor) -> Backend:
@@ -68,7 +75,10 @@ def find_unchecked(x: Tensor) -> Backend | str:
 
 def is_on_trial(x: Tensor) -> bool:
     """Whether x gets GPU kernels by default. We have run on no GPU."""
-    return not _C.getenv(_VARIABLE) and not isinstance(own := _own(x), str) and own is not cpu
+    if _C.getenv(_VARIABLE):
+        return False
+    own = _own(x)
+    return not isinstance(own, str) and own.TRAITS.is_on_trial
 
 
 def _own(x: Tensor) -> Backend | str:
@@ -99,9 +109,8 @@ def check_name(name: object, source: str = "backend") -> None:
 def describe(x: Tensor, checked: bool = True) -> str:
     """What runs by default for such an input, for people to read."""
     backend = find(None, x) if checked else find_unchecked(x)
-    if backend is cpu:
-        return f"cpu ({cpu.instruction_set()})"
-    return "reference" if backend is reference or isinstance(backend, str) else "triton"
+    name = (reference if isinstance(backend, str) else backend).TRAITS.name
+    return f"{name} ({cpu.instruction_set()})" if name == "cpu" else name
 
 
 def _triton(x: Tensor) -> Backend | str:

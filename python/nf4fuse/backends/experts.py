@@ -38,7 +38,8 @@ class Stack(NamedTuple):
                 yield pairs, self._floats(expert, dtype, dequantize)
 
     def _floats(self, expert: int, dtype: torch.dtype, dequantize: Dequantize) -> Tensor:
-        N, K = self.rows, self.weight.shape[1]
+        N = self.rows
+        K = self.weight.shape[1]
         if isinstance(self.weight, Tensor):
             return self.weight[expert * N : (expert + 1) * N].to(dtype)
         blocks, skipped = self.weight._blocks_around(expert * N * K, N * K)

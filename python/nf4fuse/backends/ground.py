@@ -85,7 +85,8 @@ def _path(key: str) -> Path:
 @functools.cache
 def _own_code() -> str:
     """A digest of the package, whose version stays the same from one commit to the next."""
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
     for path in sorted({*package.glob("*.py"), *package.glob("*/**/*.py"), Path(_C.__file__)}):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -13,7 +13,7 @@ They read these int32 values, whose first dimension counts the cache's page tabl
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -22,9 +22,22 @@ from .projection import Norm, Segment
 
 PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bit
 
+# The values at a description's edges. A block reads HIDDEN and writes it anew.
+HIDDEN = "hidden"
+LOGITS = "logits"
+
+
+class PagedState(NamedTuple):
+    """The keys and values that ops declare. Before they run, the engine binds Pages to it."""
+
+    name: str  # ops with the same one share it
+    heads: int
+    head_dim: int
+    window: int | None  # the most recent tokens that are read
+
 
 class Pages(NamedTuple):
-    """One layer's part of a paged cache."""
+    """One state's part of a paged cache."""
 
     keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]; a page is contiguous, and on 16 bytes
     values: Tensor
@@ -51,7 +64,7 @@ class Projection(NamedTuple):
     gate: str | None = None
     residual: str | None = None  # the first segment's addend
     rotary: Angles | None = None
-    cache: Pages | None = None  # takes the last two segments, as keys and values
+    cache: PagedState | Pages | None = None  # takes the last two segments, as keys and values
     is_partial: bool = False  # its output is one rank's term of an AllReduce, and so float32
 
 
@@ -61,12 +74,17 @@ class Attention(NamedTuple):
     q: str
     out: str
     heads: int
-    cache: Pages
+    cache: PagedState | Pages
     scale: float
     window: int | None = None
     softcap: float | None = None
     slopes: Tensor | None = None  # [heads], float32: adds slope * (key position - query position)
     bias: Tensor | None = None  # [heads, positions]: added by the key's position
+
+    @property
+    def pages(self) -> Pages:
+        assert isinstance(self.cache, Pages), "its state was never bound"
+        return self.cache
 
 
 class Normalize(NamedTuple):
@@ -129,11 +147,28 @@ class AllReduce(NamedTuple):
     x: str  # from a partial Projection
     out: str
     like: str  # a value with the dtype of `out`
-    add_up: Callable[[Tensor], None]  # replaces a contiguous tensor with its sum over the ranks
+    all_reduce: Callable[[Tensor], None]  # replaces a contiguous tensor with its sum over the ranks
     residual: str | None = None
 
 
 Op = Projection | Attention | Normalize | Gather | Softcap | Scale | Mixture | AllReduce
+
+
+# The fields of ops that name a value which they read.
+_READ_FIELDS = "x", "q", "gate", "residual", "rows", "factors", "logits", "like"
+
+
+def inputs_of(ops: Sequence[Op]) -> list[str]:
+    """The values that these ops read and have not written themselves."""
+    inputs: dict[str, None] = {}
+    written: set[str] = set()
+    for op in ops:
+        read = [getattr(op, field, None) for field in _READ_FIELDS]
+        if isinstance(op, Projection) and op.rotary:
+            read += [op.rotary.cos, op.rotary.sin]
+        inputs |= {name: None for name in read if isinstance(name, str) and name not in written}
+        written.update(op.outs if isinstance(op, Projection) else [op.out])
+    return list(inputs)
 
 
 class FlatBatch(NamedTuple):
@@ -146,9 +181,6 @@ class FlatBatch(NamedTuple):
 
 class Program(Protocol):
     """Prepared ops. They know no gradients, and many threads may run them at once."""
-
-    @property
-    def ops(self) -> Sequence[Any]: ...
 
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         """Fills the outputs.

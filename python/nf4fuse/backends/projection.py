@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import allocate
+from ..allocation import allocate
 from ..nf4 import NF4Weight
 
 
@@ -51,7 +51,6 @@ class Segment(NamedTuple):
     norm: Norm | None = None  # over each head or, if its weight is that long, over all of them
     loras: tuple[LoRA, ...] = ()  # in a program only, like the next
     slots: Tensor | None = None  # [B * T]. The output is then pages: see program.py.
-    activation: str | None = None  # Triton's own: it gates the next segment, and they share an out
 
     @property
     def nf4(self) -> NF4Weight:
@@ -61,6 +60,11 @@ class Segment(NamedTuple):
     @property
     def normalises_all_heads(self) -> bool:
         return self.norm is not None and self.norm.weight.shape != (self.head_dim,)
+
+    def bare(self) -> "Segment":
+        """The product alone, with none of the steps that follow it."""
+        rows = self.first_row, self.run, self.run_stride
+        return Segment(self.weight, None, self.heads, self.head_dim, *rows, rotates=False)
 
     def rows(self) -> Tensor:
         """The weight's row for each output channel."""
@@ -111,8 +115,12 @@ def qkv_segments(
             Segment(weights[2], biases[2], G, D, 0, G, 0, False),
         ]
     # The concat layout is the grouped one with a single group.
-    weight, bias, groups = weights[0], biases[0], G if layout == "grouped" else 1
-    q_run, kv_run, stride = H // groups, G // groups, weight.shape[0] // groups
+    weight = weights[0]
+    bias = biases[0]
+    groups = G if layout == "grouped" else 1
+    q_run = H // groups
+    kv_run = G // groups
+    stride = weight.shape[0] // groups
     return [
         Segment(weight, bias, H, D, 0, q_run, stride, rotates),
         Segment(weight, bias, G, D, q_run * D, kv_run, stride, rotates),

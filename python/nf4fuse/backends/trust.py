@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import FLOAT_DTYPES, FallbackWarning, LaunchError, is_device_lost, is_out_of_memory
-from . import cases, cpu, ground
+from ..checks import FLOAT_DTYPES
+from ..errors import FallbackWarning, LaunchError, is_device_lost, is_out_of_memory
+from . import cases, ground
 
 HOW_TO_REPORT = "please report this to nf4fuse's maintainers, with the output of `nf4fuse check`"
 
@@ -43,7 +44,9 @@ def why_not(backend: Any, x: Tensor) -> str:
 
 def withdraw(device: torch.device, dtype: torch.dtype, failure: str) -> bool:
     """Ends the use of GPU kernels that had passed. False if none had, as when they were named."""
-    keys = [key for key in list(_passed) if key[0] is not cpu and key[1:] == (device, dtype)]
+    keys = [
+        key for key in list(_passed) if key[0].TRAITS.is_on_trial and key[1:] == (device, dtype)
+    ]
     for key in keys:
         _verdicts[key] = _verdicts[key] or f"{failure}; {HOW_TO_REPORT}"
         warn_once(_verdicts[key])
@@ -100,7 +103,7 @@ def key_of(backend: Any, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _judge(backend: Any, device: torch.device, dtype: torch.dtype) -> str:
-    if backend is cpu and not ground.untested_libraries():
+    if not backend.TRAITS.is_on_trial and not ground.untested_libraries():
         return ""
     if (known := ground.recall(key_of(backend, device, dtype))) is not None:
         return known
@@ -122,7 +125,8 @@ def _judge(backend: Any, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def _first_failure(backend: Any, device: torch.device, dtype: torch.dtype, where: str) -> str:
-    key, limit = key_of(backend, device, dtype), cases.LIMITS[cases.rounding_of(dtype, device)]
+    key = key_of(backend, device, dtype)
+    limit = cases.LIMITS[cases.rounding_of(dtype, device)]
     subject = "the check"
     try:
         for case in cases.every_case(device, dtype):

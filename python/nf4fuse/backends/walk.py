@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..errors import check_tensor
+from ..checks import check_tensor
 from .program import (
     AllReduce,
     Attention,
@@ -16,6 +16,7 @@ from .program import (
     Mixture,
     Normalize,
     Op,
+    Pages,
     Projection,
     Scale,
     Softcap,
@@ -33,9 +34,13 @@ class Kernels(Protocol):
         """A function of torch's, which writes to one of its arguments."""
 
     def project(
-        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-        outs: Sequence[Tensor], prologue: Prologue,
-    ) -> None: ...  # fmt: skip
+        self,
+        x: Tensor,
+        segments: Sequence[Segment],
+        rotary: Rotary | None,
+        outs: Sequence[Tensor],
+        prologue: Prologue,
+    ) -> None: ...
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None: ...
 
@@ -52,26 +57,35 @@ class Walk:
     def __init__(
         self, kernels: Kernels, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
     ) -> None:
-        self._kernels, self._values, self._outputs = kernels, dict(inputs), outputs
+        self._kernels = kernels
+        self._values = dict(inputs)
+        self._outputs = outputs
         self._writes = Counter[str]()
 
     def run(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            if isinstance(op, Projection):
-                self._project(op)
-            elif isinstance(op, Attention):
-                self._attend(op)
-            elif isinstance(op, Gather):
-                self._gather(op)
-            elif isinstance(op, Mixture):
-                self._mix(op)
-            elif isinstance(op, AllReduce):
-                self._all_reduce(op)
-            else:
-                self._map(op)
+            self.run_op(op)
 
-    def _project(self, op: Projection) -> None:
-        x, segments = self._values[op.x], list(op.segments)
+    def run_op(self, op: Op) -> None:
+        if isinstance(op, Projection):
+            self._kernels.project(*self.projection_arguments(op))
+        elif isinstance(op, Attention):
+            self._attend(op)
+        elif isinstance(op, Gather):
+            self._gather(op)
+        elif isinstance(op, Mixture):
+            self._mix(op)
+        elif isinstance(op, AllReduce):
+            self._all_reduce(op)
+        else:
+            self._map(op)
+
+    def projection_arguments(
+        self, op: Projection
+    ) -> tuple[Tensor, list[Segment], Rotary | None, list[Tensor], Prologue]:
+        """The arguments of `Kernels.project`. Its outputs count as written."""
+        x = self._values[op.x]
+        segments = list(op.segments)
         B, T, K = x.shape
         for segment in segments:
             _check_shape(x, (B, T, segment.weight.shape[1]))
@@ -80,9 +94,11 @@ class Walk:
         segments[0] = segments[0]._replace(addend=residual)
         rotary = None
         if op.rotary:
-            cos, sin = self._values[op.rotary.cos], self._values[op.rotary.sin]
+            cos = self._values[op.rotary.cos]
+            sin = self._values[op.rotary.sin]
             if op.rotary.doubled:
-                cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
+                cos = cos[..., : cos.shape[-1] // 2]
+                sin = sin[..., : sin.shape[-1] // 2]
             pairs = min(cos.shape[-1], segments[0].head_dim // 2)
             for table in (cos, sin):
                 _check_shape(table, (1 if len(table) == 1 else B, T, pairs))
@@ -92,19 +108,21 @@ class Walk:
             self._heads(name, like, T, segment.heads, segment.head_dim)
             for name, segment in zip(op.outs, segments, strict=False)
         ]
-        if op.cache:
+        if isinstance(op.cache, Pages):
             slots = self._indices("slots", (-1, B * T))[op.cache.table]
             segments[-2:] = [segment._replace(slots=slots) for segment in segments[-2:]]
             outs += [op.cache.keys, op.cache.values]
-        self._kernels.project(x, segments, rotary, outs, prologue)
+        return x, segments, rotary, outs, prologue
 
     def _attend(self, op: Attention) -> None:
-        x, D, count = self._values[op.q], op.cache.keys.shape[3], len(self._values["lengths"])
+        x = self._values[op.q]
+        D = op.pages.keys.shape[3]
+        count = len(self._values["lengths"])
         _check_shape(x, (1, -1, op.heads * D))
         batch = FlatBatch(
             self._indices("starts", (count + 1,)),
             self._indices("lengths", (count,)),
-            self._indices("tables", (-1, count, -1))[op.cache.table],
+            self._indices("tables", (-1, count, -1))[op.pages.table],
         )
         out = self._heads(op.out, x, x.shape[1], op.heads, D)
         self._kernels.attend(_by_head(x, op.heads), op, batch, out)
@@ -117,7 +135,8 @@ class Walk:
 
     def _mix(self, op: Mixture) -> None:
         x = _check_shape(self._values[op.x], (-1, -1, op.gate_up.weight.shape[1]))
-        (B, T, K), E = x.shape, op.gate_up.experts
+        B, T, K = x.shape
+        E = op.gate_up.experts
         logits = _check_shape(self._values[op.logits], (B, T, E))
         residual = _check_shape(self._values[op.residual], x.shape)
         self._kernels.mix(x, logits, op, residual, self._heads(op.out, x, T, 1, K)[:, 0])
@@ -126,7 +145,7 @@ class Walk:
         check_tensor(op.x, x := self._values[op.x], (torch.float32,))
         residual = self._optional(op.residual, x.shape)
         out = self._heads(op.out, self._values[op.like], x.shape[1], 1, x.shape[2])[:, 0]
-        self._kernels.call(op.add_up, x)
+        self._kernels.call(op.all_reduce, x)
         self._kernels.call(_add, x, residual, out)
 
     def _map(self, op: Normalize | Scale | Softcap) -> None:
@@ -152,7 +171,8 @@ class Walk:
 
     def _heads(self, name: str, x: Tensor, T: int, heads: int, D: int) -> Tensor:
         """Where a name's next value goes, as [B, heads, T, D]."""
-        shape, out = (len(x), T, heads * D), self._outputs.get(name)
+        shape = (len(x), T, heads * D)
+        out = self._outputs.get(name)
         if out is None:
             self._writes[name] += 1  # two buffers take turns, as the op may read the last value
             out = self._kernels.scratch(f"{name}.{self._writes[name] % 2}", shape, x.dtype)

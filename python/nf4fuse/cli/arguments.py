@@ -63,7 +63,8 @@ def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
         help="a prompt on each line, JSON, CSV or Parquet; - is standard input",
     )
     _model(parser)
-    add, formats = parser.add_argument, ["text", "jsonl", "csv", "parquet"]
+    add = parser.add_argument
+    formats = ["text", "jsonl", "csv", "parquet"]
     add("--format", choices=formats, help="default: by the suffix, or else the first line")
     add("--field", metavar="NAME", help="the prompt's field; default: prompt, or else text")
     add("--encoding", default="utf-8", help="of an input with no byte-order mark; default: utf-8")
@@ -124,7 +125,8 @@ def _model(
     parser: argparse.ArgumentParser, optional: bool = False, names_adapters: bool = False
 ) -> None:
     _config(parser, optional)
-    add, meaning = parser.add_argument, "a LoRA adapter to put on the model"
+    add = parser.add_argument
+    meaning = "a LoRA adapter to put on the model"
     if names_adapters:
         meaning += "; or NAME=PATH, repeated, for requests to pick by their `model`"
         parser.set_defaults(named_adapters={})
@@ -140,7 +142,8 @@ def _config(parser: argparse.ArgumentParser, optional: bool = False) -> None:
 
 
 def _checkpoint(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    add, count = parser.add_argument, "?" if optional else None
+    add = parser.add_argument
+    count = "?" if optional else None
     add("model", metavar="MODEL", nargs=count, help="a hub name or a folder, or an adapter's")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's")
     add("--device", type=_device, help="default: the GPU, if there is one")

@@ -24,7 +24,8 @@ def template_of(tokenizer: Any) -> ChatTemplate:
 
 
 def encode(reader: PromptReader, template: ChatTemplate | None, record: Record) -> list[int]:
-    name, prompt = record.name, record.prompt
+    name = record.name
+    prompt = record.prompt
     try:
         if isinstance(prompt, str) and (prompt or not record.may_be_empty):
             check_text(name, prompt, reader.tokenizer)

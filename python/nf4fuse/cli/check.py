@@ -9,14 +9,15 @@ from importlib import metadata
 import torch
 
 from .. import __version__, backends, features
-from ..backends import cases, ground, reference, trust
+from ..backends import cases, ground, trust
+from ..checks import FLOAT_DTYPES
 from ..engine.api import score
+from ..engine.choice import open_runner
 from ..engine.model import Model
 from ..engine.runner import Limits
-from ..engine.runners import open_runner
-from ..errors import FLOAT_DTYPES, FallbackWarning
+from ..errors import FallbackWarning
 from ..hf import gate, trial
-from ..hf.patching import patch
+from ..hf.patching.api import patch
 from ..packing.prompts import checked_ids
 from . import check_engine
 from . import model as model_arguments
@@ -65,7 +66,7 @@ def _check_ops(device: torch.device, dtype: torch.dtype) -> list[bool]:
     limit = cases.LIMITS[cases.rounding_of(dtype, device)]
     print(f"\n{dtype}: RMS difference from the reference, at most {limit:g}")
     backend = backends.find_unchecked(torch.zeros(1, dtype=dtype, device=device))
-    if isinstance(backend, str) or backend is reference:
+    if isinstance(backend, str) or backend.TRAITS.is_plain_torch:
         print(f"  skipped: {backend if isinstance(backend, str) else 'the reference is named'}")
         return []
     outcomes = []

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..distributed.world import rank_and_count
+from ..engine.choice import open_runner
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.runner import Limits
-from ..engine.runners import open_runner
-from ..hf.fingerprint import fingerprint
+from ..hf.loading.fingerprint import fingerprint
 from ..jobs import records, replicas, tasks
 from ..jobs.computing import Batch, Computation, compute
 from ..jobs.fields import Record
@@ -44,7 +44,8 @@ class Command(NamedTuple):
 def run(args: argparse.Namespace, command: Command) -> None:
     model_arguments.check_sizes(args)
     with ranks.connected(args):
-        (rank, count), size = rank_and_count(), args.tensor_parallel
+        rank, count = rank_and_count()
+        size = args.tensor_parallel
         if rank % size:
             ranks.follow(Model(model_arguments.load_model(args), args.max_length))
         elif rank:
@@ -62,7 +63,8 @@ def _lead(args: argparse.Namespace, command: Command, output: Output, peers: ran
     )
     windows = tasks.windows(source, args.micro_batch_size)
     first, notes = _first_window(windows)  # a bad file fails before the loading
-    windows, reader = itertools.chain([first], windows), _load(args, command)
+    windows = itertools.chain([first], windows)
+    reader = _load(args, command)
     for note in notes:
         warnings.warn(note, stacklevel=1)
     setup = command.set_up(reader)
@@ -74,13 +76,15 @@ def _lead(args: argparse.Namespace, command: Command, output: Output, peers: ran
     seed = output.begin(settings, tuning, seed)
 
     def request(task: tasks.Task) -> Batch:
-        indices, names = [i.index for i in task.items], [i.record.name for i in task.items]
+        indices = [i.index for i in task.items]
+        names = [i.record.name for i in task.items]
         return {"prompts": task.prompts, "indices": indices, "names": names, "seed": seed} | {
             "ends_window": task.ends_window
         }
 
     def record(task: tasks.Task, results: list[dict[str, Any]]) -> None:
-        items, rows = [], []
+        items = []
+        rows = []
         for item, result in zip(task.items, results, strict=True):
             if item.index not in task.done:
                 others = {"input": item.record.others} if item.record.others else {}

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..engine.paged.pool import Layout
-from ..hf.cuts import cuts_of, heads_of
-from ..hf.describe import child
-from ..hf.describe_model import language_model
+from ..engine.paged.pages import Layout
 from ..hf.experts import stack_names
-from ..hf.fitting import nf4_bytes
-from ..hf.shares import Cut
+from ..hf.families.registry import attention_of, language_model
+from ..hf.splitting.cuts import cuts_of, heads_of
+from ..hf.splitting.shares import Cut
+from ..hf.weights.fitting import nf4_bytes
 
 
 class Memory(NamedTuple):
@@ -30,10 +29,12 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
 
 def needed(model: Any, tokens: int, devices: int) -> Memory:
     """The memory for the model and one row of `tokens`. Raises ValueError if it cannot be split."""
-    row, base = language_model(model)
-    blocks = child(base, row.blocks)
-    windows = [row.window(model.config, i) if row.window else None for i in range(len(blocks))]
-    _, kv_heads, D = heads_of(child(blocks[0], row.attention))
+    language = language_model(model)
+    family = language.family
+    blocks = nn.ModuleList(language.blocks)
+    config = language.text_model.config
+    windows = [family.window(config, i) if family.window else None for i in range(len(blocks))]
+    _, kv_heads, D = heads_of(attention_of(blocks[0], family), family)
     found = []
     for rank in range(devices):
         cuts = cuts_of(model, rank, devices) if devices > 1 else []

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..checks import positive_int, require_extra
 from ..engine.api import generate
 from ..engine.model import Model
-from ..engine.runner import Runner, checked_drafts
-from ..errors import ModelTooLargeError, is_out_of_memory, positive_int, require_extra
+from ..engine.params import checked_count
+from ..engine.runner import Runner
+from ..errors import ModelTooLargeError, is_out_of_memory
 from ..hf.gate import has_kernels
-from ..hf.loading import load
-from ..hf.sources import Source, locate
+from ..hf.loading.api import load
+from ..hf.loading.sources import Source, locate
 from ..packing.packer import checked_size
 from .devices import default_device
 
@@ -27,7 +29,8 @@ def check_sizes(args: argparse.Namespace, *others: str) -> None:
     check_flags(args, "micro_batch_size", "token_budget", "max_length", *others)
     if args.max_cache_bytes is not None:
         positive_int("--max-cache-bytes", args.max_cache_bytes)
-    checked_drafts("--draft-tokens", args.draft_tokens)
+    if args.draft_tokens is not None:
+        checked_count("--draft-tokens", args.draft_tokens)
 
 
 def check_flags(args: argparse.Namespace, *sizes: str) -> None:
@@ -85,7 +88,7 @@ def uses_kernels(model: Model) -> bool:
     return model.is_patched and has_kernels(model.device, model.inner.dtype)
 
 
-def describe(runner: Runner) -> str:
+def describe(runner: Runner[Any]) -> str:
     """What computes the model's steps, for people to read."""
     model = runner.model
     probe = torch.zeros(1, dtype=model.inner.dtype, device=model.device)

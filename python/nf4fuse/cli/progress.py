@@ -11,7 +11,8 @@ from ..jobs.outputs import Row
 
 class Progress:
     def __init__(self, generates: bool, size: int | None) -> None:
-        self._kind, self._size = "new tokens" if generates else "tokens", size
+        self._kind = "new tokens" if generates else "tokens"
+        self._size = size
         self.rows_read = self._rows_resumed = self._rows_run = 0
         self._tokens = self._real_places = self._all_places = 0
         self._share_read = 0.0  # of the file's bytes, or 0 for a stream
@@ -22,7 +23,8 @@ class Progress:
     def shown(self, bar: bool) -> Iterator[None]:
         from tqdm import tqdm
 
-        start, interval = time.perf_counter(), 0.2 if sys.stderr.isatty() else 30  # spares a log
+        start = time.perf_counter()
+        interval = 0.2 if sys.stderr.isatty() else 30  # spares a log
         options = {"mininterval": interval, "maxinterval": 60, "miniters": 0, "smoothing": 0}
         with tqdm(unit=" prompts", disable=not bar, delay=1e-9, **options) as self._bar:
             yield

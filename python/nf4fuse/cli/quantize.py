@@ -17,9 +17,9 @@ from typing import Any
 from .. import bnb
 from ..errors import FallbackWarning
 from ..hf.experts import NF4Experts
-from ..hf.fitting import format_size
-from ..hf.loading import compute_in_own_dtype
-from ..hf.sources import Source
+from ..hf.loading.api import compute_in_own_dtype
+from ..hf.loading.sources import Source
+from ..hf.weights.fitting import format_size
 from . import model as model_arguments
 
 # What a multimodal checkpoint needs beside its tokenizer. Reading them would need more libraries.
@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
                 tokenizer.save_pretrained(draft)
                 for path in filter(None, map(source.file, _PROCESSOR_FILES)):
                     shutil.copyfile(path, draft / path.name)
-        before, after = _size(source), _size(Source(str(draft), {}))
+        before = _size(source)
+        after = _size(Source(str(draft), {}))
     has_experts = any(isinstance(module, NF4Experts) for module in model.modules())
     needs = "; it needs nf4fuse to load" * (has_experts or model.config.model_type == "falcon")
     print(f"saved {folder}: {format_size(before)} before, {format_size(after)} after{needs}")

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from ..checks import positive_int
 from ..distributed import world
 from ..distributed.group import Group
 from ..distributed.heartbeat import beating
 from ..distributed.link import FOREVER
 from ..engine.model import Model
-from ..errors import positive_int
 from . import STATUSES
 
 _GRACE_SECONDS = 5  # in which a busy rank meets the loss by itself, and ends in good order

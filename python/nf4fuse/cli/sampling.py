@@ -9,18 +9,18 @@ from typing import Any
 from ..engine.generation_config import stated_options, with_generation_config
 from ..engine.grammar import checked_schema
 from ..engine.model import Model
-from ..engine.sampling import OPTIONS, Sampling
+from ..engine.params import OPTIONS, Params
 from ..jobs.lines import read_whole
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name in OPTIONS if (value := getattr(args, name)) is not None}
-    Sampling.checked(**given)
+    Params(**given)
     return given
 
 
 def all_options(
-    args: argparse.Namespace, model: Model, given: Mapping[str, Any], usual: Sampling
+    args: argparse.Namespace, model: Model, given: Mapping[str, Any], usual: Params
 ) -> dict[str, Any]:
     """The sampling options, with the model's own if asked for. If not, it warns of those."""
     if args.generation_config:

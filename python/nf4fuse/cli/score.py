@@ -12,12 +12,11 @@ from . import job
 
 
 def run(args: argparse.Namespace) -> None:
-    setup = job.Setup({"the command": "score"}, Computation(_row, _result))
-    job.run(args, job.Command(lambda _: setup))
+    job.run(args, job.Command(_set_up))
 
 
-def _row(reader: PromptReader, name: str, prompt: list[int], _seed: int, _index: int) -> Row:
-    return reader.scoring_row(name, prompt)
+def _set_up(reader: PromptReader) -> job.Setup:
+    return job.Setup({"the command": "score"}, Computation(reader.params(), _result))
 
 
 def _result(row: Row) -> dict[str, Any]:

@@ -14,12 +14,12 @@ import torch
 
 from .. import resources
 from ..chat.responses import ResponseTemplate, response_template_of
+from ..checks import require_extra
 from ..distributed.world import rank_and_count
 from ..engine.model import Model
+from ..engine.params import Params
 from ..engine.runner import Runner
-from ..engine.sampling import Sampling
-from ..errors import require_extra
-from ..hf.sources import Source, locate
+from ..hf.loading.sources import Source, locate
 from ..jobs.lines import read_whole
 from ..packing.prompts import checked_ids, tokenize
 from . import model as model_arguments
@@ -75,7 +75,8 @@ def _serve(args: argparse.Namespace) -> None:
         if key is None and not is_loopback(bound):
             warnings.warn(f"without --api-key, all who reach {args.host} may use it", stacklevel=1)
         tokenizer = model_arguments.load_tokenizer(args)
-        adapters, sources = list[NamedAdapter](), _adapter_sources(args)
+        adapters: list[NamedAdapter] = []
+        sources = _adapter_sources(args)
         for name, (inner, source) in zip(args.named_adapters, sources.items(), strict=True):
             has_own = source.file("tokenizer_config.json")
             own = model_arguments.load_tokenizer(args, source) if has_own else tokenizer
@@ -99,7 +100,7 @@ def _serve(args: argparse.Namespace) -> None:
             response_template=template,
             **_request_limits(args),
         )
-        options = all_options(args, model, {}, Sampling(temperature=1.0))
+        options = all_options(args, model, {}, Params(temperature=1.0))
         service = Service(model, tokenizer, settings, adapters, options)
         _warm_up(service.runner)
         if not (service.runner.pads or model.share or model_arguments.uses_kernels(model)):
@@ -164,7 +165,7 @@ def _locate_adapter(model: str, path: str) -> Source:
 def _load_model(args: argparse.Namespace, adapters: dict[str, Source]) -> Model:
     module = model_arguments.load_model(args, must_be_finite=True)
     if adapters:
-        from ..hf.named_adapters import add_named
+        from ..hf.loading.named_adapters import add_named
 
         with model_arguments.naming(args.model):
             module = add_named(module, adapters)
@@ -179,11 +180,12 @@ def _check_tokenizer(name: str, tokenizer: Any, model: Model) -> None:
 
 
 @torch.inference_mode()
-def _warm_up(runner: Runner) -> None:
+def _warm_up(runner: Runner[Any]) -> None:
     """The port is still closed, and signals still end the process."""
     from tqdm import tqdm
 
-    steps, interval = runner.warm_ups(), 0.2 if sys.stderr.isatty() else 5  # spares a log
+    steps = runner.warm_ups()
+    interval = 0.2 if sys.stderr.isatty() else 5  # spares a log
     options = {"unit": " steps", "mininterval": interval, "miniters": 1, "disable": not steps}
     try:
         with tqdm(steps, "compiling kernels", **options) as shown:
@@ -205,7 +207,8 @@ def _log_to_stderr() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for name, level in (("nf4fuse.server", logging.INFO), ("uvicorn", logging.WARNING)):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
+        logger.handlers = [handler]
+        logger.propagate = False
         logger.setLevel(level)
 
 

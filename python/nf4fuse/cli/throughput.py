@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..checks import FLOAT_DTYPES, real
 from ..engine.model import context_length
-from ..errors import FLOAT_DTYPES, real
-from ..hf.dry_run import DryRun, Result
-from ..hf.fitting import format_size
+from ..hf.weights.fitting import format_size
 from . import memory
 from . import model as model_arguments
 from .devices import default_device, describe_device
+from .dry_run import DryRun, Result
 
 _INFERENCE_SHARE = 0.3  # of the time
 _USUAL_DEVICES = 2, 4, 8
@@ -73,7 +73,8 @@ def _show_memory(needs: list[dict[str, Any]]) -> None:
     for need in needs:
         where = f"each of {need['devices']}" if need["devices"] > 1 else "1 device"
         if not (text := need.get("refused")):
-            weights, cache = need["weight_bytes"], need["cache_bytes"]
+            weights = need["weight_bytes"]
+            cache = need["cache_bytes"]
             text = "{} ({} of weights, {} of cache)".format(
                 *map(format_size, (weights + cache, weights, cache))
             )

@@ -25,30 +25,33 @@ class Group:
         world.connect()
         rank, count = world.rank_and_count()
         self._parts = [range(first, first + size) for first in range(0, count, size)]
-        self.members, self.rank, self.size = self._parts[rank // size], rank % size, size
+        self.members = self._parts[rank // size]
+        self.rank = rank % size
+        self.size = size
         self._others = "rank " + " or ".join(str(peer) for peer in self.members if peer != rank)
         self.lock = threading.RLock()  # for a caller whose calls must not mix with another's
-        self._gloo, self._nccl = world.new_group(self._parts), None
+        self._gloo = world.new_group(self._parts)
+        self._nccl = None
 
     def use_nccl(self) -> None:
         """Sends sums on GPUs through NCCL. Every rank of the world must call it."""
         self._nccl = world.new_group(self._parts, "nccl")
 
-    def tell(self, message: Any) -> None:
+    def broadcast(self, message: Any) -> None:
         """Sends a message from the leader to the others."""
         for peer in self.members[1:]:
             Link(peer, PATIENCE, self._open()).send(message)
 
-    def hear(self, patience: timedelta = PATIENCE) -> Any:
+    def receive(self, patience: timedelta = PATIENCE) -> Any:
         return Link(self.members[0], patience, self._open()).receive()
 
     def gather(self, message: Any) -> list[Any]:
         """Every rank gets the messages of all, as JSON holds them."""
         if self.rank:
             Link(self.members[0], PATIENCE, self._open()).send(message)
-            return list(self.hear())
+            return list(self.receive())
         others = [Link(peer, PATIENCE, self._open()).receive() for peer in self.members[1:]]
-        self.tell([message, *others])
+        self.broadcast([message, *others])
         return [message, *others]
 
     def agree(self, settings: dict[str, Any]) -> None:
@@ -65,7 +68,7 @@ class Group:
         """Takes the place of `agree` on a rank that has failed. The others raise its message."""
         self.gather({_REFUSAL: str(error) or repr(error)})
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """The all-reduce: x becomes its sum over the ranks.
 
         gloo's own adds in an order that depends on a value's place, so that a row's bits would
@@ -92,13 +95,15 @@ class Group:
 
     def close(self) -> None:
         """Closes the sockets, so that the other ranks get an error."""
-        group, self._gloo = self._gloo, None
+        group = self._gloo
+        self._gloo = None
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
 
     def _swap(self, x: Tensor) -> list[Tensor]:
         """Every rank's x, by rank. This one's is a copy."""
-        gloo, terms = self._open(), [torch.empty_like(x) for _ in self.members]
+        gloo = self._open()
+        terms = [torch.empty_like(x) for _ in self.members]
         peers = [peer for peer in range(self.size) if peer != self.rank]
         transfers = [gloo.recv([terms[peer]], peer, _TERM_TAG) for peer in peers]
         transfers += [gloo.send([x], peer, _TERM_TAG) for peer in peers]

@@ -16,7 +16,8 @@ from .world import reaching
 
 # For a rank that waits for input. Only a heartbeat (heartbeat.py) then notices a silent peer.
 FOREVER = timedelta(days=3650)
-_SIZE_BYTES, _FRAME_BYTES = 8, 4096
+_SIZE_BYTES = 8
+_FRAME_BYTES = 4096
 
 
 class Link(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import differences
+from ..checks import differences
 
 # A killed process closes its sockets at once. A machine that loses power just falls silent.
 SILENCE = timedelta(minutes=2)

@@ -1,24 +1,24 @@
 """`score` and `generate`: they check every prompt, and then hand them to the scheduler."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..errors import positive_int
+from ..checks import positive_int
 from ..packing.prompts import Prompt, as_list, check_tokenizer
+from .choice import open_runner
 from .generation_config import with_generation_config
 from .grammar import Grammar, checked_schema
 from .model import Model
+from .params import Params, checked_count
 from .prompts import PromptReader
+from .rank_zero import refusing_together, run_on_rank_zero
 from .rows import Row
 from .runner import Limits
-from .runners import open_runner
-from .sampling import Sampler, Sampling, checked_seed
 from .scheduler import Scheduler
 from .text import checked_stops
-from .together import refusing_together, together
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,10 @@ def score(
         wrapped = Model(model, max_length)
         listed = as_list("prompts", prompts)
 
-    def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
-        return reader.scoring_row(_name(index), prompt)
-
     def run() -> list[Score]:
-        return list(map(score_of, _run(wrapped, tokenizer, listed, limits, 0, new_row)))
+        return list(map(score_of, _run(wrapped, tokenizer, listed, limits, 0, {})))
 
-    return together(wrapped, listed, {"the call": "score", **limits.as_arguments()}, Score, run)
+    return run_on_rank_zero(wrapped, listed, {"the call": "score", **limits._asdict()}, Score, run)
 
 
 def generate(
@@ -114,35 +111,35 @@ def generate(
             None adapts on a CPU, and is off on a GPU.
     """
     options = {
-        "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p,
-        "repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
-    }  # fmt: skip
+    }
     with refusing_together(model):
         count = positive_int("max_new_tokens", max_new_tokens)
         stops = checked_stops(stop)
         if stops and tokenizer is None:
             raise TypeError("stop strings need a tokenizer")
         wrapped = Model(model, max_length)
-        sampling = _sampling(wrapped, tokenizer, options, generation_config, json_schema)
+        fields = _sampling(wrapped, tokenizer, options, generation_config, json_schema)
         settings = {"the call": "generate", "max_new_tokens": count, "stop": sorted(stops)}
         settings |= options | {"json_schema": json_schema, "seed": seed}
         settings["generation_config"] = generation_config
+        is_greedy = Params(**fields).is_greedy
         if seed is None:
-            seed = 0 if sampling.is_greedy else int(torch.randint(2**62, (), device="cpu"))
-        seed = checked_seed(seed)
+            seed = 0 if is_greedy else int(torch.randint(2**62, (), device="cpu"))
+        fields |= {"seed": checked_count("seed", seed), "stops": stops}
         limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes, draft_tokens)
         listed = as_list("prompts", prompts)
 
-    def new_row(reader: PromptReader, index: int, prompt: list[int]) -> Row:
-        row = reader.row(_name(index), prompt, Sampler(sampling, seed, index), stops)
-        row.text.let_lag()
-        return row
-
     def run() -> list[Completion]:
-        return list(map(completion_of, _run(wrapped, tokenizer, listed, limits, count, new_row)))
+        return list(map(completion_of, _run(wrapped, tokenizer, listed, limits, count, fields)))
 
-    return together(wrapped, listed, settings | limits.as_arguments(), Completion, run)
+    return run_on_rank_zero(wrapped, listed, settings | limits._asdict(), Completion, run)
 
 
 def score_of(row: Row) -> Score:
@@ -156,18 +153,18 @@ def completion_of(row: Row) -> Completion:
 
 def _sampling(
     model: Model, tokenizer: Any, options: dict[str, Any], generation_config: Any, json_schema: Any
-) -> Sampling:
+) -> dict[str, Any]:
+    """The fields of Params that say how tokens are picked."""
     if not isinstance(generation_config, bool):
         raise TypeError(f"generation_config must be a bool, got {type(generation_config).__name__}")
     given = {name: value for name, value in options.items() if value is not None}
     if generation_config:
         given = with_generation_config(model, given)
-    sampling = Sampling.checked(**given)
     if json_schema is None:
-        return sampling
+        return given
     check_tokenizer(tokenizer)
     schema = checked_schema("json_schema", json_schema)
-    return replace(sampling, grammar=Grammar("json_schema", schema, tokenizer, model.vocabulary))
+    return given | {"grammar": Grammar("json_schema", schema, tokenizer, model.vocabulary)}
 
 
 def _name(index: int) -> str:
@@ -175,15 +172,23 @@ def _name(index: int) -> str:
 
 
 def _run(
-    model: Model, tokenizer: Any, prompts: list[Prompt], limits: Limits, new_tokens: int,
-    new_row: Callable[[PromptReader, int, list[int]], Row],
-) -> list[Row]:  # fmt: skip
-    """The finished rows, in the order of the prompts."""
-    with model.evaluating():
-        reader = PromptReader(runner := open_runner(model, limits), tokenizer, new_tokens)
+    model: Model,
+    tokenizer: Any,
+    prompts: list[Prompt],
+    limits: Limits,
+    new_tokens: int,
+    fields: dict[str, Any],
+) -> list[Row]:
+    """The finished rows, in the order of the prompts. `fields` are those of their Params."""
+    with model.evaluating(), open_runner(model, limits) as runner:
+        reader = PromptReader(runner, tokenizer, new_tokens)
+        params = reader.params(**fields)
         ids = [reader.read(_name(index), prompt) for index, prompt in enumerate(prompts)]
-        rows = [new_row(reader, index, prompt) for index, prompt in enumerate(ids)]
-        batches, scheduler = reader.plan(ids), Scheduler(runner)
+        rows = [reader.row(_name(index), prompt, params, index) for index, prompt in enumerate(ids)]
+        for row in rows:
+            row.text.let_lag()
+        scheduler = Scheduler(runner)
+        batches = reader.plan(ids)
         if new_tokens or not runner.pads:  # else nothing refills, and the packer pads the least
             batches = [[index for batch in batches for index in batch]]
         for batch in batches:

@@ -25,7 +25,8 @@ class Candidates(NamedTuple):
 
 class Search:
     def __init__(self, width: int, length_penalty: float) -> None:
-        self._width, self._penalty = width, length_penalty
+        self._width = width
+        self._penalty = length_penalty
         self.best: list[Beam] = []  # that have ended, the best first
         self._sums: dict[tuple[int, ...], float] = {(): 0.0}  # of the running beams
 
@@ -39,7 +40,8 @@ class Search:
             [[self._sums[tuple(beams[place])]] for place in places], dtype=logprobs.dtype
         )
         sums, parents = (to_device(x, logprobs.device) for x in (sums, torch.tensor(places)))
-        totals, size = (logprobs[parents] + sums).flatten(), logprobs.shape[1]
+        totals = (logprobs[parents] + sums).flatten()
+        size = logprobs.shape[1]
         values, spots = totals.topk(min(self._width * (1 + len(end_ids)), len(totals)))
         return Candidates(*map(to_host, (values, parents[spots // size], spots % size)))
 
@@ -54,7 +56,9 @@ class Search:
 
         `limit` is the most tokens of a beam.
         """
-        running, self._sums, length = list[tuple[int, int]](), {}, len(beams[0]) + 1
+        running: list[tuple[int, int]] = []
+        self._sums = {}
+        length = len(beams[0]) + 1
         columns = (column.tolist() for column in candidates)
         for rank, (total, parent, token) in enumerate(zip(*columns, strict=True)):
             if total == -math.inf or len(running) == self._width:

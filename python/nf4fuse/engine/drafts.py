@@ -20,7 +20,8 @@ class Drafter:
     """
 
     def __init__(self, ids: list[int]) -> None:
-        self._ids, self._letters = list(ids), "".join(map(_letter, ids))
+        self._ids = list(ids)
+        self._letters = "".join(map(_letter, ids))
         self._rates = list(_FIRST_RATES)
         self._source = self._matched = 0  # that many tokens before the source are the last ones
         self._search()
@@ -46,7 +47,9 @@ class Drafter:
 
         Each has the chance that it and all before it are right.
         """
-        source, matched, chance = self._source, self._matched, 1.0
+        source = self._source
+        matched = self._matched
+        chance = 1.0
         while matched:
             chance *= self._rates[matched - 1]
             yield self._ids[source], chance
@@ -54,11 +57,13 @@ class Drafter:
             matched = min(matched + 1, _LONGEST_MATCH)
 
     def _search(self) -> None:
-        self._matched, end = 0, len(self._letters) - 1
+        self._matched = 0
+        end = len(self._letters) - 1
         for count in range(1, _LONGEST_MATCH + 1):
             if (start := self._letters.rfind(self._letters[-count:], 0, end)) < 0:
                 break
-            self._matched, self._source = count, (end := start + count)
+            self._matched = count
+            self._source = (end := start + count)
 
 
 class Budget:
@@ -69,7 +74,8 @@ class Budget:
 
     def __init__(self, tokens: int, token_cost: float) -> None:
         self._token_cost = token_cost
-        self._tokens, self._cost = float(tokens), 1 + token_cost * (tokens - 1)
+        self._tokens = float(tokens)
+        self._cost = 1 + token_cost * (tokens - 1)
 
     def draft(self, drafter: Drafter, most: int) -> list[int]:
         drafted = []
@@ -77,7 +83,8 @@ class Budget:
             if chance * self._cost <= self._token_cost * self._tokens:
                 break
             drafted.append(token)
-            self._tokens, self._cost = self._tokens + chance, self._cost + self._token_cost
+            self._tokens = self._tokens + chance
+            self._cost = self._cost + self._token_cost
         return drafted
 
 

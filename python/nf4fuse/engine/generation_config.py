@@ -5,14 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from .model import Model
-from .sampling import OPTIONS, Sampling
+from .params import OPTIONS, Params
 
 # Others that change transformers' tokens, each with the value at which it does nothing.
 _NOT_BUILT: dict[str, Any] = {
-    "num_beams": 1, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None,
-    "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "bad_words_ids": [],
-    "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [],
-}  # fmt: skip
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+}
 
 
 def stated_options(model: Model) -> dict[str, Any]:
@@ -39,7 +48,7 @@ def with_generation_config(model: Model, given: Mapping[str, Any]) -> dict[str, 
         warnings.warn(message, stacklevel=4)
     own = {name: value for name, value in stated_options(model).items() if name not in given}
     try:
-        Sampling.checked(**own)
+        Params(**own)
     except (TypeError, ValueError) as error:
         raise ValueError(f"in the model's generation_config, {error}") from None
     return own | dict(given)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import require_extra
+from ..checks import require_extra
 
 MAX_SCHEMA_BYTES = 2**18
 # With no white space models write worse JSON, and with any amount small ones never end.
@@ -20,7 +20,9 @@ _STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
 # Forcing would spell out at once all text that has no alternative, and that may be endless.
 _GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
 # Of the lexer, at about 500 bytes each. A token in a string of bounded length takes about 20.
-_MOST_STATES, _LEAST_STATES, _STATES_OF_ALL_ROWS = 250_000, 30_000, 2_000_000
+_MOST_STATES = 250_000
+_LEAST_STATES = 30_000
+_STATES_OF_ALL_ROWS = 2_000_000
 _TOKENIZERS: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -66,14 +68,20 @@ class Grammar:
     """
 
     def __init__(
-        self, name: str, grammar: str, tokenizer: Any, size: int, rows: int = 1,
+        self,
+        name: str,
+        grammar: str,
+        tokenizer: Any,
+        size: int,
+        rows: int = 1,
         thought: Thought | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
         if tokenizer is None:
             raise TypeError(f"{name} needs a tokenizer")
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
         try:
             self.tokenizer = _byte_tokenizer(tokenizer, size)
         except ValueError as error:
@@ -92,7 +100,8 @@ class Matcher:
     """How far one row has come in a grammar."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._grammar, self._state = grammar, grammar.start.deep_copy()
+        self._grammar = grammar
+        self._state = grammar.start.deep_copy()
 
     @property
     def is_complete(self) -> bool:
@@ -124,7 +133,8 @@ def _byte_tokenizer(tokenizer: Any, size: int) -> Any:
     """The tokenizer in llguidance's form, which knows each token's bytes. It is slow to make."""
     from llguidance.hf import from_tokenizer
 
-    made, key = _TOKENIZERS.setdefault(tokenizer, {}), (size, len(tokenizer))
+    made = _TOKENIZERS.setdefault(tokenizer, {})
+    key = (size, len(tokenizer))
     if key not in made:
         made[key] = from_tokenizer(tokenizer, max(size, max(tokenizer.get_vocab().values()) + 1))
     return made[key]

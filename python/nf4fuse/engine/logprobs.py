@@ -27,7 +27,8 @@ def measure(logits: Tensor, tokens: Tensor | list[int], alternatives: int) -> Me
     if not isinstance(tokens, Tensor):
         tokens = to_device(torch.tensor(tokens), logits.device)
     most = min(_CPU_CHUNK_LOGITS, CHUNK_LOGITS) if logits.is_cpu else CHUNK_LOGITS
-    parts, step = [], max(1, most // logits.shape[1])
+    parts = []
+    step = max(1, most // logits.shape[1])
     for chunk, targets in zip(logits.split(step), tokens.split(step), strict=True):
         # One tensor gives both, as clients compare a token's value with the best for equality.
         logprobs = (chunk := chunk.float()).log_softmax(1)
@@ -65,5 +66,6 @@ class Logprobs:
         return Logprobs(self.alternatives, *lists)
 
     def then(self, later: "Logprobs") -> "Logprobs":
-        values, is_greedy = self.values + later.values, self.is_greedy + later.is_greedy
+        values = self.values + later.values
+        is_greedy = self.is_greedy + later.is_greedy
         return Logprobs(self.alternatives, values, is_greedy, self.top + later.top)

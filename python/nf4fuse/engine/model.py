@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import positive_int, require_extra
-from ..hf.decoders import CACHE_NAMES
+from ..checks import positive_int, require_extra
+from ..distributed.share import share_of
+from ..hf.description.layers import autocast_dtype
 from ..hf.eval_mode import evaluating
-from ..hf.shares import share_of
-from ..torch_compat import is_compiled
+from ..hf.forwards import autocast_in_forward
+from ..hf.trial import CACHE_NAMES
+from ..torch_compat import is_compiled, modules_of
 from .rope import Rope
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -31,7 +33,7 @@ class Model:
 
     `module` is what the caller gave, and `inner` the transformers model within any wrappers.
 
-    `adapters` are the keys of hf/named_adapters.py, for a module that is ours to switch.
+    `adapters` are the keys of hf/loading/named_adapters.py, for a module that is ours to switch.
     """
 
     def __init__(
@@ -39,17 +41,20 @@ class Model:
     ) -> None:
         self.adapters = None, *adapters  # None is the module as it was given
         self.adapter: str | None = None
-        self.module, self.inner = module, _causal_model(module)
+        self.module = module
+        self.inner = _causal_model(module)
         self.share = share_of(self.inner)  # if it is split over several ranks
         self.config = self.inner.config.get_text_config(decoder=True)
-        parts = list(module.modules())  # once: a walk takes as long as a small model's step
+        parts = modules_of(module)  # once: a walk takes as long as a small model's step
         self.rope = Rope(self.inner, parts, self.config)
         kinds = set(map(type, parts))
-        self.is_patched = any(kind.__module__ == "nf4fuse.hf.modules" for kind in kinds)
+        self.is_patched = any(hasattr(kind, "why_stock") for kind in kinds)
         embedding = self.inner.get_input_embeddings().weight
         self.vocabulary: int = min(len(embedding), getattr(self.config, "vocab_size", 2**63))
         # accelerate's hooks move the input of an offloaded model.
         self.device = torch.device("cpu") if embedding.is_meta else embedding.device
+        in_forwards = map(autocast_in_forward, (module, self.inner))
+        self.autocast = next(filter(None, in_forwards), autocast_dtype(self.device))  # its dtype
 
         # A compiled model may skip a new hook, so scoring cannot get at its hidden states.
         self.computes_own_logits = any(
@@ -100,15 +105,13 @@ class Model:
 
     def activate(self, adapter: str | None) -> None:
         if adapter != self.adapter:
-            from ..hf.named_adapters import activate
-
-            activate(self.module, adapter)
+            activate_adapter(self.module, adapter)
             self.adapter = adapter
 
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.module)
 
-    def read(self, ids: Tensor, last_only: bool) -> Tensor:
+    def prefill(self, ids: Tensor, last_only: bool) -> Tensor:
         """The logits of a batch that is padded on the right. No cache is kept."""
         # No real token sees that padding, and to hide it transformers would build [rows, T, T].
         options = {"attention_mask": torch.ones_like(ids, device=self.device), "use_cache": False}
@@ -134,6 +137,15 @@ class Model:
         with self.rope.lock:
             self.rope.reset(self.device)  # another batch may have run since this one's last step
             return self.module(input_ids=ids.to(self.device), **given)
+
+
+def activate_adapter(model: Any, key: str | None) -> None:
+    """Makes one of a PEFT model's adapters the only active one. None leaves its base."""
+    if key is None:
+        model.base_model.disable_adapter_layers()
+    else:
+        model.base_model.enable_adapter_layers()
+        model.set_adapter(key, inference_mode=True)
 
 
 def _causal_model(module: object) -> Any:

@@ -26,15 +26,15 @@ def processed(rows: Mapping[int, Row], logits: Tensor) -> Tensor:
     _penalize(rows, scores)
     _ban(rows, scores)
     for slot, row in rows.items():
-        if row.sampler.sampling.grammar:
+        if row.params.grammar:
             with row.failing_alone():
-                is_refused = ~row.sampler.matcher.allowed(row.end_ids)
+                is_refused = ~row.sampler.matcher.allowed(row.params.end_ids)
                 scores[slot].masked_fill_(_joined([is_refused], scores), -torch.inf)
     return scores
 
 
 def _add_biases(rows: Mapping[int, Row], scores: Tensor) -> None:
-    biases = {slot: bias for slot, row in rows.items() if (bias := row.sampler.sampling.logit_bias)}
+    biases = {slot: bias for slot, row in rows.items() if (bias := row.params.logit_bias)}
     if biases:
         places = _places({slot: bias.ids for slot, bias in biases.items()}, scores)
         scores.view(-1)[places] += _joined([bias.values for bias in biases.values()], scores)
@@ -42,12 +42,12 @@ def _add_biases(rows: Mapping[int, Row], scores: Tensor) -> None:
 
 def _penalize(rows: Mapping[int, Row], scores: Tensor) -> None:
     """Applies transformers' repetition penalty, and then OpenAI's two."""
-    samplers = {slot: row.sampler for slot, row in rows.items() if row.sampler.sampling.penalizes}
+    samplers = {slot: row.sampler for slot, row in rows.items() if row.params.penalizes}
     if not samplers:
         return
     seen = {slot: sampler.seen(rows[slot].prompt) for slot, sampler in samplers.items()}
     places = _places({slot: np.array(each.ids) for slot, each in seen.items()}, scores)
-    penalties = np.array([each.sampling.repetition_penalty for each in samplers.values()], "f")
+    penalties = np.array([each.params.repetition_penalty for each in samplers.values()], "f")
     factors = _joined([penalties.repeat([len(each.ids) for each in seen.values()])], scores)
     offsets = _joined([np.array(each.offsets) for each in seen.values()], scores)
     own = scores.view(-1).index_select(0, places)

@@ -3,11 +3,13 @@
 import contextlib
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+Result = TypeVar("Result")
 
 
 class Rope:
@@ -42,6 +44,16 @@ class Rope:
         if any(first <= switch < last for switch in self.switches):
             return "length", first  # so that all switch in the same step
         return "switches passed", sum(first > switch for switch in self.switches)
+
+    def locking(self, read: Callable[[int], Result]) -> Callable[[int], Result]:
+        """`read`, which takes its turn with the calls that change the frequencies."""
+        lock = self.lock
+
+        def locked(length: int) -> Result:
+            with lock:
+                return read(length)
+
+        return locked
 
     def reset(self, device: torch.device) -> None:
         """Makes dynamic scaling forget its longest row, by showing it a short one."""

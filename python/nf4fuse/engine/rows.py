@@ -2,14 +2,15 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .beams import Search
 from .logprobs import Logprobs
-from .sampling import Sampler
+from .params import Params
+from .sampler import Sampler
 from .text import Text
 
 _NO_IDS = np.empty(0, np.int64)
@@ -21,25 +22,30 @@ class Row:
 
     name: str
     prompt: list[int]
-    max_new_tokens: int
-    end_ids: frozenset[int]
-    sampler: Sampler
+    params: Params
     text: Text
+    index: int = 0  # with the seed, it fixes the row's random stream
     search: Search | None = None  # shared by a prompt's beams. It has the results, and they do not.
-    banned_after: Mapping[int, np.ndarray] = field(default_factory=dict)  # ids, by the token before
-    logprobs: Logprobs | None = None  # of the new tokens, if it is given
-    scores_prompt: bool = False  # into `prompt_logprobs`. Only then may there be no new tokens.
-    adapter: str | None = None  # one of the model's named ones
-    client: bytes = b""  # rows share prefixes only with those of the same one
     finishes_prompt: bool = False  # its one new token is the last of the prompt that is scored
 
+    sampler: Sampler = field(init=False)
+    logprobs: Logprobs | None = field(init=False)  # of the new tokens
     tokens: list[int] = field(default_factory=list)
     prompt_logprobs: Logprobs = field(default_factory=Logprobs)
     finish_reason: str = ""  # "stop" or "length", once it has finished
     error: Exception | None = None  # that ended this row alone
     is_cancelled: bool = False  # any thread may set it
-    cached_tokens: int = 0  # of its prompt, which it shared and never read
-    furthest: int = 0  # the most of its tokens that a cache has held
+    cached_tokens: int = 0  # of its prompt, which it shared and never computed
+    max_cached_length: int = 0  # the most of its tokens that a cache has held
+
+    def __post_init__(self) -> None:
+        self.sampler = Sampler(self.params, self.index)
+        self.logprobs = None if self.params.logprobs is None else Logprobs(self.params.logprobs)
+
+    @property
+    def tokens_left(self) -> int:
+        """The most new tokens that it may still get."""
+        return self.params.max_new_tokens - len(self.tokens)
 
     @property
     def is_live(self) -> bool:
@@ -47,12 +53,12 @@ class Row:
 
     @property
     def awaits_scoring(self) -> bool:
-        return self.scores_prompt and not self.tokens
+        return self.params.scores_prompt and not self.tokens
 
     @property
-    def is_brief(self) -> bool:
-        """Whether it ends as soon as its tokens have been read."""
-        return self.max_new_tokens - len(self.tokens) <= 1
+    def is_prefill_only(self) -> bool:
+        """Whether it ends as soon as its tokens have been prefilled."""
+        return self.tokens_left <= 1
 
     @property
     def length(self) -> int:
@@ -74,16 +80,16 @@ class Row:
     @property
     def has_processors(self) -> bool:
         """Whether anything may change the logits of its next token."""
-        own = self.sampler.sampling
+        own = self.params
         is_early = len(self.tokens) < own.min_tokens
-        return bool(own.logit_bias or own.penalizes or own.grammar or is_early or self.banned_after)
+        return bool(own.logit_bias or own.penalizes or own.grammar or is_early or own.banned_after)
 
     @property
     def banned(self) -> np.ndarray:
         """The ids that may not come next."""
-        ids = self.banned_after.get(self.last_token, _NO_IDS)
-        if len(self.tokens) < self.sampler.sampling.min_tokens:
-            return np.concatenate([ids, np.fromiter(self.end_ids, np.int64)])
+        ids = self.params.banned_after.get(self.last_token, _NO_IDS)
+        if len(self.tokens) < self.params.min_tokens:
+            return np.concatenate([ids, np.fromiter(self.params.end_ids, np.int64)])
         return ids
 
     @property
@@ -109,13 +115,13 @@ class Row:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
-        if token not in self.end_ids:
+        if token not in self.params.end_ids:
             self.sampler.add(token)
-            self.text.add(token, may_stop=len(self.tokens) > self.sampler.sampling.min_tokens)
-        end_token = token if token in self.end_ids else None
+            self.text.add(token, may_stop=len(self.tokens) > self.params.min_tokens)
+        end_token = token if token in self.params.end_ids else None
         is_complete = self.sampler.is_complete
         has_ended = end_token is not None or is_complete or self.text.has_stopped
-        if has_ended or len(self.tokens) == self.max_new_tokens:
+        if has_ended or not self.tokens_left:
             self.text.finish(end_token, is_complete)  # what it had held back may be a stop string
             self.finish_reason = "stop" if has_ended or self.text.has_stopped else "length"
             self.sampler.finish()
@@ -124,12 +130,14 @@ class Row:
         """Marks the prompt as scored, once `prompt_logprobs` is whole."""
         if self.prompt_logprobs.has_nan:
             self.fail_as_not_finite()
-        elif not self.max_new_tokens:
+        elif not self.params.max_new_tokens:
             self.finish_reason = "length"
 
     def finish_prompt(self) -> None:
         """Once the scheduler is done with a row that `finishes_prompt`."""
-        self.prompt, self.tokens, self.finish_reason = self.prompt + self.tokens, [], "length"
+        self.prompt = self.prompt + self.tokens
+        self.tokens = []
+        self.finish_reason = "length"
         if self.logprobs:
             self.prompt_logprobs = self.prompt_logprobs.then(self.logprobs)
             self.logprobs = Logprobs(self.alternatives)
@@ -154,7 +162,7 @@ class Group:
     @property
     def isolation(self) -> "tuple[Request | None, str | None]":
         """Only groups for which this is equal may share a step."""
-        return self.request if self.request.is_suspect else None, self.rows[0].adapter
+        return self.request if self.request.is_suspect else None, self.rows[0].params.adapter
 
 
 class Request:

@@ -4,18 +4,19 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .rows import Group, Request, Row
-from .runner import Load, Room, Runner
+from .runner import Capacity, Load, Runner
 
-_MOST_MISFITS = 64  # requests that a step looks past, so that a long queue slows none
+MAX_SKIPPED_REQUESTS = 64  # requests that a step looks past, so that a long queue slows none
 _LOOK_AHEAD = 256  # groups that an idle runner makes ready for
-# A row that was set aside is read again. So that this takes no longer than its steps do, its turn
-# is that many tokens, or that share of its length.
-_TURN_TOKENS, _TURN_SHARE = 16, 1 / 8
+# A preempted row is prefilled again. So that this takes no longer than its steps do, its turn is
+# that many tokens, or that share of its length.
+_TURN_TOKENS = 16
+_TURN_SHARE = 1 / 8
 
 
 class Step(NamedTuple):
@@ -29,7 +30,7 @@ class Step(NamedTuple):
 class Scheduler:
     """One thread calls `step`. Any may call `submit` and `cancel`."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner[Any]) -> None:
         self.runner = runner
         self._lock = threading.Lock()  # guards the next two, and the requests' `waiting`
         self._queue: dict[Request, None] = {}  # those with waiting groups, in the order of turns
@@ -84,7 +85,10 @@ class Scheduler:
 
     def run(self, rows: Iterable[Row]) -> Iterator[None]:
         """Takes the rows to their ends, and yields after each step."""
-        self.submit(Request([row] for row in rows))
+        request = Request([row] for row in rows)
+        if self.is_idle:
+            self.runner.reserve(list(request.waiting))
+        self.submit(request)
         while not self.is_idle:
             self.step_or_raise()
             yield
@@ -98,34 +102,36 @@ class Scheduler:
             self._prompt_tokens = 0
             self._retire()
             self._fill()
-            groups, load = self.runner.choose(self._running) if self._running else [], Load()
+            plan = self.runner.plan(self._running) if self._running else None
+            groups = plan.groups if plan else []
+            load = Load()
             rows: dict[Request, list[Row]] = defaultdict(list)
             for group in groups:
                 rows[group.request] += group.rows
             before = _count_tokens(groups)
             failure = None
             try:
-                load = self.runner.run() if groups else load
+                load = self.runner.run(plan) if groups else load
             except Exception as error:
                 failure = error
                 self._isolate(groups, error)
             else:
-                # A piece of a prompt proves too little: it is read again after each failure.
+                # A piece of a prompt proves too little: it is computed again after each failure.
                 if _count_tokens(groups) > before or not all(group.is_live for group in groups):
                     for request in rows:
                         request.is_suspect = False
             for row in itertools.chain.from_iterable(rows.values()):
                 failure = failure or row.error
                 if isinstance(cause := row.error, torch.OutOfMemoryError):
-                    row.error = self.runner.explained(cause, row.max_new_tokens > 0)
+                    row.error = self.runner.explained(cause, row.params.max_new_tokens > 0)
             self._retire()
         return Step(rows, load, self._prompt_tokens, _count_tokens(groups) - before, failure)
 
     def _fill(self) -> None:
         memory = self.runner.memory()
         for group in list(self._running):  # they have grown
-            if not memory.take(group) and self.runner.sets_aside:
-                self._set_aside(group)
+            if not memory.try_add(group) and self.runner.can_preempt:
+                self._preempt(group)
         if not self._queue:
             return
         if not self._running:
@@ -133,15 +139,17 @@ class Scheduler:
         with self._lock:
             # Those with nothing running come first, or a request could keep its memory for ever.
             requests = sorted(self._queue, key=lambda request: bool(request.running))
-        misfits, is_awaited = 0, False
+        skipped = 0
+        is_awaited = False
         for request in requests:
-            if is_awaited and not self._head(request, must_be_brief=True):
+            if is_awaited and not self._head(request, must_be_prefill_only=True):
                 continue
             memory = self._admit(request, memory)
             if not request.running and (head := self._head(request)):
-                # Memory that comes free is now this one's. Only brief rows may borrow it.
-                misfits, is_awaited = misfits + 1, True
-                if misfits == _MOST_MISFITS or head.rows[0].is_brief:
+                # Memory that comes free is now this one's. Only prefill-only rows may borrow it.
+                skipped = skipped + 1
+                is_awaited = True
+                if skipped == MAX_SKIPPED_REQUESTS or head.rows[0].is_prefill_only:
                     break
 
     def _reserve(self) -> None:
@@ -150,42 +158,45 @@ class Scheduler:
             groups = list(itertools.islice(waiting, _LOOK_AHEAD))
         self.runner.reserve(groups)
 
-    def _head(self, request: Request, must_be_brief: bool = False) -> Group | None:
+    def _head(self, request: Request, must_be_prefill_only: bool = False) -> Group | None:
         with self._lock:
             head = request.waiting[0] if request.waiting else None
-        return head if head and (head.rows[0].is_brief or not must_be_brief) else None
+        return head if head and (head.rows[0].is_prefill_only or not must_be_prefill_only) else None
 
-    def _admit(self, request: Request, memory: Room) -> Room:
+    def _admit(self, request: Request, memory: Capacity) -> Capacity:
         """Starts as many of its groups as fit. Gives the memory that is then in use."""
         batch = self.runner.batch(request.running)
-        while batch and (group := self._head(request)) and batch.take(group):
-            if not memory.take(group):
+        while batch and (group := self._head(request)) and batch.try_add(group):
+            if not memory.try_add(group):
                 if request.running or not (freed := self._make_room(group)):
                     break
                 memory = freed
             self._start(group)
         return memory
 
-    def _make_room(self, newcomer: Group) -> Room | None:
-        """Sets the youngest rows aside: any for a brief row, and else those whose turn is over."""
-        if not self.runner.sets_aside:
+    def _make_room(self, newcomer: Group) -> Capacity | None:
+        """Preempts the youngest rows: any for a prefill-only row, else those whose turn is over."""
+        if not self.runner.can_preempt:
             return None
-        is_urgent, memory, yielding = newcomer.rows[0].is_brief, self.runner.memory(), []
+        is_urgent = newcomer.rows[0].is_prefill_only
+        memory = self.runner.memory()
+        yielding = []
         for group in self._running:
             first = group.rows[0]
-            if not first.is_brief and (is_urgent or first.length >= (group.turn_ends or 0)):
+            if not first.is_prefill_only and (is_urgent or first.length >= (group.turn_ends or 0)):
                 yielding.append(group)
             else:
-                memory.take(group)
-        if not memory.take(newcomer):
+                memory.try_add(group)
+        if not memory.try_add(newcomer):
             return None
         for group in yielding:
-            if not memory.take(group):
-                self._set_aside(group)
+            if not memory.try_add(group):
+                self._preempt(group)
         return memory
 
     def _start(self, group: Group) -> None:
-        request, length = group.request, group.rows[0].length
+        request = group.request
+        length = group.rows[0].length
         with self._lock:
             if not request.waiting:  # it has just been cancelled
                 return
@@ -199,7 +210,7 @@ class Scheduler:
         group.turn_ends = length + max(_TURN_TOKENS, int(length * _TURN_SHARE))
         self._running.append(group)
 
-    def _set_aside(self, group: Group) -> None:
+    def _preempt(self, group: Group) -> None:
         """Frees a group's memory. It keeps its tokens, and is the next of its request to run."""
         self._running.remove(group)
         self.runner.release(group)
@@ -212,7 +223,7 @@ class Scheduler:
 
     def _retire(self) -> None:
         for group in [group for group in self._running if not group.is_live]:
-            self._set_aside(group)
+            self._preempt(group)
 
     def _isolate(self, groups: list[Group], error: Exception) -> None:
         """Handles a failed step.
@@ -225,7 +236,7 @@ class Scheduler:
                 group.request.is_suspect = True
             else:
                 group.rows[0].error = error
-            self._set_aside(group)
+            self._preempt(group)
 
 
 def _count_tokens(groups: Iterable[Group]) -> int:

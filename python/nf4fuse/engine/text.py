@@ -63,7 +63,8 @@ class Text:
         self.whole = self._closed + unfinished
         found = (self.whole.find(stop, max(searched - len(stop), 0)) for stop in self._stops)
         if may_stop and (places := [at for at in found if at >= 0]):
-            self.whole, self.has_stopped = self.whole[: min(places)], True
+            self.whole = self.whole[: min(places)]
+            self.has_stopped = True
 
     @property
     def certain(self) -> str:

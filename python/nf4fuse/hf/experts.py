@@ -60,7 +60,9 @@ def as_parameter(
     from bitsandbytes import functional
     from bitsandbytes.nn import Params4bit
 
-    absmax, offset, groups = weight.absmax, None, None
+    absmax = weight.absmax
+    offset = None
+    groups = None
     if nests:
         offset = absmax.mean()
         absmax, groups = functional.quantize_blockwise(absmax - offset, blocksize=256)

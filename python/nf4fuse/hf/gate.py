@@ -23,6 +23,10 @@ def as_stock() -> Iterator[None]:
         _WANTS_STOCK.reset(token)
 
 
+def wants_stock() -> bool:
+    return _WANTS_STOCK.get()
+
+
 def backend_for(x: Tensor) -> backends.Backend | None:
     """None means stock code, which unlike the reference is no slower than an unpatched model."""
     if _WANTS_STOCK.get():

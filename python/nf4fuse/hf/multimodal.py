@@ -13,12 +13,18 @@ _SCALES = re.compile(r"(?<=\.weight)\..*")
 LANGUAGE_MODELS = {
     f"{prefix}ForConditionalGeneration": "language_model"
     for prefix in (
-        "Gemma3", "InternVL", "Llava", "LlavaNext", "LlavaNextVideo", "LlavaOnevision", "Mistral3",
+        "Gemma3",
+        "InternVL",
+        "Llava",
+        "LlavaNext",
+        "LlavaNextVideo",
+        "LlavaOnevision",
+        "Mistral3",
         "VipLlava",
     )
 } | dict.fromkeys(
     ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), "text_model"
-)  # fmt: skip
+)
 
 
 def is_multimodal(config: Any) -> bool:

@@ -1,16 +1,66 @@
-"""Why a module must run its own code. Each function gives the reason, or None if there is none."""
+"""Why a module must run its own code. A `why_` function gives the reason, or else None."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from .. import bnb
-from ..torch_compat import forward_hooks, has_global_hooks, has_other_hooks, parameters_of
+from ..torch_compat import (
+    children_of,
+    forward_hooks,
+    has_global_hooks,
+    has_other_hooks,
+    parameters_of,
+)
+from .forwards import wraps_class_forward
 
-_NF4_LORA, _DENSE_LORA = "peft.tuners.lora.bnb.Linear4bit", "peft.tuners.lora.layer.Linear"
+_NF4_LORA = "peft.tuners.lora.bnb.Linear4bit"
+_DENSE_LORA = "peft.tuners.lora.layer.Linear"
 _NF4_LINEARS = ("bitsandbytes.nn.modules.Linear4bit", "bitsandbytes.nn.modules.LinearNF4")
+
+# Of transformers and PEFT, for gradient checkpointing. They change no value.
+_MARKS_FOR_GRADIENTS = ("make_inputs_require_grads", "make_inputs_require_grad")
+
+
+class UnsupportedError(ValueError):
+    """No op computes what the module does. The reason follows the module's name in a sentence."""
+
+    def __init__(self, module: object, reason: str) -> None:
+        super().__init__(module, reason)
+        self.module = module
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"a {type(self.module).__name__} {self.reason}"
+
+    def explain(self, root: nn.Module) -> str:
+        names = (name for name, module in root.named_modules() if module is self.module)
+        return f"{next(names, '') or 'the model'} {self.reason}"
+
+
+def refuse_if(module: object, reason: str | None) -> None:
+    if reason:
+        raise UnsupportedError(module, reason)
+
+
+def child(module: nn.Module, name: str) -> Any:
+    if (found := children_of(module).get(name)) is None:
+        raise UnsupportedError(module, f"has no module {name}")
+    return found
+
+
+@contextlib.contextmanager
+def reading(module: nn.Module) -> Iterator[None]:
+    """Guards a family's function, which takes it for granted that the module has its parts."""
+    try:
+        yield
+    except AttributeError as error:
+        owner = error.obj if isinstance(error.obj, nn.Module) else module
+        reason = f"is a {type(owner).__name__} with no {error.name}"
+        raise UnsupportedError(owner, reason) from error
 
 
 def stock_class(kind: type) -> type:
@@ -21,16 +71,18 @@ def stock_class(kind: type) -> type:
 
 def class_name(module: nn.Module) -> str:
     """Modules are known by their exact class: a subclass or a look-alike may compute otherwise."""
-    kind = getattr(type(module), "stock_class", None) if _is_ours(module) else None
-    return f"{(kind or type(module)).__module__}.{(kind or type(module)).__name__}"
-
-
-def _is_ours(module: nn.Module) -> bool:
-    return type(module).__module__ == "nf4fuse.hf.modules"
+    kind = stock_class(type(module))
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def unknown(module: object) -> str:
     return f"is a {type(module).__name__}, which may compute something else"
+
+
+def stock_forward(module: nn.Module) -> list[tuple[Any, str]]:
+    """Its class and the name of its forward, if that is transformers' code."""
+    kind = stock_class(type(module))
+    return [(kind, "forward")] if kind.__module__.startswith("transformers.") else []
 
 
 def why_replaced(functions: Sequence[tuple[Any, str]]) -> str | None:
@@ -92,23 +144,34 @@ def has_live_hook(module: nn.Module) -> bool:
     return any([getattr(hook, "__name__", None) != "output_capturing_hook" for hook in hooks])
 
 
+def _only_marks_for_gradients(hook: Any) -> bool:
+    library = getattr(hook, "__module__", "").partition(".")[0]
+    is_named_so = getattr(hook, "__name__", None) in _MARKS_FOR_GRADIENTS
+    return is_named_so and library in ("transformers", "peft", "trl")
+
+
 def why_watched(module: nn.Module, ignore_idle: bool = False) -> str | None:
     """None if calling the module would run its class's forward, and nothing else that matters."""
-    is_hooked = forward_hooks(module) and (not ignore_idle or has_live_hook(module))
+    hooks = forward_hooks(module)
+    if isinstance(module, nn.Embedding):
+        hooks = [hook for hook in hooks if not _only_marks_for_gradients(hook)]
+    is_hooked = hooks and (not ignore_idle or has_live_hook(module))
     if is_hooked or has_other_hooks(module):
         return "has a hook"
     if has_global_hooks():
         return "is watched by a global hook"
-    if "forward" in module.__dict__ and (is_offloaded(module) or not class_forward_runs(module)):
-        return "has a forward of its own"
-    return None
+    if "forward" not in module.__dict__:
+        return None
+    is_plain = class_forward_runs(module) or wraps_class_forward(module)
+    return None if is_plain and not is_offloaded(module) else "has a forward of its own"
 
 
 def why_random(module: nn.Module) -> str | None:
     """Whether it applies dropout or noise, by a setting of its own or as a module for that."""
     if not module.training:
         return None
-    rates = [value for name, value in vars(module).items() if "dropout" in name or "jitter" in name]
+    settings = list(vars(module).items())  # another thread may add to them
+    rates = [value for name, value in settings if "dropout" in name or "jitter" in name]
     rates += [module.p] if isinstance(module, nn.Dropout) else []
     is_random = any(isinstance(rate, (int, float)) and rate > 0 for rate in rates)
     return "is training with dropout" if is_random else None

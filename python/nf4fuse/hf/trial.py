@@ -13,17 +13,22 @@ from .. import backends
 from ..backends import cases, ground, trust
 from ..errors import is_out_of_memory
 from . import gate
-from .decoders import CACHE_NAMES
+from .description.layers import autocast_dtype
 from .eval_mode import evaluating
 from .experts import stack_names
-from .layers import autocast_dtype
+from .forwards import autocast_in_forward
 from .reasons import class_name
 
 # RMS difference of a token's logits from stock's, over their RMS. It grows with a model's depth, so
 # these leave room: a wrong kernel gives about 1.
 LIMITS = {torch.float32: 5e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
-ROWS, PROMPT_TOKENS, DECODE_STEPS = 4, 6, 3
-_COUNTED, _COUNTED_IN_A_MIXTURE = 0.7, 0.25  # of the tokens; the first leaves out one row
+ROWS = 4
+PROMPT_TOKENS = 6
+DECODE_STEPS = 3
+# What a whole model calls its cache. Not RWKV's "state": its cached step mixes the rows of a batch.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_COUNTED = 0.7  # of the tokens, which leaves out one row
+_COUNTED_IN_A_MIXTURE = 0.25
 
 Outputs = Callable[[Tensor], Tensor]  # from ids of [rows, tokens] to [rows, tokens, any]
 _verdicts: dict[str, str] = {}  # by a trial's key; "" for a pass
@@ -88,7 +93,8 @@ def own_outputs(model: Any, ids: Tensor, prompt_tokens: int = PROMPT_TOKENS) -> 
 
     A model that does not generate gives its hidden states instead.
     """
-    logits, cache = [], dict[str, Any]()
+    logits = []
+    cache: dict[str, Any] = {}
     # A compiled graph would keep the code of its first call, stock's or ours, for both.
     with torch.compiler.set_stance("force_eager"):
         if not model.can_generate():
@@ -122,7 +128,8 @@ def distance(
 def _try(model: Any, subject: str, ours: Outputs, length: int | None, key: str) -> str:
     weight = model.get_input_embeddings().weight
     vocabulary = min(len(weight), getattr(model.config.get_text_config(), "vocab_size", 2**63))
-    shape, generator = (ROWS, PROMPT_TOKENS + DECODE_STEPS), torch.Generator("cpu").manual_seed(0)
+    shape = (ROWS, PROMPT_TOKENS + DECODE_STEPS)
+    generator = torch.Generator("cpu").manual_seed(0)
     # The last ids may stand for images, or never have been trained.
     ids = torch.randint(max(vocabulary // 2, 1), shape, generator=generator, device="cpu")
     ids = ids[:, :length].to(weight.device)
@@ -155,7 +162,7 @@ def _dtypes_of(model: Any) -> set[torch.dtype]:
     """Those that a transformers model computes in, as it is called now."""
     weight = model.get_input_embeddings().weight
     found = {weight.dtype, *(vars(module).get("compute_dtype") for module in model.modules())}
-    found.add(autocast_dtype(weight.device))
+    found |= {autocast_dtype(weight.device), autocast_in_forward(model)}
     return found - {None}
 
 

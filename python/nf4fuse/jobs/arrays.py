@@ -4,7 +4,7 @@ import decimal
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..errors import require_extra
+from ..checks import require_extra
 from .lines import MAX_LINE_BYTES
 
 _FEED_LETTERS = 2**16
@@ -16,8 +16,11 @@ def read_items(pieces: Iterable[str], source: str) -> Iterator[tuple[str, Any]]:
     import ijson
 
     # Its C parser turns a lone surrogate into a question mark, which would change a user's text.
-    backend, items = ijson.get_backend("python"), ijson.sendable_list()
-    parser, count, size = backend.items_coro(items, "item"), 0, 0
+    backend = ijson.get_backend("python")
+    items = ijson.sendable_list()
+    parser = backend.items_coro(items, "item")
+    count = 0
+    size = 0
     for data in _chunks(pieces):
         fault = None
         try:

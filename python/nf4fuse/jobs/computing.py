@@ -1,10 +1,12 @@
 """Takes a job's batches through the scheduler."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from ..engine.params import Params
 from ..engine.prompts import PromptReader
 from ..engine.rows import Request, Row
 from ..engine.scheduler import Scheduler
@@ -16,7 +18,7 @@ _ROWS_AHEAD = 64  # that wait in the scheduler, for it to refill from
 
 
 class Computation(NamedTuple):
-    row: Callable[[PromptReader, str, list[int], int, int], Row]  # a name, a prompt, seed and index
+    params: Params  # of every row, but for the seed, which a batch has
     result: Callable[[Row], dict[str, Any]]
     watch: Callable[[Mapping[int, Row]], None] | None = None  # the open rows, after each step
 
@@ -30,16 +32,17 @@ def compute(
     resumed job gives the same ones. Otherwise the next batches refill it, up to the end of a
     window: more input may be long in coming.
     """
-    scheduler, request = Scheduler(reader.runner), Request()
-    open_batches, by_index = list[tuple[Batch, list[Row]]](), dict[int, Row]()
+    scheduler = Scheduler(reader.runner)
+    request = Request()
+    open_batches: list[tuple[Batch, list[Row]]] = []
+    by_index: dict[int, Row] = {}
     may_refill = False
     while True:
         is_hungry = may_refill and scheduler.waiting_rows < (reader.size or _ROWS_AHEAD)
         if (is_hungry or not open_batches) and (batch := next(batches, None)):
             prompts = zip(batch["names"], batch["prompts"], batch["indices"], strict=True)
-            rows = [
-                computation.row(reader, name, ids, batch["seed"], i) for name, ids, i in prompts
-            ]
+            params = dataclasses.replace(computation.params, seed=batch["seed"])
+            rows = [reader.row(name, ids, params, index) for name, ids, index in prompts]
             if not reader.runner.is_batch_invariant:
                 reader.runner.forget_prefixes()
             scheduler.extend(request, rows)

@@ -30,7 +30,8 @@ def prompt_key(name: str, keys: Collection[str], fields: Collection[str]) -> str
 
 
 def no_prompt(name: str, keys: Collection[str], fields: Collection[str]) -> ValueError:
-    wanted, known = " or ".join(map(repr, fields)), reprlib.repr(list(keys))
+    wanted = " or ".join(map(repr, fields))
+    known = reprlib.repr(list(keys))
     count = "more than one" if find(keys, fields) else "no"
     advice = "--field names another"
     if count == "no" and find(keys, ["messages"]):

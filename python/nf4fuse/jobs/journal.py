@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import differences
+from ..checks import differences
 from .outputs import InOrder, Item, Output, Row, json_line, writing
 
 VERSION = 1
@@ -38,7 +38,8 @@ class _Entry(NamedTuple):
 
 class Journal(Output):
     def __init__(self, output: Path, overwrite: bool) -> None:
-        self.output, self._overwrite = output, overwrite
+        self.output = output
+        self._overwrite = overwrite
         self.path = output.with_name(f"{output.name}.partial")
         self._file = self.path.open("a+b", buffering=0)
         try:
@@ -162,7 +163,8 @@ class Journal(Output):
     def finish(self, count: int) -> None:
         if self.has_unchecked_rows():
             raise self._changed(f"the input has become shorter, with {count} prompts,")
-        ready, order = self.path.with_name(f"{self.path.name}.sorted"), InOrder()
+        ready = self.path.with_name(f"{self.path.name}.sorted")
+        order = InOrder()
         try:
             with self._writing(self.output), ready.open("wb") as file:
                 for entry in self._entries():

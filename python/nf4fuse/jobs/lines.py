@@ -48,7 +48,9 @@ def read_whole(path: str, name: str) -> bytes:
 
 
 def whole_lines(pieces: Lines, source: str) -> Lines:
-    number, parts, size = 0, list[str](), 0
+    number = 0
+    parts: list[str] = []
+    size = 0
     for number, piece in pieces:
         parts.append(piece)
         size += len(piece.removesuffix("\n").encode())
@@ -56,7 +58,8 @@ def whole_lines(pieces: Lines, source: str) -> Lines:
             raise ValueError(f"line {number} of {source} is longer than the limit of 16 MiB")
         if piece.endswith("\n"):
             yield number, "".join(parts)
-            parts, size = [], 0
+            parts = []
+            size = 0
     if parts:
         yield number, "".join(parts)
 
@@ -97,7 +100,8 @@ def _decode(file: io.BufferedReader | gzip.GzipFile, source: str, encoding: str)
         raise ValueError(f"--encoding must name a text encoding, got {encoding!r}") from None
     advice = f"is not {encoding} text; save it as UTF-8, or name its encoding with --encoding"
     advice += ". If it is compressed or no text at all, unpack or convert it"
-    number, is_line_start = 1, True
+    number = 1
+    is_line_start = True
     try:
         while True:
             try:

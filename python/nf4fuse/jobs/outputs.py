@@ -78,7 +78,9 @@ class Output:
 
 class JsonLines(Output):
     def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self._name, self._order = file, name, InOrder()
+        self._file = file
+        self._name = name
+        self._order = InOrder()
 
     def add(self, items: Sequence[Item], rows: Sequence[Row]) -> None:
         with writing(self._name):
@@ -90,7 +92,8 @@ class PlainText(Output):
     """Each completion and a line break, on standard output, as soon as its turn has come."""
 
     def __init__(self) -> None:
-        self._order, self._shown = InOrder(), 0
+        self._order = InOrder()
+        self._shown = 0
 
     @property
     def next_index(self) -> int:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import require_extra
+from ..checks import require_extra
 from .fields import Record, prompt_key
 
 MAGIC = b"PAR1"
-_BATCH_BYTES, _BATCH_ROWS = 2**22, 64
+_BATCH_BYTES = 2**22
+_BATCH_ROWS = 64
 _READ_BYTES = 2**20  # at a time, or a whole row group would be
 
 

@@ -40,7 +40,8 @@ def read_records(
     """Yields a file's prompts. `path` may be "-". Blank lines are skipped."""
     fields: Sequence[str] = _FIELDS if field is None else (field,)
     nested_fields = (*fields, "messages") if chats and field is None else fields
-    source, kind = describe(path), format or _SUFFIXES.get(suffix_of(path))
+    source = describe(path)
+    kind = format or _SUFFIXES.get(suffix_of(path))
     if kind == "parquet" or (kind is None and _is_parquet(path)):
         yield from parquet.read_parquet(path, nested_fields, on_share)
         return

@@ -53,8 +53,10 @@ class _Dealer:
     """Hands out tasks until there are none, or there is an error."""
 
     def __init__(self, work: Work) -> None:
-        self._work, self.errors = work, list[Exception]()
-        self._taking, self._recording = threading.Lock(), threading.Lock()
+        self._work = work
+        self.errors: list[Exception] = []
+        self._taking = threading.Lock()
+        self._recording = threading.Lock()
 
     def run(self, compute: Compute) -> None:
         taken = dict[int, Task]()

@@ -140,12 +140,15 @@ def _rows(
     lines: Lines, source: str, separator: str, spaced: bool
 ) -> Iterator[tuple[str, list[str], list[str]]]:
     """The rows that are not blank, each with the name of its first line, and its lines' texts."""
-    name, size, texts = "", 0, list[str]()
+    name = ""
+    size = 0
+    texts: list[str] = []
 
     def watched() -> Iterator[str]:
         nonlocal name, size
         for number, line in lines:
-            name, size = name or f"line {number} of {source}", size + len(line.encode())
+            name = name or f"line {number} of {source}"
+            size = size + len(line.encode())
             if size > MAX_LINE_BYTES + 1:
                 raise ValueError(f"{name} starts a row past the limit of 16 MiB; is a quote open?")
             texts.append(line)
@@ -158,7 +161,9 @@ def _rows(
             is_empty_prompt = cells == [""] and separator == _NO_SEPARATOR  # two quotes
             if is_empty_prompt or any(cell.strip() for cell in cells):
                 yield name, cells, texts
-            name, size, texts = "", 0, []
+            name = ""
+            size = 0
+            texts = []
     except csv.Error as error:
         raise ValueError(
             f"{name} has a quote that is not closed at its cell's end; a quote within a quoted "

@@ -28,7 +28,9 @@ class Task(NamedTuple):
 
 def windows(records: Iterable[Record], size: int | None) -> Iterator[list[Item]]:
     rows = WINDOW_ROWS + -WINDOW_ROWS % (size or 1)  # so that only the last needs fillers
-    window, held, so_far = [], 0, hashlib.sha256()
+    window = []
+    held = 0
+    so_far = hashlib.sha256()
     for index, record in enumerate(records):
         content = json.dumps([record.prompt, record.others]).encode()
         digest = hashlib.sha256(content).hexdigest()[:16]
@@ -37,7 +39,8 @@ def windows(records: Iterable[Record], size: int | None) -> Iterator[list[Item]]
         held += len(content)
         if len(window) == rows or held >= _WINDOW_BYTES:
             yield window
-            window, held = [], 0
+            window = []
+            held = 0
     if window:
         yield window
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends.attention import AttentionOptions, checked_length
-from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, integer, positive_int, real
+from ..checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, integer, positive_int, real
 from .autograd import attend
 
 
@@ -63,7 +63,8 @@ def describe_options(
     kv_length: int | Tensor | None,
 ) -> AttentionOptions:
     """Validates the arguments of `attention`. The mask may also be a float one."""
-    shape, device = _scores_shape(q, k, v), q.device
+    shape = _scores_shape(q, k, v)
+    device = q.device
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     if mask is not None:
@@ -88,10 +89,12 @@ def describe_options(
 
 def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int]:
     check_tensor("q", q, FLOAT_DTYPES)
-    dtypes, device = (q.dtype,), q.device
+    dtypes = (q.dtype,)
+    device = q.device
     check_tensor("k", k, dtypes, device)
     check_tensor("v", v, dtypes, device)
-    queries, keys = tuple(q.shape), tuple(k.shape)
+    queries = tuple(q.shape)
+    keys = tuple(k.shape)
     if len(queries) != 4 or not queries[1] or not queries[3]:
         raise ValueError(f"q must have shape [batch, heads, tokens, head_dim], got {queries}")
     B, H, T, D = queries

@@ -12,12 +12,15 @@ from torch import Tensor
 from .. import backends
 from ..backends.attention import AttentionOptions, new_output
 from ..backends.projection import Norm, Rotary, Segment, new_outputs
-from ..errors import check_room, check_storage
+from ..checks import check_room, check_storage
 from ..nf4 import NestedScales, NF4Weight
 
 # An op takes flat lists. These are how many entries a segment has in each, its weight's first.
-_WEIGHT_TENSORS, _WEIGHT_INTS = 5, 3
-_TENSORS, _INTS, _FLOATS = _WEIGHT_TENSORS + 4, _WEIGHT_INTS + 7, 3
+_WEIGHT_TENSORS = 5
+_WEIGHT_INTS = 3
+_TENSORS = _WEIGHT_TENSORS + 4
+_INTS = _WEIGHT_INTS + 7
+_FLOATS = 3
 
 
 class Deferred(NamedTuple):
@@ -83,9 +86,15 @@ def check_storages(*tensors: Tensor | None) -> None:
 
 @torch.library.custom_op("nf4fuse::project", mutates_args=())
 def _project(
-    x: Tensor, tensors: Sequence[Tensor | None], ints: Sequence[int], floats: Sequence[float],
-    cos: Tensor | None, sin: Tensor | None, interleaved: bool, backend: str | None,
-) -> list[Tensor]:  # fmt: skip
+    x: Tensor,
+    tensors: Sequence[Tensor | None],
+    ints: Sequence[int],
+    floats: Sequence[float],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    backend: str | None,
+) -> list[Tensor]:
     check_storages(x, cos, sin, *tensors)
     segments = [
         _segment(tensors[i * _TENSORS :], ints[i * _INTS :], floats[i * _FLOATS :])
@@ -120,14 +129,27 @@ def _(tensors: Sequence[Tensor], ints: Sequence[int], dtype: torch.dtype, _: obj
 
 @torch.library.custom_op("nf4fuse::attend", mutates_args=())
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, length_tensor: Tensor | None, length: int,
-    causal: bool, mask: Tensor | None, bias: Tensor | None, slopes: Tensor | None,
-    window: int | None, softcap: float | None, averages: bool, backend: str | None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    length_tensor: Tensor | None,
+    length: int,
+    causal: bool,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    window: int | None,
+    softcap: float | None,
+    masked_rows_attend_uniformly: bool,
+    backend: str | None,
+) -> Tensor:
     check_storages(q, k, v, length_tensor, mask, bias, slopes)
     keys = length if length_tensor is None else length_tensor
     out = new_output(q)
-    options = AttentionOptions(scale, keys, causal, mask, bias, slopes, window, softcap, averages)
+    options = AttentionOptions(
+        scale, keys, causal, mask, bias, slopes, window, softcap, masked_rows_attend_uniformly
+    )
     backends.choose(backend, q).attend(q, k, v, options, out)
     return out
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from .. import backends
 from ..backends import reference
 from ..backends.experts import Stack
-from ..errors import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from ..checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from ..nf4 import NF4Weight
 from ..torch_compat import active_transform, without_autocast
 from .autograd.choice import choose
-from .compiled import check_storages, weight_from, weight_tensors
+from .compiled import Deferred, check_storages, weight_from, weight_tensors
 
 
 def project_experts(x: Tensor, stack: Stack, choices: Tensor, backend: str | None = None) -> Tensor:
@@ -32,7 +32,8 @@ def project_experts(x: Tensor, stack: Stack, choices: Tensor, backend: str | Non
         )
     weight._check_intact()
     flat = choices.flatten().clamp(-1, stack.experts).int()
-    if choose(backend, x, active_transform()) is reference:  # torch follows each of its steps
+    chosen = choose(backend, x, active_transform())
+    if not isinstance(chosen, Deferred) and chosen.TRAITS.is_plain_torch:
         out = x.new_zeros(len(flat), stack.rows)
         reference.project_experts(x, stack, flat, out)
     else:
@@ -44,18 +45,20 @@ def project_experts(x: Tensor, stack: Stack, choices: Tensor, backend: str | Non
 
 @torch.library.custom_op("nf4fuse::project_experts", mutates_args=())
 def _grouped(
-    x: Tensor, choices: Tensor, tensors: Sequence[Tensor], sizes: Sequence[int], transposes: bool,
+    x: Tensor,
+    choices: Tensor,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    transposes: bool,
     backend: str | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The grouped product.
 
     With `transposes`, x has a row for each pair, and meets the weight as it lies.
     """
     check_storages(x, choices, *tensors)
-    stack, chosen = (
-        Stack(weight_from([*tensors, None], sizes), sizes[3]),
-        backends.choose(backend, x),
-    )
+    stack = Stack(weight_from([*tensors, None], sizes), sizes[3])
+    chosen = backends.choose(backend, x)
     out = _new_output(x, choices, tensors, sizes, transposes, backend)
     if transposes:
         with without_autocast(x.device):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.projection import Norm, Rotary, Segment, qkv_segments, whole_segment
-from ..errors import FLOAT_DTYPES, check_tensor, positive_int, real
+from ..checks import FLOAT_DTYPES, check_tensor, positive_int, real
 from ..nf4 import NF4Weight
 from ..positions import rotary_width
 from .autograd import project
@@ -31,7 +31,7 @@ def linear(
     check_tensor("x", x, FLOAT_DTYPES)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., in_features], got ()")
-    _check_projection(x, weight, bias, "")
+    check_projection(x, weight, bias, "")
     N, K = weight.shape
     segment = whole_segment(weight, bias)
     (out,) = project(x if x.ndim == 3 else x.reshape(1, -1, K), [segment], None, backend)
@@ -103,35 +103,30 @@ def describe_segments(
     return _split_triple(x, weight, bias, H, G, rotates)
 
 
-def extend_epilogue(
-    x: Tensor, segment: Segment, addend: Tensor | None, clip: float | None, norm: Norm | None,
-    over_all_heads: bool = False,
-) -> Segment:  # fmt: skip
-    """Validates the steps that only the layers ask for, and adds them to the segment."""
-    if addend is None and clip is None and norm is None:
+def extend_epilogue(x: Tensor, segment: Segment, clip: float | None, norm: Norm | None) -> Segment:
+    """Validates the steps that only FusedAttention asks for, and adds them to the segment."""
+    if clip is None and norm is None:
         return segment
-    _check_operand("an adapter's output", addend, (*x.shape[:2], segment.weight.shape[0]), x)
     if norm:
-        shape = (segment.head_dim * (segment.heads if over_all_heads else 1),)
-        _check_operand("a norm's weight", norm.weight, shape, x)
-        _check_operand("a norm's bias", norm.bias, shape, x)
+        check_operand("a norm's weight", norm.weight, (segment.head_dim,), x)
+        check_operand("a norm's bias", norm.bias, (segment.head_dim,), x)
     clip = None if clip is None else real("clip", clip, positive=True)
-    return segment._replace(addend=addend, clip=clip, norm=norm)
+    return segment._replace(clip=clip, norm=norm)
 
 
-def beside(x: Tensor, operand: _Operand) -> _Operand:
+def to_kernel_dtype(x: Tensor, operand: _Operand) -> _Operand:
     """The ops take a bias or a table in x's dtype or in float32."""
     return operand if operand is None or operand.dtype is x.dtype else operand.float()
 
 
-def _check_operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+def check_operand(name: str, tensor: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
     if tensor is not None:
         check_tensor(name, tensor, FLOAT_DTYPES, x.device)
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
 
 
-def _check_projection(x: Tensor, weight: object, bias: object, index: str) -> None:
+def check_projection(x: Tensor, weight: object, bias: object, index: str) -> None:
     if not isinstance(weight, NF4Weight):
         raise TypeError(
             f"weight{index} must be an NF4Weight, got {type(weight).__name__}; "
@@ -156,7 +151,7 @@ def _check_projection(x: Tensor, weight: object, bias: object, index: str) -> No
 def _split_single(
     x: Tensor, weight: NF4Weight, bias: Any, H: int, G: int, layout: str, rotates: bool
 ) -> list[Segment]:
-    _check_projection(x, weight, bias, "")
+    check_projection(x, weight, bias, "")
     D, extra = divmod(weight.shape[0], H + 2 * G)
     if extra:
         raise ValueError(
@@ -174,7 +169,7 @@ def _split_triple(
         biases = (None, None, None)
     _check_triple("bias", biases, "a (q, k, v) triple, as weight is")
     for weight, bias, index in zip(weights, biases, ("[0]", "[1]", "[2]"), strict=True):
-        _check_projection(x, weight, bias, index)
+        check_projection(x, weight, bias, index)
     q, k, v = weights
     D, extra = divmod(q.shape[0], H)
     if extra:

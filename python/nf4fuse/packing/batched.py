@@ -19,7 +19,8 @@ def run_batched(
     Prompts keep their order, and may be anything. The last list is filled with copies of the last
     prompt, whose results are dropped. `fn` gets its own lists and dicts, so it may pad in place.
     """
-    size, items = checked_size("micro_batch_size", micro_batch_size), as_list("prompts", prompts)
+    size = checked_size("micro_batch_size", micro_batch_size)
+    items = as_list("prompts", prompts)
     results: list[Any] = []
     for number, start in enumerate(range(0, len(items), size)):
         real = items[start : start + size]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, threads
-from ..errors import integer, positive_int
+from ..checks import integer, positive_int
 from . import prompts as forms
 from .prompts import LARGEST_ID, Prompt
 
@@ -31,7 +31,9 @@ class Packed(Sequence[Batch]):
     """The batches of `pack`, the widest first. `padding` is the share of padding and fillers."""
 
     def __init__(self, plan: _C.Plan, arrays: Sequence[np.ndarray], real_tokens: int) -> None:
-        self._arrays, self._order, self._starts = arrays, plan.order, plan.starts
+        self._arrays = arrays
+        self._order = plan.order
+        self._starts = plan.starts
         self.padding = 1 - real_tokens / plan.padded_tokens if real_tokens else 0.0
 
     def __len__(self) -> int:
@@ -68,7 +70,8 @@ class Packed(Sequence[Batch]):
 
     def _batch(self, b: int) -> Batch:
         # Unlike a tensor's slices, these have storages of their own size, to save or send.
-        view, planes = torch.from_numpy, self._arrays[b]
+        view = torch.from_numpy
+        planes = self._arrays[b]
         return Batch(view(planes[0]), view(planes[1]), view(planes[2]), self._indices(b))
 
     def _indices(self, b: int) -> list[int]:
@@ -108,7 +111,8 @@ def pack(
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if rows:
         forms.check_length(f"prompt {lengths.argmin()}", lengths.min())
-        name, longest = f"prompt {lengths.argmax()}", int(lengths.max())
+        name = f"prompt {lengths.argmax()}"
+        longest = int(lengths.max())
         _check_total(longest)
         check_budget(name, longest, size, budget, longest + -longest % multiple)
     plan = _C.Plan(lengths, size or 0, budget or 0, multiple)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..errors import check_storage
+from ..checks import check_storage
 
 Prompt = str | Sequence[int] | np.ndarray | Tensor
 LARGEST_ID = 2**63 - 1

@@ -27,7 +27,8 @@ _ERROR_TYPES = {
     503: "server_error",
 }
 # Of arrays and objects in a body. Each takes two bytes there, and a hundred once it is parsed.
-_MOST_BRACKETS, _BYTES_A_BRACKET = 2**21, 16
+_MOST_BRACKETS = 2**21
+_BYTES_A_BRACKET = 16
 _CHUNK_BYTES = 2**19  # of a reply. Work on one goes on after its client has gone.
 
 
@@ -51,7 +52,7 @@ class Body(pydantic.BaseModel):
 
 
 class SamplingBody(Body):
-    """What both protocols take beside their own sampling fields. sampling.py checks the ranges."""
+    """What both protocols take beside their own sampling fields. Params checks the ranges."""
 
     min_p: float = 0.0
     repetition_penalty: float = 1.0

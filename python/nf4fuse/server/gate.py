@@ -16,17 +16,21 @@ _log = logging.getLogger("nf4fuse.server")
 
 
 class Gate:
-    """Handlers may leave a `job`, `is_quiet` and a stream's last `status` in `request.state`."""
+    """Handlers may put a `submission`, `is_quiet` and a stream's `status` in `request.state`."""
 
     def __init__(
         self, app: ASGIApp, api_key: str | None, is_loopback: bool, metrics: Metrics
     ) -> None:
-        self._app, self._key, self._metrics = app, api_key, metrics
+        self._app = app
+        self._key = api_key
+        self._metrics = metrics
         self._is_loopback = is_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, state = time.perf_counter(), scope.setdefault("state", {})
-        status, is_whole = 0, False
+        start = time.perf_counter()
+        state = scope.setdefault("state", {})
+        status = 0
+        is_whole = False
 
         async def noting(message: Message) -> None:
             nonlocal status, is_whole
@@ -62,9 +66,9 @@ class Gate:
         if scope["state"].get("is_quiet"):
             return
         work = ""
-        if job := scope["state"].get("job"):
-            read = sum(len(group[0].prompt) for group in job.groups)
-            made = sum(len(group[0].tokens) for group in job.groups)
-            work = f" prompts={len(job.groups)} prompt_tokens={read} new_tokens={made}"
+        if submission := scope["state"].get("submission"):
+            read = sum(len(group[0].prompt) for group in submission.groups)
+            made = sum(len(group[0].tokens) for group in submission.groups)
+            work = f" prompts={len(submission.groups)} prompt_tokens={read} new_tokens={made}"
         client = (scope.get("client") or "-")[0]
         _log.info("%s %s %s %d %.3fs%s", client, scope["method"], route, status, seconds, work)

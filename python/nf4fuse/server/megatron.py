@@ -1,6 +1,6 @@
 """`PUT /api`, the text generation route of Megatron-LM."""
 
-import dataclasses
+import functools
 import itertools
 import reprlib
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from pydantic import Field
 
 from ..engine.beams import Search
 from ..engine.logprobs import Logprobs
+from ..engine.params import Params
 from ..engine.prompts import PromptReader
 from ..engine.rows import Row
-from ..engine.sampling import Sampler, Sampling
 from ..packing.packer import check_budget
 from ..packing.prompts import check_text
 from . import bodies
@@ -32,10 +32,10 @@ class Body(bodies.SamplingBody):
     tokens_to_generate: int = Field(64, ge=0)
     logprobs: bool = False
     temperature: float = Field(1.0, gt=0, le=100)
-    top_k: int = Field(0, ge=0)
-    top_p: float = Field(0.0, ge=0, le=1)
-    top_p_decay: float = Field(0.0, ge=0, le=1)
-    top_p_bound: float = Field(0.0, ge=0, le=1)
+    top_k: int = 0
+    top_p: float = 0.0  # 0 is off, as it is for the next
+    top_p_decay: float = 0.0
+    top_p_bound: float = 0.0
     add_BOS: bool = False
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
@@ -51,52 +51,61 @@ async def answer(service: Service, request: Request) -> Response:
     body = await service.read(request, Body)
     request.state.is_quiet = body.no_log
     served = service.served(body.model or body.model_name)
-    job = await service.start(request, body, lambda: _groups(service, served, body))
-    async for _ in job.deltas():
+    submission = await service.start(
+        request, body, functools.partial(_groups, service, served, body)
+    )
+    async for _ in submission.deltas():
         pass
-    return await bodies.reply(_reply(served, body, [group[0] for group in job.groups]))
+    return await bodies.reply(_reply(served, body, [group[0] for group in submission.groups]))
 
 
-def _groups(service: Service, served: Served, body: Body) -> list[list[Row]]:
+def _groups(service: Service, served: Served, body: Body, client: bytes) -> list[list[Row]]:
     _check(body, service.model.vocabulary)
-    if body.beam_width:
-        _check_beams(service, body, body.beam_width)
-    service.check_prompts("prompts", body.prompts, body.beam_width or 1)
+    width = body.beam_width
+    if width:
+        _check_beams(service, body, width)
+    service.check_prompts("prompts", body.prompts, width or 1)
     reader = service.reader(served, body.tokens_to_generate, "tokens_to_generate")
-    seed = seed_or_random(body.random_seed)
-    sampling = _sampling(service, body, reader)
-    stops = ["\n"] * body.stop_on_eol + ["\n\n"] * body.stop_on_double_eol
-    banned = served.vocabulary.newlines_by_colon if body.prevent_newline_after_colon else {}
+    params = _params(service, served, body, reader, client)
     groups = []
     for index, prompt in enumerate(body.prompts):
-        name, sampler = f"prompts[{index}]", Sampler(sampling, seed, index)
+        name = f"prompts[{index}]"
         ids = _read(served, reader, name, prompt, body.add_BOS)
-        rows = [reader.row(name, ids, sampler, stops) for _ in range(body.beam_width or 1)]
         search = None
-        if body.beam_width:
-            width = len(ids) + body.tokens_to_generate
-            check_budget(name, len(ids), body.beam_width, reader.budget, width)
-            service.runner.check_cache(name, len(ids), body.tokens_to_generate, body.beam_width)
-            search = Search(body.beam_width, body.length_penalty)
-        for row in rows:
-            row.search, row.banned_after = search, banned
-            if body.logprobs:
-                row.scores_prompt, row.logprobs = True, Logprobs()
-            if body.ignore_eos:
-                row.end_ids = frozenset()
-            if body.stop_token is not None:  # for beams, it replaces the model's end tokens
-                row.end_ids = frozenset([body.stop_token, *(() if search else row.end_ids)])
+        if width:
+            check_budget(name, len(ids), width, reader.budget, len(ids) + body.tokens_to_generate)
+            service.runner.check_cache(name, len(ids), body.tokens_to_generate, width)
+            search = Search(width, body.length_penalty)
+        rows = [reader.row(name, ids, params, index, search=search) for _ in range(width or 1)]
         groups.append(rows)
     return groups
 
 
-def _sampling(service: Service, body: Body, reader: PromptReader) -> Sampling:
+def _params(
+    service: Service, served: Served, body: Body, reader: PromptReader, client: bytes
+) -> Params:
     sampling = sampling_of(body, service.usual_sampling, reader)
+    sampling["top_p"] = sampling.get("top_p") or 1.0
+    sampling["top_p_decay"] = body.top_p_decay or 1.0
+    sampling["top_p_bound"] = body.top_p_bound
     if body.beam_width:
-        return Sampling()
-    top_p, decay = sampling.top_p or 1.0, body.top_p_decay or 1.0
-    return dataclasses.replace(
-        sampling, top_p=top_p, top_p_decay=decay, top_p_bound=body.top_p_bound
+        Params(**sampling)  # beams ignore them, but a value out of range is still an error
+        sampling = {}
+    end_ids = frozenset[int]() if body.ignore_eos else service.model.end_ids
+    if body.stop_token is not None:  # for beams, it replaces the model's end tokens
+        end_ids = frozenset([body.stop_token, *(() if body.beam_width else end_ids)])
+    return reader.params(
+        **sampling,
+        seed=seed_or_random(body.random_seed),
+        banned_after=served.vocabulary.newlines_by_colon
+        if body.prevent_newline_after_colon
+        else {},
+        end_ids=end_ids,
+        stops=("\n",) * body.stop_on_eol + ("\n\n",) * body.stop_on_double_eol,
+        logprobs=0 if body.logprobs else None,
+        scores_prompt=body.logprobs,
+        adapter=served.adapter,
+        client=client,
     )
 
 
@@ -112,7 +121,7 @@ def _check(body: Body, vocabulary: int) -> None:
         raise ValueError(f"set top_k or top_p, not both; got {body.top_k} and {body.top_p}")
     if body.top_p_decay and not body.top_p:
         raise ValueError(f"top_p_decay of {body.top_p_decay} needs a top_p")
-    if body.top_p_bound > body.top_p:
+    if body.top_p_bound > body.top_p >= 0:
         raise ValueError(f"top_p_bound of {body.top_p_bound} is above top_p of {body.top_p}")
     if body.stop_token is not None and not 0 <= body.stop_token < vocabulary:
         found = reprlib.repr(body.stop_token)
@@ -157,7 +166,7 @@ def _reply(served: Served, body: Body, rows: list[Row]) -> dict[str, Any]:
 
     def text(prompt: Any, row: Row, new: list[int]) -> str:
         tokens = row.prompt + new
-        shown = len(tokens) - bool(new and new[-1] in row.end_ids)
+        shown = len(tokens) - bool(new and new[-1] in row.params.end_ids)
         if isinstance(prompt, str):  # as it came, whatever the tokenizer makes of it
             return prompt + "".join(vocabulary.segments(tokens)[len(row.prompt) : shown])
         return vocabulary.decode(tokens[body.add_BOS : shown])

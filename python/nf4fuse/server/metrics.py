@@ -13,7 +13,8 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 class Metrics:
     def __init__(self, queued: Callable[[], int], running: Callable[[], int]) -> None:
         registry = self.registry = CollectorRegistry()
-        self._total, self._total_prompt_tokens = Load(), 0
+        self._total = Load()
+        self._total_prompt_tokens = 0
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"nf4fuse_{name}", meaning, labels, registry=registry)

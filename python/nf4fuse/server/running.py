@@ -39,7 +39,9 @@ class Server:
         app = create_app(service, is_loopback(bound))
         # Longer than clients keep an idle connection, or they may send on one that is closing.
         config = uvicorn.Config(app, timeout_keep_alive=75, **options)  # type: ignore[arg-type]
-        self._http, self._worker, self._socket = uvicorn.Server(config), service.worker, bound
+        self._http = uvicorn.Server(config)
+        self._worker = service.worker
+        self._socket = bound
         bound.listen(config.backlog)
         host, port = bound.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -17,9 +17,13 @@ class Served:
     """
 
     def __init__(
-        self, name: str, model: Model, tokenizer: Any, adapter: str | None,
+        self,
+        name: str,
+        model: Model,
+        tokenizer: Any,
+        adapter: str | None,
         response_template: ResponseTemplate | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.name = name
         self.tokenizer = tokenizer
         self.adapter = adapter

@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 from fastapi import HTTPException, Request
 
 from ..chat.responses import ResponseTemplate
+from ..engine.choice import open_runner
 from ..engine.model import Model
 from ..engine.prompts import PromptReader
 from ..engine.rows import Row
 from ..engine.runner import Limits
-from ..engine.runners import open_runner
-from ..engine.sampling import Sampling
 from . import bodies
 from .bodies import Schema
-from .job import Job
 from .served import Served
+from .submission import Submission
 from .worker import Worker
 
 # Fields by which clients, and the gateways that pool them, say whose request it is.
@@ -59,17 +58,22 @@ class Service:
     """
 
     def __init__(
-        self, model: Model, tokenizer: Any, settings: Settings,
-        adapters: Sequence[NamedAdapter] = (), options: Mapping[str, Any] | None = None,
-    ) -> None:  # fmt: skip
-        self.model, self.settings = model, settings
+        self,
+        model: Model,
+        tokenizer: Any,
+        settings: Settings,
+        adapters: Sequence[NamedAdapter] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model
+        self.settings = settings
         template = settings.response_template
         self.base = Served(settings.name, model, tokenizer, None, template)
         self.adapters = {
             each.name: Served(each.name, model, each.tokenizer, each.key, template)
             for each in adapters
         }
-        self.usual_sampling = Sampling.checked(**{"temperature": 1.0, **(options or {})})
+        self.usual_sampling = {"temperature": 1.0, **(options or {})}
         sizes = settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes
         limits = Limits(*sizes, settings.draft_tokens, settings.shares_prefixes)
         self.runner = open_runner(model, limits)
@@ -92,11 +96,14 @@ class Service:
 
     def reader(self, served: Served, new_tokens: int, field: str = "max_tokens") -> PromptReader:
         """`field` is the request's own name for `new_tokens`."""
-        reader = PromptReader(self.runner, served.tokenizer, new_tokens)
-        reader.limit_name = field
-        reader.adapter, reader.most_bytes = served.adapter, self.settings.max_text_bytes
-        reader.scores_past_context = True  # lm-eval's clients cut their prompts to that
-        return reader
+        return PromptReader(
+            self.runner,
+            served.tokenizer,
+            new_tokens,
+            most_bytes=self.settings.max_text_bytes,
+            scores_past_context=True,  # lm-eval's clients cut their prompts to that
+            limit_name=field,
+        )
 
     def check_prompts(self, field: str, prompts: Sequence[Any], copies: int) -> None:
         """What can be refused before any is tokenized. `copies` counts samples or beams."""
@@ -118,26 +125,30 @@ class Service:
         self.worker.check_room(len(prompts) * copies)
 
     async def start(
-        self, request: Request, body: bodies.Body, prepare: Callable[[], list[list[Row]]],
+        self,
+        request: Request,
+        body: bodies.Body,
+        make_groups: Callable[[bytes], list[list[Row]]],
         streams: bool = False,
-    ) -> Job:  # fmt: skip
-        job = Job(await bodies.checked(prepare), streams)
+    ) -> Submission:
+        """Submits a request's rows. `make_groups` takes their `client`."""
         client = await bodies.checked(_client_of, request, body)
-        for row in job.rows:
-            row.client = client
-        self._check_reply(job.rows)
-        self.worker.submit(job)
-        request.state.job = job
-        watcher = asyncio.create_task(self._cancel_when_gone(request, job))
+        groups = await bodies.checked(make_groups, client)
+        submission = Submission(groups, self.runner.order_key, streams)
+        self._check_reply(submission.rows)
+        self.worker.submit(submission)
+        request.state.submission = submission
+        watcher = asyncio.create_task(self._cancel_when_gone(request, submission))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return job
+        return submission
 
     def _check_reply(self, rows: Sequence[Row]) -> None:
         """Refuses a reply that would be too large, since it is held whole until it is sent."""
-        count, limit = 0, self.settings.max_reply_tokens
+        count = 0
+        limit = self.settings.max_reply_tokens
         for row in rows:
-            count += (row.max_new_tokens + row.scores_prompt * len(row.prompt)) * (
+            count += (row.params.max_new_tokens + row.params.scores_prompt * len(row.prompt)) * (
                 1 + row.alternatives
             )
         if count > limit:
@@ -147,11 +158,11 @@ class Service:
                 f"the limit of {limit}; ask for fewer, or raise the server's --max-reply-tokens",
             )
 
-    async def _cancel_when_gone(self, request: Request, job: Job) -> None:
+    async def _cancel_when_gone(self, request: Request, submission: Submission) -> None:
         """The server also reports a disconnect once the reply is sent, however that went."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self.worker.cancel(job)
+        self.worker.cancel(submission)
 
 
 def _client_of(request: Request, body: bodies.Body) -> bytes:

@@ -14,7 +14,8 @@ from .served import Served
 from .service import Service
 
 # Long texts take turns on one thread, since malloc keeps each thread's largest use for it.
-_LONG_TEXT, _LONG_TEXTS_THREAD = 2**16, ThreadPoolExecutor(1)
+_LONG_TEXT = 2**16
+_LONG_TEXTS_THREAD = ThreadPoolExecutor(1)
 
 
 class Body(bodies.Body):

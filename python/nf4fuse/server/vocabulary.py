@@ -13,7 +13,8 @@ from ..packing.prompts import tokenize
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer, self._size = tokenizer, size
+        self._tokenizer = tokenizer
+        self._size = size
         self.largest_id = (
             max(size, len(tokenizer)) - 1
         )  # either may have tokens that the other lacks
@@ -95,7 +96,8 @@ def _places_in(text: str, segments: list[str]) -> tuple[list[int], int]:
     if "".join(segments) == text:
         *offsets, end = itertools.accumulate(map(len, segments), initial=0)
         return offsets, end
-    offsets, end = [], 0
+    offsets = []
+    end = 0
     for segment in segments:
         offsets.append(end)
         forms = (segment, segment.removeprefix(" "), "")

@@ -33,13 +33,14 @@ def weights(
     hidden = added == -math.inf
     blind = hidden.all(-1, keepdim=True)
     # A NaN or an infinity moves to its scores, so that hiding those also hides it from gradients.
-    (q, q_broken), (k, k_broken) = _finite(q[:, :, queries].float()), _finite(k.float())
+    q, q_broken = _finite(q[:, :, queries].float())
+    k, k_broken = _finite(k.float())
     scores = _by_group(q, k.mT) * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     broken = q_broken | k_broken.mT.repeat_interleave(q.shape[1] // k.shape[1], 1)
     visible = (scores + added).masked_fill(broken, math.nan).masked_fill(hidden, -math.inf)
-    if not options.averages:
+    if not options.masked_rows_attend_uniformly:
         return visible.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     # Where eager attention adds its mask, that swamps the scores but lets their gradient through.
     adds = options.mask is not None and options.mask.is_floating_point()
@@ -57,7 +58,8 @@ def offsets(
     q: Tensor, k: Tensor, options: AttentionOptions, queries: slice = _EVERY_QUERY
 ) -> Tensor:
     """All that is added to the scores, in float32: minus infinity for a hidden key."""
-    T, keys = q.shape[2], torch.arange(k.shape[2], device=q.device)
+    T = q.shape[2]
+    keys = torch.arange(k.shape[2], device=q.device)
     distance = keys - (torch.arange(-T, 0, device=q.device)[queries, None] + options.length)
     visible = distance <= 0 if options.causal else keys < options.length
     if options.window:
@@ -69,7 +71,8 @@ def offsets(
     if bias is not None:
         added = added + bias
     if mask is not None and mask.is_floating_point():
-        added, mask = added + mask, ~(mask <= torch.finfo(mask.dtype).min)
+        added = added + mask
+        mask = ~(mask <= torch.finfo(mask.dtype).min)
     added = torch.where(visible if mask is None else visible & mask, added, -math.inf)
     if isinstance(options.length, Tensor):  # the host never saw it, so a wrong one gives NaN
         return added.masked_fill((options.length < 0) | (options.length > k.shape[2]), math.nan)
@@ -88,6 +91,7 @@ def _finite(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_group(a: Tensor, b: Tensor) -> Tensor:
     """[B, heads, T, n] @ [B, kv_heads, n, m], without repeating b."""
-    (B, H, T, n), G = a.shape, b.shape[1]
+    B, H, T, n = a.shape
+    G = b.shape[1]
     with without_autocast(a.device):
         return (a.reshape(B, G, H // G * T, n) @ b).view(B, H, T, b.shape[3])

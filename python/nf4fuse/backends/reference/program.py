@@ -10,13 +10,16 @@ from torch import Tensor
 from ..attention import AttentionOptions
 from ..program import PAGE_TOKENS, Attention, FlatBatch, Mixture, Op
 from ..projection import Norm, Prologue, Rotary, Segment
+from ..step import DirectStep, Inputs, Step, StepSpec
 from ..walk import Walk
 from . import attention, experts, projection
 
 
 class Program:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        self.ops, self._inputs, self._outputs = ops, inputs, outputs
+        self.ops = ops
+        self._inputs = inputs
+        self._outputs = outputs
 
     @torch.no_grad()
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
@@ -27,6 +30,10 @@ class Program:
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
     return Program(ops, inputs, outputs)
+
+
+def prepare_step(ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None) -> Step:
+    return DirectStep(Program(ops, Inputs._fields, [spec.output]), spec)
 
 
 class _Kernels:
@@ -40,9 +47,13 @@ class _Kernels:
         function(*arguments)
 
     def project(
-        self, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
-        outs: Sequence[Tensor], prologue: Prologue,
-    ) -> None:  # fmt: skip
+        self,
+        x: Tensor,
+        segments: Sequence[Segment],
+        rotary: Rotary | None,
+        outs: Sequence[Tensor],
+        prologue: Prologue,
+    ) -> None:
         projection.project(projection.apply_prologue(x, prologue), segments, rotary, outs)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
@@ -61,8 +72,10 @@ class _Kernels:
                 continue
             first = max(0, length - (end - start) + 1 - op.window) if op.window else 0
             positions = torch.arange(first, length, device=q.device)
-            pages, places = table[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-            k, v = (x[pages, :, places].transpose(0, 1)[None] for x in op.cache[:2])
+            pages = table[positions // PAGE_TOKENS]
+            places = positions % PAGE_TOKENS
+            k = op.pages.keys[pages, :, places].transpose(0, 1)[None]
+            v = op.pages.values[pages, :, places].transpose(0, 1)[None]
             bias = None if op.bias is None else op.bias[None, :, None, first:length]
             options = AttentionOptions(
                 op.scale, length - first, True, None, bias, op.slopes, op.window, op.softcap

@@ -27,12 +27,14 @@ def project(
         if segment.slots is None:
             out.copy_(y)
         else:
-            slots, tokens = segment.slots[segment.slots >= 0], out.shape[2]
+            slots = segment.slots[segment.slots >= 0]
+            tokens = out.shape[2]
             out[slots // tokens, :, slots % tokens] = y[0].transpose(0, 1)[segment.slots >= 0]
 
 
 def _product(x: Tensor, segment: Segment, dtype: torch.dtype) -> Tensor:
-    weight, rows = segment.weight, segment.rows()
+    weight = segment.weight
+    rows = segment.rows()
     y = x @ (weight.float() if isinstance(weight, Tensor) else weight.dequantize())[rows].T
     y = (y if segment.bias is None else y + segment.bias[rows]).to(dtype)
     terms = [x @ a.down.float().T @ a.up[rows].float().T * a.scale for a in segment.loras]
@@ -83,9 +85,11 @@ def _standardise(y: Tensor, norm: Norm) -> Tensor:
 
 def rotate(y: Tensor, rotary: Rotary) -> Tensor:
     """Turns the leading pairs of each head of y, [B, heads, T, head_dim], in float32."""
-    cos, sin = rotary.cos[:, None].float(), rotary.sin[:, None].float()
+    cos = rotary.cos[:, None].float()
+    sin = rotary.sin[:, None].float()
     pairs = cos.shape[-1]
-    turning, rest = y[..., : 2 * pairs].float(), y[..., 2 * pairs :]
+    turning = y[..., : 2 * pairs].float()
+    rest = y[..., 2 * pairs :]
     axis, shape = (-1, (pairs, 2)) if rotary.interleaved else (-2, (2, pairs))
     a, b = turning.unflatten(-1, shape).unbind(axis)
     with without_autocast(y.device):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...packing import pack
 from ..model import Model
-from ..picking import pick
+from ..next_tokens import pick
 from ..rows import Row
 from ..runner import Load
 from . import caches
-from .scores import HEADS, score_prompts
+from .scores import logit_transform, score_prompts
 
 _DROP_SHARE = 1 / 8  # of finished rows, from which a smaller batch repays copying the cache
 _PIECE = 1024  # tokens of a long padded batch that are read at a time
@@ -26,26 +26,34 @@ class PaddedBatch:
     """
 
     def __init__(self, model: Model, rows: Sequence[Row], size: int | None) -> None:
-        self._model, self._size, self.rows = model, size, list(rows)
+        self._model = model
+        self._size = size
+        self.rows = list(rows)
         self._cache: Any = None
         self._mask: Tensor | None = None
-        self._width, self._sources, self.is_new = 0, list[int](), True
+        self._width = 0
+        self._sources: list[int] = []
+        self.is_new = True
 
     def step(self) -> Load:
         """Gives every live row one token, and scores its prompt first if that is asked for."""
         if not (live := [row for row in self.rows if row.is_live]):
             return Load()
-        lengths, self.is_new = [row.length for row in live], False
+        lengths = [row.length for row in live]
+        self.is_new = False
         if unscored := [row for row in live if row.awaits_scoring]:
             self._score(unscored)
             count = len(live)
         else:
             if self._may_continue(live):
-                logits, lengths = self._continue(), [1] * len(live)
+                logits = self._continue()
+                lengths = [1] * len(live)
             else:
                 logits = self._start(live)
-            self._sources, count = pick(self.rows, logits), len(logits)
-        count, places = self._size or count, len(live) * max(lengths)
+            self._sources = pick(self.rows, logits)
+            count = len(logits)
+        count = self._size or count
+        places = len(live) * max(lengths)
         return Load(count, count - len(live), places, places - sum(lengths))
 
     @property
@@ -75,15 +83,20 @@ class PaddedBatch:
     def _start(self, live: Sequence[Row]) -> Tensor:
         (batch,) = pack([row.prompt + row.tokens for row in live], self._size)
         self.rows = [live[index] for index in batch.indices]
-        self._width, self._cache = batch.input_ids.shape[1], None
+        self._width = batch.input_ids.shape[1]
+        self._cache = None
         self._set_mask(batch.attention_mask)
-        ids, positions, model, done = batch.input_ids, batch.position_ids, self._model, 0
+        ids = batch.input_ids
+        positions = batch.position_ids
+        model = self._model
+        done = 0
         # To hide padding, transformers builds [rows, new tokens, all tokens].
-        is_known = model.may_pad_left and type(model.inner).__name__ in HEADS
+        is_known = model.may_pad_left and logit_transform(model.inner) is not None
         if self._mask is not None and is_known and model.rope.is_fixed:
             for end in range(_PIECE, self._width, _PIECE):
                 piece = ids[:, done:end], self._mask[:, :end], positions[:, done:end]
-                (_, self._cache), done = model.step(*piece, self._cache), end
+                _, self._cache = model.step(*piece, self._cache)
+                done = end
         return self._run(ids[:, done:], positions[:, done:])
 
     def _may_continue(self, live: Sequence[Row]) -> bool:
@@ -114,7 +127,8 @@ class PaddedBatch:
 
     def _regroup(self, batches: Sequence["PaddedBatch"]) -> None:
         """Leaves their live rows, each in its own row of the cache, and no needless padding."""
-        rows, parts = list[Row](), []
+        rows: list[Row] = []
+        parts = []
         for batch in batches:
             if kept := [slot for slot, row in enumerate(batch.rows) if row.is_live]:
                 rows += [batch.rows[slot] for slot in kept]
@@ -124,7 +138,9 @@ class PaddedBatch:
             return
         lengths = [row.length - 1 for row in self._filled(rows)]
         parts[-1].slots.extend(parts[-1].slots[-1:] * (len(lengths) - len(rows)))
-        self.rows, self._sources, self._width = rows, list(range(len(rows))), max(lengths)
+        self.rows = rows
+        self._sources = list(range(len(rows)))
+        self._width = max(lengths)
         self._cache = caches.gather(parts, self._width)
         self._set_mask((torch.arange(self._width, 0, -1) <= torch.tensor(lengths)[:, None]).long())
 

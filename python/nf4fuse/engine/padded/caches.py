@@ -23,14 +23,16 @@ def is_plain(cache: object) -> bool:
 
 def gather(parts: Sequence[Part], width: int) -> Any:
     """Puts the rows of all parts into the first one's cache, padded or cut on the left."""
-    slots, change = [torch.tensor(part.slots) for part in parts], width - parts[0].width
+    slots = [torch.tensor(part.slots) for part in parts]
+    change = width - parts[0].width
     for layers in zip(*(part.cache.layers for part in parts), strict=True):
         first = layers[0]
         if not (seen := first.get_seq_length()):  # a layer that shares another's keys
             continue
         length = seen + change
         if first.is_sliding:
-            first.cumulative_length, length = length, min(length, first.sliding_window - 1)
+            first.cumulative_length = length
+            length = min(length, first.sliding_window - 1)
         first.keys = _joined([layer.keys for layer in layers], slots, length)
         first.values = _joined([layer.values for layer in layers], slots, length)
     return parts[0].cache

@@ -7,25 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...hf.families.record import LogitTransform
+from ...hf.families.registry import family_of, is_whole_model
 from ...hf.multimodal import LANGUAGE_MODELS
 from ...packing import pack
 from .. import logprobs
 from ..model import Model
 from ..rows import Row
 from ..transfer import wait
-
-# Models whose logits are exactly their head on their decoder's output, with the setting that holds
-# their softcap. Others may scale or mask the logits, so they get to compute their own.
-HEADS = dict.fromkeys((
-    "BloomForCausalLM", "FalconForCausalLM", "GPT2LMHeadModel", "GPTJForCausalLM",
-    "GPTNeoXForCausalLM", "LlamaForCausalLM", "MistralForCausalLM", "MptForCausalLM",
-    "Phi3ForCausalLM", "PhiForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM",
-    "Ministral3ForCausalLM", "MixtralForCausalLM", "Olmo2ForCausalLM", "Olmo3ForCausalLM",
-    "OlmoeForCausalLM", "Qwen3MoeForCausalLM", "SmolLM3ForCausalLM", *LANGUAGE_MODELS,
-), "")  # fmt: skip
-HEADS |= dict.fromkeys(("Gemma2ForCausalLM", "Gemma3ForCausalLM"), "final_logit_softcapping")
-_DIVIDING = "GraniteForCausalLM"  # it divides them by `logits_scaling`
-HEADS[_DIVIDING] = ""
 
 
 def score_prompts(
@@ -37,8 +26,9 @@ def score_prompts(
     states = states[:, -batch.input_ids.shape[1] :]  # prompt tuning puts its own tokens in front
     chunk = max(1, logprobs.CHUNK_LOGITS // model.vocabulary)
     for slot, row in enumerate(rows[index] for index in batch.indices):
-        row.prompt_logprobs, beyond = logprobs.Logprobs(), torch.empty(0, model.vocabulary)
-        real = states[slot, None, : len(row.prompt) - (not row.max_new_tokens)]
+        row.prompt_logprobs = logprobs.Logprobs()
+        beyond = torch.empty(0, model.vocabulary)
+        real = states[slot, None, : len(row.prompt) - (not row.params.max_new_tokens)]
         for start in range(0, real.shape[1], chunk):
             logits = head(real[:, start : start + chunk])[0]
             if following := row.prompt[start + 1 : start + 1 + chunk]:
@@ -51,15 +41,15 @@ def score_prompts(
 
 def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """[rows, width, any], and the function that turns a run of one row into its logits."""
-    kind = type(model.inner)
-    is_listed = kind.__name__ in HEADS and kind.__module__.startswith("transformers.models.")
-    if is_listed and not model.computes_own_logits:
-        layer, softcap = model.inner.lm_head, getattr(model.config, HEADS[kind.__name__], None)
+    transform = logit_transform(model.inner)
+    if transform is not None and not model.computes_own_logits:
+        layer = model.inner.get_output_embeddings()
+        divisor, softcap = transform
 
         def head(hidden: Tensor) -> Tensor:
             logits: Tensor = layer(hidden)
-            if kind.__name__ == _DIVIDING:
-                logits = logits / model.config.logits_scaling
+            if divisor != 1:
+                logits = logits / divisor
             return torch.tanh(logits / softcap) * softcap if softcap else logits
 
         states, last = _states_and_last_logits(model, ids)
@@ -67,7 +57,18 @@ def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tenso
         if len(states) == 1 and torch.equal(head(states[0][:, -1:]).to(last.device), last):
             return states[0], head
         model.computes_own_logits = True
-    return model.read(ids, last_only=False), lambda logits: logits
+    return model.prefill(ids, last_only=False), lambda logits: logits
+
+
+def logit_transform(model: Any) -> LogitTransform | None:
+    """What follows the head, if the logits are known to be just that on the decoder's output."""
+    kind = type(model)
+    if not kind.__module__.startswith("transformers.models."):
+        return None
+    if kind.__name__ in (*LANGUAGE_MODELS, "GPT2LMHeadModel"):
+        return LogitTransform()
+    family = family_of(kind)
+    return family.logits(model.config) if family and is_whole_model(kind) else None
 
 
 def _states_and_last_logits(model: Model, ids: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -75,11 +76,12 @@ def _states_and_last_logits(model: Model, ids: Tensor) -> tuple[list[Tensor], Te
 
     It calls the whole model, and not its decoder alone, so that adapters prepare the input.
     """
-    states, thread = [], threading.get_ident()
+    states = []
+    thread = threading.get_ident()
 
     def keep(_module: Any, _inputs: Any, output: Any) -> None:
         if threading.get_ident() == thread:
             states.append(output[0])
 
     with model.inner.base_model.register_forward_hook(keep):
-        return states, model.read(ids, last_only=True)
+        return states, model.prefill(ids, last_only=True)

@@ -1,91 +1,42 @@
-"""The pages of a KV cache, and which of them each row holds.
+"""Which pages of a KV cache each row holds. pages.py describes a row's tables."""
 
-Layers with the same window share page tables. A page holds PAGE_TOKENS tokens of `depth` layers, so
-that pages are all alike, and any may serve any table. A row's tables are [tables, pages], with -1
-where a page has been given back.
-"""
-
-import functools
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from torch import Tensor
 
-from ...backends.program import PAGE_TOKENS, Pages
-from ...errors import allocate
-
-_NO_WINDOW = 2**31
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
-class Layout:
-    """How the layers share pages, and how many a row needs."""
-
-    def __init__(
-        self, windows: Sequence[int | None], heads: int, head_dim: int, like: Tensor
-    ) -> None:
-        depth = min(Counter(windows).values())
-        self.page_shape = depth, 2, heads, PAGE_TOKENS, head_dim
-        self.page_bytes = int(np.prod(self.page_shape)) * like.itemsize
-        self.like = like
-        self.places: list[tuple[int, int]] = []  # each layer's table, and its place in a page
-        tables: dict[tuple[int | None, int], int] = {}
-        for index, window in enumerate(windows):
-            number, place = divmod(windows[:index].count(window), depth)
-            self.places.append((tables.setdefault((window, number), len(tables)), place))
-        self.windows = np.array([window or _NO_WINDOW for window, _ in tables])
-        self.slides = any(windows)
-        self._need = functools.cache(
-            functools.partial(_need, -(-(self.windows - 1) // PAGE_TOKENS) + 1)
-        )
-
-    def need(self, length: int) -> int:
-        """The pages that take a row to that length, if no piece of it crosses a page's edge."""
-        return self._need(pages_for(length))
-
-    def held(self, start: int, end: int) -> int:
-        """A row's pages while it reads its tokens from `start` to `end`."""
-        return int((pages_for(end) - self.behind(start)).sum())
-
-    def behind(self, position: int) -> np.ndarray:
-        """For each table, the pages that no query from that position on can see."""
-        pages: np.ndarray = np.maximum(position + 1 - self.windows, 0) // PAGE_TOKENS
-        return pages
-
-
-def _need(most: np.ndarray, pages: int) -> int:
-    return int(np.minimum(most, pages).sum())
+from ...backends.program import PAGE_TOKENS
+from .pages import Layout, pages_for
 
 
 class Pool:
     """A page is in use, or free, or unused: no row holds it, but it is kept for its tokens.
 
     Unused pages are taken back, the oldest first, when none is free or they exceed `most_unused`.
+    `copy` takes a source page, a target and a count of tokens.
     """
 
-    def __init__(self, layout: Layout, count: int, most_unused: int | None = None) -> None:
-        self.layout, self.count, self._most_unused = layout, count, most_unused or count
-        size = layout.page_bytes // layout.like.itemsize
-        self._memory = allocate(layout.like, (count * size,), (1,)).view(count, *layout.page_shape)
+    def __init__(
+        self,
+        layout: Layout,
+        count: int,
+        copy: Callable[[int, int, int], None],
+        most_unused: int | None = None,
+    ) -> None:
+        self.layout = layout
+        self.count = count
+        self._copy = copy
+        self._most_unused = most_unused or count
         self._users = np.zeros(count, np.int32)
         # The last to come back is the first to go out: a CPU maps no memory until it is touched.
         self._free = list(range(count))[::-1]
         self._kept: dict[int, Callable[[], None]] = {}  # what to call when its keeper loses one
         self._unused: OrderedDict[int, None] = OrderedDict()
-        self.on_copy: Callable[[int, int, int], None] | None = None
 
     @property
     def free(self) -> int:
         """The pages that no row holds."""
         return len(self._free) + len(self._unused)
-
-    def pages_of(self, layer: int) -> Pages:
-        table, place = self.layout.places[layer]
-        return Pages(self._memory[:, place, 0], self._memory[:, place, 1], table)
 
     def empty_tables(self) -> np.ndarray:
         return np.empty((len(self.layout.windows), 0), np.int32)
@@ -130,13 +81,7 @@ class Pool:
             table[-1] = -1  # it stays so if the pool is full
             table[-1] = copy = int(self._take(1)[0])
             if copy != source:
-                self.copy(source, copy, filled)
-
-    def copy(self, source: int, target: int, tokens: int) -> None:
-        """The first tokens of one page to another."""
-        if self.on_copy:
-            self.on_copy(source, target, tokens)
-        self._memory[target, ..., :tokens, :] = self._memory[source, ..., :tokens, :]
+                self._copy(source, copy, filled)
 
     def keep(self, page: int, on_loss: Callable[[], None]) -> None:
         """A page that is in use will not be free when it is released, but unused."""

@@ -15,7 +15,8 @@ import numpy as np
 
 from ...backends.program import PAGE_TOKENS
 from ..logprobs import Logprobs
-from .pool import Pool, pages_for
+from .pages import pages_for
+from .pool import Pool
 
 _IDS = operator.attrgetter("ids")
 _MOST_NEIGHBOURS = 64  # that a search tries on each side, as a server may hold many thousands
@@ -25,7 +26,8 @@ class _Node:
     """Up to a page of tokens. Only a full one has children."""
 
     def __init__(self, parent: "_Node | None" = None, ids: tuple[int, ...] = ()) -> None:
-        self.parent, self.ids = parent, ids
+        self.parent = parent
+        self.ids = ids
         self.pages: list[int] = []  # one for each table; -1 once the pool has taken it back
         self.children: list[_Node] = []  # sorted by their ids
         self.scores: dict[int, Logprobs] = {}  # of its first tokens, by the count of alternatives
@@ -38,7 +40,9 @@ class _Node:
 
     def nearest(self, ids: tuple[int, ...], alternatives: int | None) -> tuple["_Node", int]:
         """The child that begins with the most of those tokens, and how many."""
-        best, most, middle = self, 0, bisect.bisect_left(self.children, ids, key=_IDS)
+        best = self
+        most = 0
+        middle = bisect.bisect_left(self.children, ids, key=_IDS)
         for places in (range(middle, len(self.children)), range(middle - 1, -1, -1)):
             for child in map(self.children.__getitem__, places[:_MOST_NEIGHBOURS]):
                 if (count := _common_length(child.ids, ids)) <= most:
@@ -47,11 +51,13 @@ class _Node:
                     continue  # with a page lost, it only leads to its children
                 count = count if alternatives is None else min(count, child.scored(alternatives))
                 if count > most:
-                    best, most = child, count
+                    best = child
+                    most = count
         return best, most
 
     def lose(self, table: int) -> None:
-        node, self.pages[table] = self, -1
+        node = self
+        self.pages[table] = -1
         while node.parent and not node.children and max(node.pages) < 0:
             node.parent.children.remove(node)
             node = node.parent
@@ -80,7 +86,8 @@ class Prefixes:
         """The last of the tokens is left to read, for its logits. So is the last scored one."""
         if (node := self._roots.get(kind)) is None:
             return None
-        path, length = list[_Node](), 0
+        path: list[_Node] = []
+        length = 0
         while length == len(path) * PAGE_TOKENS:
             node, count = node.nearest(tuple(ids[length : length + PAGE_TOKENS]), alternatives)
             path.append(node)
@@ -98,9 +105,12 @@ class Prefixes:
         return None
 
     def add(
-        self, ids: list[int], kind: Hashable, tables: np.ndarray,
+        self,
+        ids: list[int],
+        kind: Hashable,
+        tables: np.ndarray,
         scores: tuple[int, Logprobs] | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Keeps a row's pages, which hold those tokens. The row may go on to fill the last one."""
         node = self._roots.setdefault(kind, _Node())
         for start, pages in zip(range(0, len(ids), PAGE_TOKENS), tables.T.tolist(), strict=False):
@@ -121,7 +131,8 @@ class Prefixes:
             if node.ids:
                 parent.children.remove(node)
             self._pool.forget(node.pages)
-            node.ids, node.pages = ids, [-1] * len(pages)
+            node.ids = ids
+            node.pages = [-1] * len(pages)
             bisect.insort(parent.children, node, key=_IDS)
         for table, page in enumerate(pages if len(ids) == len(node.ids) else ()):
             if node.pages[table] < 0 <= page:

@@ -1,73 +1,67 @@
-"""A CPU step for greedy rows, which reads an int8 copy in place of the head: see csrc/screen.h."""
+"""A step for greedy rows, which reads an int8 copy in place of the head: see csrc/screen.h."""
 
 import math
 import warnings
-from collections.abc import Callable
 
-import torch
+from torch import Tensor
 
-from ...backends import cpu
-from ...backends.program import Normalize, Program, Projection, Scale, Softcap
+from ...backends.description import Description
+from ...backends.program import HIDDEN, LOGITS, Program, Projection, Scale, Softcap
+from ...backends.step import Inputs
+from ...backends.traits import Screen
 from ...errors import FallbackWarning
-from .step import DirectStep, Inputs, Parts, Step
+from .compiled import CompiledModel
 
-# Making the copy takes about as long as it saves in this many steps. The first steps never wait for
-# it, since many rows end there.
-_STEPS_TO_REPAY, _FIRST_STEPS = 16, 2
-_MISSES, _PAUSE = 3, 32  # after so many steps in a row that needed the head, so many use it alone
+# Making the copy takes about as long as it saves in this many steps.
+_STEPS_TO_REPAY = 16
+_FIRST_STEPS = 2  # never wait for it, since many rows end there
+# After so many steps in a row that needed the head, so many use it alone.
+_MISSES = 3
+_PAUSE = 32
 
 
 class ScreenedStep:
-    """The copy is made when it is first wanted, and ends with the step, so it is never stale.
+    """The copy is made when it is first wanted, and ends with the call, so it is never stale.
 
-    `heads` has the copies by their heads' addresses, for the steps of several adapters to share.
-    `wrap` is put around the step that runs in place of `whole`.
+    `screens` has the copies by their heads' addresses, for several adapters to share.
     """
 
     def __init__(
-        self, model: Parts, whole: DirectStep, heads: dict[int, cpu.Screen],
-        wrap: Callable[[Step], Step],
-    ) -> None:  # fmt: skip
-        self._model, self._whole, self._heads, self._wrap = model, whole, heads, wrap
-        self._steps, self._misses, self._paused_until = 0, 0, 0.0
-        self._parts: tuple[Step, cpu.Screen, Program] | None = None
-
-    @staticmethod
-    def serves(model: Parts) -> bool:
-        """An NF4 head has nothing to gain, and a LoRA or a scale is not in the bound."""
-        product = model.end[0]
-        if isinstance(model.end[-1], Scale):
-            return False
-        assert isinstance(product, Projection)
-        weight, loras = product.segments[0].weight, product.segments[0].loras
-        return (
-            isinstance(weight, torch.Tensor) and weight.shape[1] <= cpu.Screen.WIDEST and not loras
-        )
+        self, compiled: CompiledModel, adapter: str | None, screens: dict[int, Screen | None]
+    ) -> None:
+        self._compiled = compiled
+        self._adapter = adapter
+        self._description = compiled.descriptions[adapter]
+        self._screens = screens
+        self._screen: Screen | None = None
+        self._head: Program | None = None  # without its norm
+        self._steps = 0
+        self._misses = 0
+        can_serve = compiled.backend.TRAITS.new_screen and _has_plain_head(self._description)
+        self._paused_until = 0 if can_serve else math.inf
 
     def argmax(self, inputs: Inputs, steps_left: int) -> list[int]:
         """The likeliest successor of each wanted token. If it gives none, run the whole step."""
         self._steps += 1
         if self._steps < self._paused_until:
             return []
-        if not self._parts:
+        if not self._screen:
             if self._steps <= _FIRST_STEPS or self._steps + steps_left < _STEPS_TO_REPAY:
                 return []
-            try:
-                self._parts = self._prepare()
-            except MemoryError:
-                message = "nf4fuse reads the whole head, as there is no memory for its int8 copy"
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-                self._paused_until = math.inf
-                return []
-        body, screen, head = self._parts
-        tokens = screen.argmax(hidden := body.run(inputs))
+            self._prepare()
+        if not self._screen:
+            self._paused_until = math.inf
+            return []
+        hidden = self._compiled.step_before_head(self._adapter).run(inputs)
+        tokens = self._screen.argmax(hidden)
         undecided = [slot for slot, token in enumerate(tokens) if token < 0]
         self._misses = self._misses + 1 if undecided else 0
         if self._misses >= _MISSES:
             self._paused_until = self._steps + _PAUSE
         if undecided:
-            logits = hidden.new_empty(1, len(undecided), self._model.vocabulary)
-            head.run((hidden[None, undecided],), (logits,))
+            assert self._head
+            logits = hidden.new_empty(1, len(undecided), self._description.vocabulary)
+            self._head.run((hidden[None, undecided],), (logits,))
             largest, best = logits[0].max(1)
             if not largest.isfinite().all():
                 return []
@@ -75,17 +69,30 @@ class ScreenedStep:
                 tokens[slot] = token
         return tokens
 
-    def _prepare(self) -> tuple[Step, cpu.Screen, Program]:
-        """The step up to the head's input, the screen, and the head."""
-        product, *rest = self._model.end
-        assert isinstance(product, Projection) and product.norm
-        weight, bias = product.segments[0][:2]
-        assert isinstance(weight, torch.Tensor)
+    def _prepare(self) -> None:
+        backend = self._compiled.backend
+        product, *rest = self._description.end
+        assert isinstance(product, Projection) and backend.TRAITS.new_screen
+        (head,) = product.segments
+        assert isinstance(head.weight, Tensor)
         cap = next((op.cap for op in rest if isinstance(op, Softcap)), 0.0)
-        blocks = self._whole.program.ops[: -len(self._model.end)]
-        ops = [*blocks, Normalize(product.x, "normed", product.norm)]
-        body = DirectStep(cpu.prepare(ops, Inputs._fields, ["normed"]), weight, weight.shape[1])
-        head = cpu.prepare([product._replace(norm=None), *rest], [product.x], ["logits"])
-        if (address := weight.data_ptr()) not in self._heads:
-            self._heads[address] = cpu.Screen(weight, bias, cap)
-        return self._wrap(body), self._heads[address], head
+        address = head.weight.data_ptr()
+        try:
+            if address not in self._screens:
+                self._screens[address] = backend.TRAITS.new_screen(head.weight, head.bias, cap)
+        except MemoryError:
+            message = "nf4fuse reads the whole head, as there is no memory for its int8 copy"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return
+        self._head = backend.prepare([product._replace(norm=None), *rest], [HIDDEN], [LOGITS])
+        self._screen = self._screens[address]
+
+
+def _has_plain_head(description: Description) -> bool:
+    """An NF4 head has nothing to gain, and a LoRA or a scale is not in the screen's bound."""
+    if any(isinstance(op, Scale) for op in description.end):
+        return False
+    product = description.end[0]
+    assert isinstance(product, Projection)
+    (head,) = product.segments
+    return isinstance(head.weight, Tensor) and not head.loras

@@ -1,39 +1,59 @@
-"""Compares the engine with stock on a few tokens, where our tests have not run."""
+"""Runs a compiled model on a few tokens, to check it where our tests have not run."""
 
 import functools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ...backends import trust
 from ...hf import trial
+from ...torch_compat import without_autocast
 from ..model import Model
-from .cache import Cache
-from .step import run_steps
+from .compiled import CompiledModel
+from .pool import Pool
+from .step import Run, flatten
 
 
-def why_unlike_stock(model: Model) -> str:
+def why_unlike_stock(model: Model, compiled: CompiledModel) -> str:
     """Why the engine may not run a model that it can describe, or ""."""
-    like = model.inner.get_input_embeddings().weight
-    if model.share or not trial.is_needed(like):  # `load` has tried a split model's family
-        return ""
     length = min(model.context, *model.rope.switches, trial.PROMPT_TOKENS + trial.DECODE_STEPS)
-    ours = functools.partial(_logits, model)
+    ours = functools.partial(_logits, compiled)
     try:
         reason = trial.why_unlike_stock(model.inner, "the engine", ours, length)
     except trial.NoYardstickError as error:
-        return f"the engine cannot be compared with stock ({error})"
+        reason = f"the engine cannot be compared with stock ({error})"
     if reason:
         trust.warn_once(reason)
     return reason
 
 
-def _logits(model: Model, ids: Tensor) -> Tensor:
+def run_steps(
+    compiled: CompiledModel, pool: Pool, ids: Sequence[list[int]], counts: Iterable[Sequence[int]]
+) -> list[Tensor]:
+    """Runs rows of ids, in steps that each have a count for every row. Gives each step's logits."""
+    tables = [pool.empty_tables()] * len(ids)
+    lengths = [0] * len(ids)
+    logits = []
+    for step_counts in counts:
+        runs = []
+        for row, count in enumerate(step_counts):
+            start = lengths[row]
+            lengths[row] += count
+            tables[row] = pool.extended(tables[row], lengths[row])
+            runs.append(Run(ids[row][start : lengths[row]], start, 0, tables[row]))
+        logits.append(compiled.step().run(flatten(runs, range(sum(step_counts)))).clone())
+    return logits
+
+
+def _logits(compiled: CompiledModel, ids: Tensor) -> Tensor:
     rows, length = ids.shape
-    cache = Cache(model, None, shares_prefixes=False)
-    cache.allocate(length, rows * cache.layout.need(length))
-    assert cache.pool
+    pages = rows * compiled.layout.need(length)
     prompt = min(trial.PROMPT_TOKENS, length)
     counts = [[prompt] * rows, *[[1] * rows] * (length - prompt)]
-    steps = run_steps(cache.step, cache.pool, ids.tolist(), counts)
+    with without_autocast(ids.device):
+        compiled.allocate(length, pages, pages)
+        pool = Pool(compiled.layout, pages, compiled.copy_page)
+        steps = run_steps(compiled, pool, ids.tolist(), counts)
+    compiled.suspend()
     return torch.cat([logits.unflatten(0, (rows, -1)) for logits in steps], 1)

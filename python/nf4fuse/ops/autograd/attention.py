@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...backends.attention import AttentionOptions, new_output
 from ...backends.reference import attention as twin
-from ...torch_compat import active_transform, learns, without_autocast
+from ...torch_compat import active_transform, needs_grad, without_autocast
 from ..compiled import Deferred
 from .choice import Chosen, choose
 
@@ -21,9 +21,13 @@ _MOST_FLASH_HEAD_DIM = 256
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, backend_name: str | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: AttentionOptions,
+    backend_name: str | None,
     stands_for_sdpa: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Attention with gradients.
 
     With `stands_for_sdpa`, SDPA gets a mask as it is, unguarded against NaN in the padding.
@@ -31,7 +35,7 @@ def attend(
     transform = active_transform()
     backend = choose(backend_name, q, transform)
     inputs = q, k, v, options.mask, options.bias, options.slopes
-    if transform or not q.numel() or not learns(inputs):
+    if transform or not q.numel() or not needs_grad(inputs):
         return _forward(backend, q, k, v, options)
     if _suits_sdpa(k, options):
         is_direct = stands_for_sdpa or _needs_no_mask(q, options)
@@ -57,7 +61,9 @@ def _suits_sdpa(k: Tensor, options: AttentionOptions) -> bool:
     """
     if options.bias is not None or options.slopes is not None or options.softcap:
         return False
-    plain_mask = options.mask is None or not (options.mask.is_floating_point() or options.averages)
+    plain_mask = options.mask is None or not (
+        options.mask.is_floating_point() or options.masked_rows_attend_uniformly
+    )
     return plain_mask and options.scale > 0 and k.shape[2] > 0
 
 
@@ -73,9 +79,11 @@ def _needs_no_mask(q: Tensor, options: AttentionOptions) -> bool:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     """The options must have no window, and either a mask or a causal order that SDPA shares."""
-    mask, (_, H, _, D) = options.mask, q.shape
+    mask = options.mask
+    _, H, _, D = q.shape
     if options.length != k.shape[2]:
-        k, v = k[:, :, : options.length], v[:, :, : options.length]
+        k = k[:, :, : options.length]
+        v = v[:, :, : options.length]
     # Only its flash kernels take grouped queries. It would fall back to a whole score matrix.
     is_flash = mask is None and (q.is_cpu or (q.itemsize == 2 and D <= _MOST_FLASH_HEAD_DIM))
     if k.shape[1] != H and not is_flash:
@@ -98,10 +106,13 @@ def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) ->
     """
     added = twin.offsets(q, k, options)
     hidden = added == -math.inf
-    blind, unseen = hidden.all(-1, keepdim=True), hidden.all(-2)[..., None]
+    blind = hidden.all(-1, keepdim=True)
+    unseen = hidden.all(-2)[..., None]
     if unseen.shape[1] > 1:  # the heads of a group may see different keys
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    q, k, v = q.masked_fill(blind, 0), k.masked_fill(unseen, 0), v.masked_fill(unseen, 0)
+    q = q.masked_fill(blind, 0)
+    k = k.masked_fill(unseen, 0)
+    v = v.masked_fill(unseen, 0)
     mask = added.masked_fill(blind, 0).to(q.dtype)
     out = _sdpa(q, k, v, AttentionOptions(options.scale, k.shape[2], False, mask))
     return out.masked_fill(blind, 0)

@@ -19,7 +19,7 @@ def choose(name: str | None, x: Tensor, unsupported: str | None) -> Chosen:
     if torch.compiler.is_compiling():  # where a warning would break the graph
         return reference if unsupported else compiled.Deferred(name)
     backend = backends.choose(name, x)
-    if unsupported and backend is not reference:
+    if unsupported and not backend.TRAITS.is_plain_torch:
         warn_of_reference(f"the kernels do not support {unsupported}")
         return reference
     return backend

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends import reference
 from ...backends.projection import Rotary, Segment, new_outputs
 from ...backends.reference.projection import finish
 from ...nf4 import NF4Weight
@@ -14,7 +13,7 @@ from ...torch_compat import (
     active_transform,
     is_any_autocast_on,
     is_traced,
-    learns,
+    needs_grad,
     without_autocast,
 )
 from ..compiled import Deferred
@@ -30,17 +29,18 @@ def project(
 ) -> Sequence[Tensor]:
     """The last segments go to `last_outs`, such as a cache. That needs `can_write_in_place`."""
     unsupported = active_transform()
-    if rotary and learns(rotary[:2]):
+    if rotary and needs_grad(rotary[:2]):
         unsupported = "a gradient for cos and sin"
     backend = choose(backend_name, x, unsupported)
-    if unsupported or not learns(_inputs(x, segments)):
+    if unsupported or not needs_grad(_inputs(x, segments)):
         return _forward(backend, x, segments, rotary, last_outs)
 
     has_one_addend = not _is_merged(segments) or len(_distinct([s.addend for s in segments])) == 1
     if has_one_addend and all(not s.clip and s.norm is None for s in segments):
         return _linear_part(backend, x, segments, rotary)
     bare = [s._replace(rotates=False, addend=None, clip=None, norm=None) for s in segments]
-    outs, is_eager = [], not torch.compiler.is_compiling()  # torch 2.11 miscompiles _Rotation
+    outs = []
+    is_eager = not torch.compiler.is_compiling()  # torch 2.11 miscompiles _Rotation
     for y, segment in zip(_linear_part(backend, x, bare, None), segments, strict=True):
         if is_eager and rotary and segment.rotates and segment.norm:
             outs.append(_Rotation.apply(finish(y, segment, None), *rotary))
@@ -53,7 +53,9 @@ def can_write_in_place(x: Tensor, segments: Sequence[Segment], rotary: Rotary | 
     """Whether nothing needs to see the projection's stores."""
     if is_traced():
         return False
-    return not torch.is_grad_enabled() or not learns((*_inputs(x, segments), *(rotary or ())[:2]))
+    return not torch.is_grad_enabled() or not needs_grad(
+        (*_inputs(x, segments), *(rotary or ())[:2])
+    )
 
 
 def _inputs(x: Tensor, segments: Sequence[Segment]) -> list[Tensor | None]:
@@ -90,7 +92,7 @@ def _forward(
         x, [(s.heads, s.head_dim) for s in segments[: len(segments) - len(last_outs)]]
     )
     outs += last_outs
-    if x.numel() or backend is reference:
+    if x.numel() or backend.TRAITS.is_plain_torch:
         backend.project(x, segments, rotary, outs)
     return outs
 
@@ -126,10 +128,12 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tables, dtype = ctx.saved_tensors, grads[0].dtype  # checkpointing allows one look
+        tables = ctx.saved_tensors  # checkpointing allows one look
+        dtype = grads[0].dtype
         rotary = Rotary(tables[0], tables[1], ctx.interleaved) if tables else None
         needs_x, *needs_terms = ctx.needs_input_grad[3:]
-        x_grad, term_grads = None, [None] * len(needs_terms)
+        x_grad = None
+        term_grads = [None] * len(needs_terms)
         # Autograd casts each gradient to its input's dtype.
         for segment, (bias, addend), grad in zip(
             ctx.segments, ctx.places, _by_weight(grads, ctx.segments, rotary), strict=False
@@ -184,10 +188,14 @@ def _rotate(y: Tensor, rotary: Rotary, sign: int) -> Tensor:
 
     It takes under half of the reference's launches, and keeps y's layout, which SDPA passes on.
     """
-    cos, sin, pairs = rotary.cos[:, None], rotary.sin[:, None], rotary.cos.shape[-1]
-    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    cos = rotary.cos[:, None]
+    sin = rotary.sin[:, None]
+    pairs = rotary.cos.shape[-1]
+    first = slice(0, pairs)
+    second = slice(pairs, 2 * pairs)
     if rotary.interleaved:
-        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        first = slice(0, 2 * pairs, 2)
+        second = slice(1, 2 * pairs, 2)
     out = y.to(torch.float32, copy=True)
     out[..., first].mul_(cos).addcmul_(y[..., second], sin, value=-sign)
     out[..., second].mul_(cos).addcmul_(y[..., first], sin, value=sign)
@@ -201,7 +209,8 @@ def _add(total: Any, part: Tensor) -> Any:
 def _add_product(total: Tensor | None, grad: Tensor, weight: NF4Weight, backend: Chosen) -> Tensor:
     """total + grad @ weight, as [B * T, K]. The float copy of the weight ends with the call."""
     weight._check_intact()
-    dense, grad = backend.dequantize(weight, grad.dtype), grad.flatten(0, 1)
+    dense = backend.dequantize(weight, grad.dtype)
+    grad = grad.flatten(0, 1)
     if total is not None:
         return total.addmm_(grad, dense)  # autocast leaves it alone
     if not torch.compiler.is_compiling() and not is_any_autocast_on():  # quicker than the context

@@ -8,7 +8,7 @@ from ...chat.calls import Call
 from ...engine.logprobs import Logprobs
 from ...engine.rows import Row
 from ..bodies import finite
-from ..job import Delta
+from ..submission import Delta
 from ..vocabulary import Vocabulary
 from .requests import Chat, Completion
 
@@ -16,31 +16,38 @@ Choice = dict[str, Any]
 
 
 class Completions:
-    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, vocabulary: Vocabulary, body: Completion) -> None:
-        self._vocabulary, self._body = vocabulary, body
+        self._vocabulary = vocabulary
+        self._body = body
         self._echoed: dict[int, int] = {}  # the length of each row's echo, once it is out
 
     def choice(self, row: Row, delta: Delta) -> Choice:
         is_echoed = self._body.echo and delta.number not in self._echoed
-        echo, offsets = "", list[int]()
+        echo = ""
+        offsets: list[int] = []
         if is_echoed:
             prompt = self._body.prompts[delta.number // self._body.n]
             echo, offsets = self._vocabulary.echo(prompt, row.prompt)
             self._echoed[delta.number] = len(echo)
         logprobs = None
         if row.logprobs is not None:
-            tokens, found = row.tokens[delta.tokens], row.logprobs[delta.tokens]
+            tokens = row.tokens[delta.tokens]
+            found = row.logprobs[delta.tokens]
             if is_echoed:
-                tokens, found = row.prompt + tokens, row.prompt_logprobs.then(found)
+                tokens = row.prompt + tokens
+                found = row.prompt_logprobs.then(found)
             start = self._echoed.get(delta.number, 0)
             offsets += [start + offset for offset in _offsets(row, delta)]
             logprobs = self._logprobs(tokens, found) | {"text_offset": offsets}
         return {"text": echo + delta.text} | _common(delta, logprobs)
 
     def _logprobs(self, tokens: list[int], found: Logprobs) -> dict[str, Any]:
-        piece, unscored = self._vocabulary.piece, len(tokens) - len(found.values)
+        piece = self._vocabulary.piece
+        unscored = len(tokens) - len(found.values)
         tops: list[Any] = [None] * unscored  # nothing precedes a prompt's first token
         for token, logprob, others in zip(tokens[unscored:], found.values, found.top, strict=True):
             top: dict[str, float] = {}
@@ -52,7 +59,9 @@ class Completions:
 
 
 class Chats:
-    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, vocabulary: Vocabulary, body: Chat) -> None:
         self._vocabulary = vocabulary

@@ -14,20 +14,43 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # They cannot change the answer: labels, and hints on billing, caching and speed.
 _IGNORED = (
-    *CLIENT_FIELDS, "metadata", "request_id", "session_id", "chat_id", "id", "store",
-    "service_tier", "priority", "prompt_cache_retention", "prompt_cache_options", "cache_prompt",
-    "cache_control", "keep_alive", "prediction", "parallel_tool_calls", "usage",
-)  # fmt: skip
+    *CLIENT_FIELDS,
+    "metadata",
+    "request_id",
+    "session_id",
+    "chat_id",
+    "id",
+    "store",
+    "service_tier",
+    "priority",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "cache_prompt",
+    "cache_control",
+    "keep_alive",
+    "prediction",
+    "parallel_tool_calls",
+    "usage",
+)
 # Likewise in a message, where clients send back what they made of a reply.
 _IGNORED_IN_MESSAGES = ("id", "cache_control", "annotations", "parsed", "provider_specific_fields")
 # Options that are not built, each with the values at which it would do nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "suffix": ("",), "modalities": (["text"],), "tools": ([],), "tool_choice": ("none", "auto"),
-    "functions": ([],), "function_call": ("none", "auto"), "reasoning_effort": ("none",),
-    "verbosity": ("medium",), "echo": (False,), "best_of": (1,),
-    "skip_special_tokens": (True,), "use_beam_search": (False,), "length_penalty": (1,),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "echo": (False,),
+    "best_of": (1,),
+    "skip_special_tokens": (True,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
     "typical_p": (1,),
-}  # fmt: skip
+}
 
 
 class StreamOptions(Body):
@@ -49,9 +72,9 @@ class ResponseFormat(Body):
 class Options(SamplingBody):
     model: str = Field("", max_length=4096)
     n: int = Field(1, ge=1)
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)  # vLLM's clients turn it off with -1
+    temperature: float = Field(1.0, le=100)
+    top_p: float = 1.0
+    top_k: int = 0
     seed: int | None = None
     stop: Any = ()
     stop_token_ids: list[int] = Field(default_factory=list, fail_fast=True, max_length=4096)

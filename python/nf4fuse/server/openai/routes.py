@@ -10,11 +10,11 @@ from typing import Any
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...engine.paged.pasts import shown_tokens
+from ...engine.paged.block_manager import shown_tokens
 from .. import bodies
-from ..job import Delta, Job
 from ..served import Served
 from ..service import Service
+from ..submission import Delta, Submission
 from . import requests
 from .choices import Chats, Choice, Completions
 from .rows import chat_rows, completion_rows
@@ -31,16 +31,18 @@ async def complete(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Completion)
     served = service.served(body.model)
     rows = functools.partial(completion_rows, service, served, body)
-    job = await service.start(request, body, rows, body.stream)
-    return await _Reply(served, body, job, Completions(served.vocabulary, body)).send(request)
+    submission = await service.start(request, body, rows, body.stream)
+    return await _Reply(served, body, submission, Completions(served.vocabulary, body)).send(
+        request
+    )
 
 
 async def chat(service: Service, request: Request) -> Response:
     body = await service.read(request, requests.Chat)
     served = service.served(body.model)
     rows = functools.partial(chat_rows, service, served, body)
-    job = await service.start(request, body, rows, body.stream)
-    return await _Reply(served, body, job, Chats(served.vocabulary, body)).send(request)
+    submission = await service.start(request, body, rows, body.stream)
+    return await _Reply(served, body, submission, Chats(served.vocabulary, body)).send(request)
 
 
 async def responses(_service: Service, _request: Request) -> Response:
@@ -64,28 +66,34 @@ def _card(service: Service, served: Served) -> dict[str, Any]:
 
 class _Reply:
     def __init__(
-        self, served: Served, body: requests.Options, job: Job, form: Completions | Chats
+        self,
+        served: Served,
+        body: requests.Options,
+        submission: Submission,
+        form: Completions | Chats,
     ) -> None:
-        self._body, self._job, self._form = body, job, form
+        self._body = body
+        self._submission = submission
+        self._form = form
         self._head = {
             "id": f"{form.id_prefix}-{secrets.token_hex(12)}",
             "object": form.chunk_kind if body.stream else form.kind,
             "created": int(time.time()),
             "model": served.name,
         }
-        self._read = job.prompt_tokens // body.n
+        self._read = submission.prompt_tokens // body.n
         self._sent = 0  # new tokens in the chunks so far
 
     async def send(self, request: Request) -> Response:
         if self._body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # for proxies
             return StreamingResponse(self._events(request), 200, headers, "text/event-stream")
-        (deltas,) = [deltas async for deltas in self._job.deltas()]
+        (deltas,) = [deltas async for deltas in self._submission.deltas()]
         return await bodies.reply(self._with_usage(map(self._choice, deltas)))
 
     async def _events(self, request: Request) -> AsyncIterator[bytes]:
         try:
-            async for deltas in self._job.deltas():
+            async for deltas in self._submission.deltas():
                 yield await asyncio.to_thread(b"".join, map(self._chunk, deltas))
         except HTTPException as error:  # the status line has long gone out
             request.state.status = error.status_code
@@ -96,7 +104,7 @@ class _Reply:
         yield b"data: [DONE]\n\n"
 
     def _choice(self, delta: Delta) -> Choice:
-        return self._form.choice(self._job.rows[delta.number], delta)
+        return self._form.choice(self._submission.rows[delta.number], delta)
 
     def _chunk(self, delta: Delta) -> bytes:
         chunk = self._head | {"choices": [self._choice(delta)]}
@@ -106,7 +114,8 @@ class _Reply:
         return _event(chunk)
 
     def _with_usage(self, choices: Iterable[Choice]) -> dict[str, Any]:
-        rows, n = self._job.rows, self._body.n
+        rows = self._submission.rows
+        n = self._body.n
         # A prompt counts once, so what its samples share among themselves does not count.
         prompts = (rows[first : first + n] for first in range(0, len(rows), n))
         cached = sum(shown_tokens(min(row.cached_tokens for row in own)) for own in prompts)

@@ -1,9 +1,8 @@
 """The rows that a request asks for."""
 
-import dataclasses
 import itertools
 import json
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 from ...chat.answer import Answer, Reading
@@ -11,10 +10,8 @@ from ...chat.messages import Conversation, plain_messages
 from ...chat.schemas import Schema
 from ...chat.template import Prompt
 from ...engine.grammar import Grammar, Thought, checked_schema
-from ...engine.logprobs import Logprobs
 from ...engine.prompts import PromptReader
 from ...engine.rows import Row
-from ...engine.sampling import Sampler, Sampling
 from ...engine.text import checked_stops
 from ...packing.prompts import check_text, checked_ids
 from ..sampling import sampling_of
@@ -26,7 +23,9 @@ from .tools import Tools, plan_tools
 MAX_STOP_CHARACTERS = 4096  # of all stops together; the worker searches for each at every step
 
 
-def completion_rows(service: Service, served: Served, body: Completion) -> list[list[Row]]:
+def completion_rows(
+    service: Service, served: Served, body: Completion, client: bytes
+) -> list[list[Row]]:
     check_extras(body)
     if body.best_of not in (None, body.n):
         raise ValueError(f"best_of is not supported, unless it equals n; got {body.best_of}")
@@ -35,18 +34,22 @@ def completion_rows(service: Service, served: Served, body: Completion) -> list[
     reader = service.reader(served, asked, _limit_name(body))
     names = ["prompt"] if body.is_single else [f"prompt[{i}]" for i in range(len(body.prompt))]
     ids = list(map(reader.read, names, body.prompts))
-    sampling = sampling_of(body, service.usual_sampling, reader)
+    sampling = _sampling(service, body, reader)
     if (schema := _answer_schema(body)) is not None:
-        grammar = _grammar(reader, body, "response_format", schema, len(ids) * body.n)
-        sampling = dataclasses.replace(sampling, grammar=grammar)
-    rows = _rows(reader, body, names, ids, sampling, _stops(body, reader), service.model.end_ids)
-    for row in rows:
-        row.logprobs = None if body.logprobs is None else Logprobs(body.logprobs)
-        row.scores_prompt = (body.echo and body.logprobs is not None) or not reader.new_tokens
-    return [[row] for row in rows]
+        sampling["grammar"] = _grammar(reader, body, "response_format", schema, len(ids) * body.n)
+    params = reader.params(
+        **sampling,
+        end_ids=_end_ids(reader, body, service.model.end_ids, schema is not None),
+        logprobs=body.logprobs,
+        scores_prompt=(body.echo and body.logprobs is not None) or not reader.new_tokens,
+        adapter=served.adapter,
+        client=client,
+    )
+    samples = [pair for pair in zip(names, ids, strict=True) for _ in range(body.n)]
+    return [[reader.row(name, prompt, params, i)] for i, (name, prompt) in enumerate(samples)]
 
 
-def chat_rows(service: Service, served: Served, body: Chat) -> list[list[Row]]:
+def chat_rows(service: Service, served: Served, body: Chat, client: bytes) -> list[list[Row]]:
     check_extras(body)
     if not served.tokenizer.chat_template:
         raise ValueError("messages need a chat template, and this model has none")
@@ -63,15 +66,14 @@ def chat_rows(service: Service, served: Served, body: Chat) -> list[list[Row]]:
         share = service.settings.max_reply_tokens // (body.n * (1 + body.top_logprobs))
         reader = service.reader(served, min(reader.most_new_tokens(len(prompt.ids)), share or 1))
 
-    sampling = sampling_of(body, service.usual_sampling, reader)
+    sampling = _sampling(service, body, reader)
     template = served.response_template
     if schema is not None:
         thought = template.thought_before_json(prompt.ending) if template else None
         if not thought:
             template = None  # all of the answer is JSON
         name = "tools" if tools.schema else "response_format"
-        grammar = _grammar(reader, body, name, schema, body.n, thought)
-        sampling = dataclasses.replace(sampling, grammar=grammar)
+        sampling["grammar"] = _grammar(reader, body, name, schema, body.n, thought)
     reading = Reading(
         controls=served.controls,
         template=template,
@@ -83,13 +85,16 @@ def chat_rows(service: Service, served: Served, body: Chat) -> list[list[Row]]:
         calls_in_json=bool(tools.schema) or prompt.has_json_calls,
         only_function=tools.only,
     )
-    stops = _stops(body, reader)
+    params = reader.params(
+        **sampling,
+        end_ids=_end_ids(reader, body, served.turn_ends, schema is not None),
+        logprobs=body.top_logprobs if body.logprobs else None,
+        adapter=served.adapter,
+        client=client,
+    )
     context = prompt.ids if body.continue_final_message else []
-    rows = _rows(reader, body, ["messages"], [prompt.ids], sampling, stops, served.turn_ends)
-    for row in rows:
-        row.text = Answer(served.tokenizer, context, stops, reading)
-        row.logprobs = Logprobs(body.top_logprobs) if body.logprobs else None
-    return [[row] for row in rows]
+    answers = [Answer(served.tokenizer, context, params.stops, reading) for _ in range(body.n)]
+    return [[reader.row("messages", prompt.ids, params, i, text)] for i, text in enumerate(answers)]
 
 
 def _limit_name(body: Options) -> str:
@@ -149,30 +154,33 @@ def _check_size(data: Any, limit: float) -> None:
         )
 
 
-def _rows(
-    reader: PromptReader, body: Options, names: Sequence[str], prompts: Sequence[list[int]],
-    sampling: Sampling, stops: Sequence[str], end_ids: frozenset[int],
-) -> list[Row]:  # fmt: skip
-    if body.ignore_eos:
-        end_ids = frozenset()
+def _sampling(service: Service, body: Options, reader: PromptReader) -> dict[str, Any]:
+    """The fields of Params that completions and chats have alike."""
+    sampling = sampling_of(body, service.usual_sampling, reader)
+    if sampling.get("top_k") == -1:  # vLLM's clients turn it off so
+        sampling["top_k"] = 0
+    if sampling.get("top_p") == 0:  # which keeps the likeliest token
+        sampling["top_p"] = sys.float_info.min
+    return sampling | {"seed": seed_or_random(body.seed) % 2**64, "stops": _stops(body, reader)}
+
+
+def _end_ids(
+    reader: PromptReader, body: Options, usual: frozenset[int], has_schema: bool
+) -> frozenset[int]:
     stop_ids = checked_ids("stop_token_ids", body.stop_token_ids, reader.model.vocabulary - 1)
-    if not sampling.grammar:  # which would ban them until its value is whole
-        end_ids = end_ids.union(stop_ids)
-    seed = seed_or_random(body.seed) % 2**64
-    rows: list[Row] = []
-    for name, prompt in zip(names, prompts, strict=True):
-        for _ in range(body.n):
-            row = reader.row(name, prompt, Sampler(sampling, seed, len(rows)), stops)
-            if not row.finishes_prompt:
-                row.end_ids = end_ids
-            rows.append(row)
-    return rows
+    end_ids = frozenset[int]() if body.ignore_eos else usual
+    # A schema would ban them until its value is whole.
+    return end_ids if has_schema else end_ids.union(stop_ids)
 
 
 def _grammar(
-    reader: PromptReader, body: Options, name: str, schema: Schema, rows: int,
+    reader: PromptReader,
+    body: Options,
+    name: str,
+    schema: Schema,
+    rows: int,
     thought: Thought | None = None,
-) -> Grammar:  # fmt: skip
+) -> Grammar:
     for option in ("min_tokens", "ignore_eos", "continue_final_message"):
         if getattr(body, option, None):
             raise ValueError(f"{option} cannot be combined with the schema of {name}")

@@ -1,0 +1,239 @@
+"""The step on Triton: launches that were recorded once, and for decode a CUDA graph of them.
+
+Launches freeze their sizes and addresses. So a step is padded to a bucket of sizes, each with its
+own input buffer. A padding token stores no key, and a padding sequence has no tokens.
+
+Between calls, the cache and the scratch memory are freed. A recorded launch holds tensors, and so
+follows them to their new memory. A graph holds addresses, and is captured again if one has changed.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..allocation import restore_storage
+from ..backends import trust
+from ..backends.program import AllReduce, Attention, Op
+from ..backends.step import DirectStep, Inputs, Step, StepSpec
+from ..errors import FallbackWarning, LaunchError
+from . import target
+from .graphs import Launch, graph_capturer
+from .program import Program
+from .queue import Recorder, Work, Workspace, replay
+from .tiles import FUSED_TOKENS
+
+_TOKEN_STEP = 128  # buckets double up to this, and then grow by it
+# Beside a prompt, padding sequences and spare logits cost next to nothing.
+_PROMPT_ROWS = 1, 16, 256
+_PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and `starts` its last value
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    rows: int
+    wanted: int
+
+    @classmethod
+    def padded(cls, tokens: int, rows: int, wanted: int) -> "Sizes":
+        """The sizes of a step's bucket. There are few buckets, as recording one is slow."""
+        tokens = _rounded(tokens)
+        rows = _rounded(rows)
+        if rows == tokens:
+            return cls(tokens, tokens, tokens)
+        coarse = next((size for size in _PROMPT_ROWS if size >= rows), rows)
+        rows = max(rows, min(coarse, tokens // 2))
+        if wanted <= rows:
+            return cls(tokens, rows, rows)
+        return cls(tokens, rows, max(_rounded(wanted), min(tokens, FUSED_TOKENS)))
+
+
+class Bucket:
+    """Fixed buffers, and the launches that read them."""
+
+    def __init__(self, sizes: Sizes, spec: StepSpec, out: Tensor) -> None:
+        tokens, rows, wanted = sizes
+        shapes = [(tokens,), (tokens,), (wanted,), (rows + 1,), (rows,)]
+        all_shapes = [*shapes, (spec.tables, rows, spec.table_width), (spec.tables, tokens)]
+        # All inputs are one copy. Each starts on 16 bytes, or Triton would compile variants.
+        edges = np.cumsum([0, *(-(-math.prod(shape) // 4) * 4 for shape in all_shapes)]).tolist()
+        with torch.inference_mode(False):  # a later call may be outside that mode
+            self._host = torch.empty(edges[-1], dtype=torch.int32, device="cpu")
+            self._device = torch.empty_like(self._host, device=out.device)
+        spans = list(zip(edges, all_shapes, strict=False))
+        self._arrays = [self._host[at : at + math.prod(s)].view(s).numpy() for at, s in spans]
+        self.inputs = tuple(self._device[at : at + math.prod(s)].view(s) for at, s in spans)
+        self.out = out
+        self.is_decode = rows == tokens
+        self.works: list[Work] = []
+        self.buffers: list[Tensor] = []  # of scratch memory, which the works use
+        self.is_suspended = False
+        self.graph: Launch | None = None
+        self.graph_addresses: list[int] = []
+        self.is_graph_checked = False
+
+    def fill(self, inputs: Inputs | None) -> None:
+        """Copies a step's inputs to the device, padded. With none, all is padding."""
+        for number, (name, array) in enumerate(zip(Inputs._fields, self._arrays, strict=True)):
+            array.fill(inputs.starts[-1] if inputs and name == "starts" else _PADDING.get(name, 0))
+            if inputs:
+                array[tuple(map(slice, inputs[number].shape))] = inputs[number]
+        self._device.copy_(self._host, non_blocking=True)  # pageable memory is read at once
+
+    def launch(self) -> None:
+        replay(self.works, self._device.device)
+
+
+class ReplayedStep:
+    def __init__(self, ops: Sequence[Op], spec: StepSpec, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._program = Program(ops, Inputs._fields, [spec.output])
+        self._spec = spec
+        self._pages = [op.pages.keys for op in ops if isinstance(op, Attention)]
+        self._buckets: dict[Sizes, Bucket] = {}
+        self._capture = graph_capturer(spec.like.device) if spec.may_capture else None
+        self._has_graphs = self._capture is not None
+        self._stand_in: DirectStep | None = None  # the reference, once a kernel has failed
+
+    def run(self, inputs: Inputs) -> Tensor:
+        if self._stand_in is None:
+            with self._standing_in():
+                return self._replay(inputs)
+        assert self._stand_in
+        return self._stand_in.run(inputs)
+
+    def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
+        """Steps of padding alone: the small buckets, those of decode, and the largest."""
+        if target.INTERPRETED:  # nothing is compiled
+            return []
+        edges = {_rounded(count + 1) for count in range(max(FUSED_TOKENS, rows))}
+        counts = [{min(edge, most) for edge in edges} | {most} for most in (tokens, rows, wanted)]
+        steps = itertools.product(*counts)
+        found = {Sizes.padded(t, min(r, t), min(w, t)) for t, r, w in steps}
+        # The largest first, so that the others share its scratch memory.
+        ordered = sorted(found - self._buckets.keys(), reverse=True)
+        return [functools.partial(self._warm_up, sizes) for sizes in ordered]
+
+    def suspend(self) -> None:
+        for bucket in self._buckets.values():
+            bucket.is_suspended = True
+        self.workspace.free()
+        self._has_graphs = self._capture is not None  # the next call may have room for them
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """The reference goes on with the rows under way, whose keys are in the pool."""
+        try:
+            yield
+        except LaunchError as error:
+            if any(isinstance(op, AllReduce) for op in self._program.ops):
+                raise  # the other ranks are halfway through the step
+            trust.withdraw_or_raise(error, self._spec.like)
+            self._stand_in = DirectStep(self._program.twin, self._spec)
+
+    def _warm_up(self, sizes: Sizes) -> None:
+        if self._stand_in is None:
+            with self._standing_in():
+                self._record(sizes, None)
+
+    def _replay(self, inputs: Inputs) -> Tensor:
+        count = len(inputs.wanted)
+        sizes = Sizes.padded(len(inputs.ids), len(inputs.lengths), count)
+        bucket = self._buckets.get(sizes)
+        if bucket is None:
+            bucket = self._record(sizes, inputs)
+        else:
+            if bucket.is_suspended:
+                self._resume(bucket)
+            bucket.fill(inputs)
+            if bucket.graph and bucket.is_graph_checked:
+                bucket.graph()
+            else:
+                bucket.launch()
+        out = bucket.out[0, :count]
+        if count and not bucket.is_graph_checked:
+            self._check_graph(bucket, out)
+        return out
+
+    def _record(self, sizes: Sizes, inputs: Inputs | None) -> Bucket:
+        """Runs a step in a new bucket. That compiles its kernels, which a capture may not do."""
+        spec = self._spec
+        recorder = Recorder(self.workspace)
+        out = recorder.scratch(spec.output, (1, sizes.wanted, spec.width), spec.like.dtype)
+        bucket = Bucket(sizes, spec, out)
+        bucket.fill(inputs)
+        bucket.works = self._program.record(recorder, bucket.inputs, (out,))
+        bucket.buffers = list(recorder.buffers)
+        self._buckets[sizes] = bucket
+        self._capture_graph(bucket)
+        return bucket
+
+    def _resume(self, bucket: Bucket) -> None:
+        for buffer in bucket.buffers:
+            restore_storage(buffer)
+        self._capture_graph(bucket)
+        bucket.is_suspended = False
+
+    def _capture_graph(self, bucket: Bucket) -> None:
+        """Gives a bucket of decode a graph, unless it has one for the memory that it now uses."""
+        if not (self._capture and self._has_graphs and bucket.is_decode):
+            return
+        addresses = list(map(Tensor.data_ptr, (*self._pages, *bucket.buffers)))
+        if bucket.graph and addresses == bucket.graph_addresses:
+            return
+        bucket.graph = None
+        bucket.graph_addresses = addresses
+        bucket.is_graph_checked = False
+        try:
+            bucket.graph = self._capture(bucket.launch)
+        except Exception as error:  # drivers have kinds of their own
+            self._give_up_graphs(_summary(error))
+
+    def _check_graph(self, bucket: Bucket, out: Tensor) -> None:
+        """Repeats as a graph the step that plain launches have just run, and compares."""
+        if bucket.graph is None:
+            return
+        expected = out.clone()
+        failure = "one gave other logits"
+        out.fill_(torch.nan)
+        try:
+            bucket.graph()
+            bucket.is_graph_checked = torch.equal(out.view(torch.uint8), expected.view(torch.uint8))
+        except Exception as error:  # its first launch needs memory too
+            failure = _summary(error)
+        if not bucket.is_graph_checked:
+            bucket.launch()
+            self._give_up_graphs(failure)
+
+    def _give_up_graphs(self, reason: str) -> None:
+        for bucket in self._buckets.values():
+            bucket.graph = None
+        self._has_graphs = False
+        message = f"nf4fuse decodes without CUDA graphs: {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def prepare_step(ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None) -> Step:
+    if isinstance(sibling, ReplayedStep):
+        return ReplayedStep(ops, spec, sibling.workspace)
+    return ReplayedStep(ops, spec, Workspace(spec.like.device))
+
+
+def _summary(error: Exception) -> str:
+    """An error in words that never vary. With torch's figures, each call would warn anew."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU has no room for one"
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _rounded(count: int) -> int:
+    if count > _TOKEN_STEP:
+        return -(-count // _TOKEN_STEP) * _TOKEN_STEP
+    return 1 << max(count - 1, 0).bit_length()

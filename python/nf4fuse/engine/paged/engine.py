@@ -1,0 +1,276 @@
+"""Runs rows on the engine. A step has the rows that decode, and beside them pieces of prompts.
+
+Each step is planned, executed and committed:
+
+    plan      chooses the rows' tokens, and the logits that each row gets
+    execute   computes those logits, and writes the tokens' keys and values to the cache
+    commit    notes what the cache now holds, once the rows have their new tokens
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+from torch import Tensor
+
+from ...backends.step import Inputs
+from ...backends.traits import Screen
+from ...torch_compat import is_any_autocast_on, without_autocast
+from ..logprobs import measure
+from ..model import Model
+from ..next_tokens import Drafted, pick_drafted
+from ..rows import Group, Row
+from ..runner import MOST_BATCHES, Capacity, Limits, Load, Runner
+from ..transfer import wait
+from . import ranks
+from .cache import PagedCache
+from .compiling import borrow, give_back
+from .pages import pages_for
+from .plan import Piece, Plan, Planner, StepSize
+from .screen import ScreenedStep
+from .step import Run, flatten
+
+CPU_STEP = StepSize(64, 256, 2**25)
+GPU_STEP = StepSize(256, 2048, 2**28)
+# Where all rows are being scored, none waits for a token, and a longer step is a little faster.
+_CPU_SCORING_FACTOR = 2
+CPU_DRAFT_TOKENS = 15
+# What a further token adds to a step of one token. A GPU's is not measured.
+CPU_TOKEN_COST = 0.2
+GPU_TOKEN_COST = 0.05
+
+Found = Tensor | list[int]  # a step's logits, or just the likeliest token of each
+
+
+class Engine(Runner[Plan]):
+    """Raises what `borrow` does, for a model that it cannot run."""
+
+    name = "engine"
+    can_preempt = True
+
+    def __init__(self, model: Model, limits: Limits, widens: bool = False) -> None:
+        super().__init__(model, limits)
+        self._loan = borrow(model, widens)
+        compiled = self._loan.compiled
+        self.compiled = ranks.LeadingModel(compiled, model.share.group) if model.share else compiled
+        self.cache = PagedCache(
+            model, self.compiled, limits.max_cache_bytes, limits.shares_prefixes
+        )
+        if model.share:
+            ranks.open_caches(model.share.group, self.cache, limits.max_cache_bytes)
+        self.is_batch_invariant = compiled.backend.TRAITS.is_batch_invariant
+        on_cpu = model.device.type == "cpu"
+        size = CPU_STEP if on_cpu else GPU_STEP
+        self.step_size = size._replace(rows=limits.micro_batch_size or size.rows)
+        usual_drafts = CPU_DRAFT_TOKENS if self.is_batch_invariant else 0
+        self._drafts = usual_drafts if limits.draft_tokens is None else limits.draft_tokens
+        self._token_cost = CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
+        screens: dict[int, Screen | None] = {}
+        self._screened = {key: ScreenedStep(self.compiled, key, screens) for key in model.adapters}
+        self._last_steps: dict[Group, int] = {}  # the number of the last one that each was in
+        self._step_numbers = itertools.count()
+
+    def close(self, is_sound: bool = True) -> None:
+        self._screened = {}
+        self.cache.free()
+        if is_sound:
+            give_back(self.model, self._loan)
+
+    def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
+        self.cache.check(name, length, new_tokens, beams)
+
+    def longest_row(self) -> int:
+        return self.cache.longest_row()
+
+    def order_key(self, prompt: list[int]) -> list[int]:
+        """Prompts that begin alike run side by side, while their pages are still in the pool."""
+        return prompt
+
+    def reserve(self, groups: Sequence[Group] | None) -> None:
+        if groups is None:
+            self.cache.reserve_share(MOST_BATCHES * self.step_size.rows, self.step_size)
+            return
+        rows = [row for group in groups for row in group.rows]
+        lengths = [_final_length(row) for row in rows]
+        needs = sorted(map(self.cache.layout.need, lengths))
+        if self.limits.max_cache_bytes:  # all of it may hold prefixes
+            self.reserve_pages(rows, sum(needs))
+            return
+        pages = sum(needs[-self.step_size.rows :])
+        if self.limits.token_budget or not self.limits.micro_batch_size:
+            in_budget = pages_for(self.budget(True)) + 2 * self.step_size.rows
+            pages = min(pages, len(self.cache.layout.windows) * in_budget)
+        self.reserve_pages(rows, pages)
+
+    def reserve_pages(self, rows: Sequence[Row], pages: int) -> None:
+        """Makes ready for those rows to hold that many pages, as far as the cache's limit goes."""
+        layout = self.cache.layout
+        if layout.slides:  # such a layer holds more than it needs while it prefills a long piece
+            pages += len(layout.windows) * pages_for(self.step_size.prompt_tokens)
+        lengths = [_final_length(row) for row in rows]
+        scored = sum(len(row.prompt) for row in rows if row.params.scores_prompt)
+        largest = StepSize(
+            min(self.step_size.rows, len(rows)),
+            min(self.step_size.prompt_tokens, sum(lengths)),
+            min(self.step_size.scored_logits, scored * self.compiled.description.vocabulary),
+        )
+        with without_autocast(self.model.device):
+            self.cache.reserve(max(lengths, default=1), pages, largest)
+
+    def warm_ups(self) -> list[Callable[[], object]]:
+        rows, tokens, logits = self.step_size
+        tokens = min(tokens + rows, self.limits.token_budget or tokens + rows)
+        wanted = max(1, logits // self.compiled.description.vocabulary) + rows
+        steps = map(self.compiled.step, self.model.adapters)
+        return [work for step in steps for work in step.warm_ups(tokens, rows, wanted)]
+
+    def _arguments_to_lower(self, generates: bool) -> str:
+        """A step has the memory that the cache leaves."""
+        size = self.cache.pool.count * self.cache.layout.page_bytes
+        return f"max_cache_bytes from {size}, or {super()._arguments_to_lower(generates)}"
+
+    def batch(self, running: Sequence[Group]) -> Capacity | None:
+        batch = _Batch(self)
+        return batch if all(map(batch.try_add, running)) else None
+
+    def memory(self) -> Capacity:
+        return _Memory(self)
+
+    def plan(self, running: Sequence[Group]) -> Plan:
+        """Groups that have waited longest come first, so a new one starts at once."""
+        size = self.step_size
+        if self.is_batch_invariant and all([group.rows[0].awaits_scoring for group in running]):
+            size = size._replace(prompt_tokens=_CPU_SCORING_FACTOR * size.prompt_tokens)
+        planner = Planner(self.cache.blocks, size, self.compiled.description.vocabulary, running)
+        number = next(self._step_numbers)
+        for group in sorted(running, key=lambda group: self._last_steps.get(group, -1)):
+            # One that waits for another's pages counts too, so that it stays behind that one.
+            if planner.add(group):
+                self._last_steps[group] = number
+        if self._drafts:
+            planner.add_drafts(self._drafts, self._token_cost, self.compiled.switch)
+        return planner.finish()
+
+    def run(self, plan: Plan) -> Load:
+        found = self.execute(plan, any([piece.needs_logits for piece in plan.pieces]))
+        sources = self._advance_rows(plan, found)
+        self.commit(plan)
+        self.cache.blocks.reorder([piece.state for piece in plan.pieces if piece.picks], sources)
+        tokens = sum([len(piece.ids) + len(piece.draft) for piece in plan.pieces])
+        return Load(len(plan.pieces), 0, tokens, 0, plan.cached_tokens)
+
+    def execute(self, plan: Plan, needs_logits: bool) -> Found:
+        """Unless it `needs_logits`, it may give just the likeliest token of each row of them."""
+        runs = []
+        for piece in plan.pieces:
+            state = piece.state
+            state.tables = self.cache.pool.extended(state.tables, piece.end)
+            runs.append(
+                Run(piece.ids + piece.draft, piece.start, state.rope_row_offset, state.tables)
+            )
+        inputs = flatten(runs, plan.wanted)
+        with without_autocast(self.model.device) if is_any_autocast_on() else nullcontext():
+            return self._compute(plan.pieces, inputs, needs_logits)
+
+    def commit(self, plan: Plan) -> None:
+        for piece in plan.pieces:
+            # Each guess that was right has been followed by a token.
+            right = piece.draft[: max(piece.row.length - 1 - piece.end, 0)]
+            self.cache.blocks.advance(piece.row, piece.state, piece.ids + right)
+
+    def forget_prefixes(self) -> None:
+        if self.cache.is_allocated:
+            self.cache.pool.evict(0)
+
+    def release(self, group: Group) -> None:
+        self._last_steps.pop(group, None)
+        for row in group.rows:
+            self.cache.blocks.release(row)
+
+    def _compute(self, pieces: Sequence[Piece], inputs: Inputs, needs_logits: bool) -> Found:
+        adapter = pieces[0].row.params.adapter
+        if not needs_logits and len(inputs.wanted):
+            steps_left = max([piece.row.tokens_left for piece in pieces if piece.picks])
+            if tokens := self._screened[adapter].argmax(inputs, steps_left):
+                return tokens
+        return self.compiled.step(adapter).run(inputs)
+
+    def _advance_rows(self, plan: Plan, found: Found) -> list[int]:
+        """Gives the rows their scores and tokens, with one wait for the device. See `pick`."""
+        measured = []
+        for piece in plan.pieces:
+            if piece.scored:
+                assert isinstance(found, Tensor)
+                following = piece.row.prompt[piece.scored.start + 1 : piece.scored.stop + 1]
+                logits = found[piece.scored_logits.start : piece.scored_logits.stop]
+                measured.append((piece.row, measure(logits, following, piece.row.alternatives)))
+        whole = [p.row for p in plan.pieces if p.row.awaits_scoring and p.end == p.row.length]
+        picking = [Drafted(p.row, p.draft, p.next_logits) for p in plan.pieces if p.picks]
+        sources = pick_drafted(picking, found) if picking else []
+        if measured and not picking:
+            wait(self.model.device)
+        for row, values in measured:
+            row.prompt_logprobs.extend(values)
+        for row in whole:
+            row.end_scoring()
+        return sources
+
+
+class _Batch:
+    """One request's rows: a step's worth, with no more prompts than the next step can begin."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._rows = 0
+        self._cost = 0
+        self._uncached_tokens = 0
+
+    def try_add(self, group: Group) -> bool:
+        engine = self._engine
+        first = group.rows[0]
+        count = len(group.rows)
+        rows = self._rows + count
+        cost = self._cost
+        if not engine.limits.micro_batch_size:
+            cost += count * engine.cost(first, first.tokens_left)
+        fits = rows <= engine.step_size.rows and cost <= engine.budget(True)
+        if self._rows and not (fits and self._uncached_tokens < engine.step_size.prompt_tokens):
+            return False
+        self._rows = rows
+        self._cost = cost
+        self._uncached_tokens += count * (engine.cache.blocks.count_uncached(first) - 1)
+        return True
+
+
+class _Memory:
+    """The running rows of all requests. Each counts the pages of its tokens so far."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._rows = 0
+        self._tokens = 0
+        self._pages = 0
+
+    def try_add(self, group: Group) -> bool:
+        engine = self._engine
+        first = group.rows[0]
+        count = len(group.rows)
+        rows = self._rows + count
+        tokens = self._tokens + count * (len(first.prompt) + first.params.max_new_tokens)
+        pages = self._pages + count * engine.cache.layout.need(first.length)
+        if self._rows and not (
+            rows <= MOST_BATCHES * engine.step_size.rows
+            and tokens <= (engine.limits.token_budget or tokens)
+            and pages <= engine.cache.pool.count
+            and _final_length(first) <= engine.compiled.length
+        ):
+            return False
+        self._rows = rows
+        self._tokens = tokens
+        self._pages = pages
+        return True
+
+
+def _final_length(row: Row) -> int:
+    """The most tokens of it that the cache will hold."""
+    return len(row.prompt) + max(row.params.max_new_tokens - 1, 0)

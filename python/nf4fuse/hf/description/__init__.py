@@ -1,0 +1,1 @@
+"""Reads a model of a fused family as ops."""

@@ -1,0 +1,1 @@
+"""One record for each family of models that is fused."""

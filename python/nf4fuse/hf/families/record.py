@@ -1,0 +1,127 @@
+"""The record that says all that nf4fuse knows of a family. Its defaults are Llama's."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .builder import Builder, ModelBuilder, Value
+
+Arguments = dict[str, Any]  # of one call of a module's forward, by name
+
+
+def _attention_dropout(module: Any) -> float:
+    return float(module.attention_dropout) if module.training else 0.0
+
+
+class AttentionModule(NamedTuple):
+    """Where the attention module has its parts. Strings name its children and attributes."""
+
+    # Of its forward, with "cache" for any name of the cache. Other parameters mean other code.
+    parameters: str = "hidden_states position_embeddings attention_mask cache"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    layout: str = "concat"  # of a single weight: see `fused_qkv`
+    out: str = "o_proj"
+    head_dim: str = "head_dim"
+    scale: str = "scaling"
+    clip: str | None = None
+    softcap: str | None = None
+    norms: tuple[str, ...] = ()  # of q and k, where the module has them
+    is_always_eager: bool = False  # it takes no attention function, such as flash attention
+    mask_hides: bool = False  # True in its mask means hidden
+    dropout: Callable[[Any], float] = _attention_dropout
+    # What its forward does after the output projection. The block's function says so too.
+    after: Callable[[Any, Arguments, Tensor], Tensor] | None = None
+    why_not: Callable[[Any], str | None] = lambda module: None  # a setting that no op computes
+
+
+class Rotary(NamedTuple):
+    """How attention uses the tables of the model's `rotary_emb`, which hold all rope scaling."""
+
+    applies: Callable[[Any], bool] = lambda module: True  # to that attention module
+    sin_first: bool = False
+    doubled: bool = True  # the tables hold every angle twice
+    interleaved: bool = False
+    by_layer_type: bool = False
+    axes: int = 1  # of a position. A token of text has the same one on each.
+    # What the queries are multiplied by, [B, T, 1], given the module and their positions.
+    query_factors: Callable[[Any, Tensor], Tensor] | None = None
+
+    def tables(self, module: Any, embeddings: Any) -> tuple[Tensor, Tensor] | None:
+        """The cos and sin among the position embeddings, or None if the module rotates nothing."""
+        if not self.applies(module):
+            return None
+        cos, sin = embeddings[::-1] if self.sin_first else embeddings
+        return (cos, sin) if cos.shape[-1] > 1 else None
+
+
+class AlibiTerms(NamedTuple):
+    """A model's ALiBi, in the fields of backends.program.Attention."""
+
+    slopes: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class Alibi(NamedTuple):
+    # For the engine. Given the text model, a count of positions and a tensor like its values.
+    of_model: Callable[[Any, int, Tensor], AlibiTerms]
+    # What a call adds to the scores, besides its mask. Given the module and the count of keys.
+    of_call: Callable[[Any, Arguments, int], Tensor | None] = lambda *_: None
+
+
+class LogitTransform(NamedTuple):
+    """What follows the head: a division, and then a softcap."""
+
+    divisor: float = 1.0
+    softcap: float | None = None
+
+
+def _embed(b: ModelBuilder, model: Any) -> Value:
+    return b.embed(model.get_input_embeddings())
+
+
+class Family(NamedTuple):
+    folder: str  # in transformers.models
+    prefix: str  # of its classes' names
+    block: Callable[[Builder, Any, Value], Value]
+    block_suffix: str = "DecoderLayer"
+    returns_pair: bool = False  # the attention weights follow a block's output
+    norm_offset: float = 0.0  # what its RMSNorm adds to the weight
+
+    attention: AttentionModule = AttentionModule()
+    rotary: Rotary | None = Rotary()
+    alibi: Alibi | None = None
+    window: Callable[[Any, int], int | None] | None = None  # given the config and a block's index
+
+    # Of the whole model.
+    model_class: str | None = None  # if it is no `prefix`ForCausalLM
+    text_model: str | None = None  # its name in a base model that also takes other media
+    embed: Callable[[ModelBuilder, Any], Value] = _embed
+    blocks: str = "layers"
+    final_norm: str = "norm"
+    logits: Callable[[Any], LogitTransform] = lambda config: LogitTransform()
+
+    @property
+    def home(self) -> str:
+        """The name of the module that has its code."""
+        return f"transformers.models.{self.folder}.modeling_{self.folder}"
+
+    @property
+    def attention_class(self) -> str:
+        return f"{self.prefix}Attention"
+
+    @property
+    def block_class(self) -> str:
+        return f"{self.prefix}{self.block_suffix}"
+
+    @property
+    def causal_class(self) -> str:
+        return self.model_class or f"{self.prefix}ForCausalLM"
+
+
+def window_of_model(config: Any, index: int) -> int | None:
+    return config.sliding_window or None
+
+
+def window_by_layer_type(config: Any, index: int) -> int | None:
+    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None

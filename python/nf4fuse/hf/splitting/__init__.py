@@ -1,0 +1,1 @@
+"""Tensor parallelism: which part of each layer a rank holds."""

@@ -1,1 +1,0 @@
-"""The names under which older pickles know our results."""

@@ -1,1 +1,0 @@
-from ..engine.api import Completion as Completion

@@ -1,1 +1,0 @@
-from ..engine.api import Score as Score
