@@ -70,7 +70,9 @@ def cpu(name: str) -> Work:
         return nf4fuse.generate(plain, None, [story], max_new_tokens=new)[0].tokens
 
     def its_own(new: int, model: Any = plain, **options: Any) -> Any:
-        made = model.generate(input_ids=torch.tensor([story]), max_new_tokens=new, **options)
+        ids = torch.tensor([story])
+        options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": new}
+        made = model.generate(input_ids=ids, **options)
         return made[0, len(story) :].tolist()
 
     def telling(call: Callable[[int], Any]) -> Any:
@@ -128,7 +130,7 @@ def choices(_: str) -> Work:
         def text(shortest: int, longest: int) -> list[int]:
             return rng.choices(range(1, 256), k=rng.randint(shortest, longest))
 
-        shots = [text(400, 1200) for _ in range(20)]
+        shots = [text(1000, 1100) for _ in range(20)]
         questions = [shots[number % 20] + text(20, 200) for number in range(2000)]
         prompts = [question + text(1, 20) for question in questions for _ in range(4)]
         pairs = itertools.pairwise(sorted(prompts))
@@ -149,7 +151,7 @@ def triton(_: str) -> Work:
     models = {blocks: _random_model("llama", blocks) for blocks in (8, 32)}
     model = models[32]
     # No kernel writes anything, and whatever the memory held may be NaN.
-    torch.Tensor.max = lambda logits, dim: torch.max(logits.new_zeros(len(logits), 1), dim)
+    torch.Tensor.max = lambda x, *dim: torch.max(x.new_zeros(len(x), 1) if dim else x, *dim)
 
     def step(model: Any, generate: Generate) -> Any:
         generate(model, 1, 2)
@@ -220,6 +222,7 @@ def _random_model(family: str, blocks: int) -> Any:
     settings = _SMALL | _FAMILIES[family] | {"num_hidden_layers": blocks}
     settings = {key: value for key, value in settings.items() if value is not None or "id" in key}
     config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         return nf4fuse.load(folder, dtype=torch.bfloat16, device_map="cpu")

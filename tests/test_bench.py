@@ -120,8 +120,8 @@ GENERATE = "--dtypes bfloat16 --rows 2 --prompt 5 --new-tokens 6 --loop-tokens 3
 
 def test_every_contender_generates_likely_tokens(on_random_model):
     rows = on_random_model("generate", GENERATE)
-    assert [row.get("new_tokens") for row in rows] == [6, 3, 3, 3] + [None] * 4
-    assert len({row["contender"] for row in rows}) == 8
+    assert [row.get("new_tokens") for row in rows] == [6, 6, 3, 3, 3] + [None] * 4
+    assert len({row["contender"] for row in rows}) == 9
     assert all(row["error"] < 0.05 for row in rows)
 
 

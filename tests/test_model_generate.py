@@ -242,7 +242,7 @@ def test_rows_that_outgrow_their_pool_get_a_larger_one_or_an_error(llamas, monke
     theirs, ours = llamas
     page = 2 * 2 * 128 * 32 * 4  # layers, keys and values, tokens, width, bytes
     monkeypatch.setattr("nf4fuse.resources.free_memory", lambda *_: 5 * page)
-    monkeypatch.setattr("nf4fuse.engine.paged.cache.step_bytes", lambda *_: 0)
+    monkeypatch.setattr("nf4fuse.engine.paged.step_memory.StepMemory.estimate", lambda *_: 0)
     inputs = {"input_ids": torch.tensor([LONG[1], LONG[2][:126]]), "attention_mask": None}
     check_on_the_engine(theirs, ours, **inputs, **SAMPLED)
     with pytest.raises(torch.OutOfMemoryError, match=f"4 rows need {8 * page} bytes of cache"):
@@ -351,3 +351,20 @@ def test_another_forward_is_not_skipped(llamas):
     theirs, ours = map(negated, llamas)
     with pytest.warns(FallbackWarning, match="the model has a forward of its own"):
         assert outcome(ours) == outcome(theirs)
+
+
+def test_the_quick_draw_is_torchs(monkeypatch):
+    from nf4fuse.hf.patching import multinomial
+
+    def drawn(draw, probabilities):
+        torch.manual_seed(1)
+        return [draw(probabilities).tolist() for _ in range(20)], torch.get_rng_state().tolist()
+
+    wide = (3 * torch.randn(5, 50_001, generator=torch.manual_seed(0))).softmax(1)
+    cases = wide, wide * (wide > 1e-3), wide[:, :1]
+    expected = [drawn(lambda p: torch.multinomial(p, 1)[:, 0], each) for each in cases]
+    with pytest.raises(RuntimeError, match="probability tensor contains"):
+        multinomial.draw(wide * torch.nan)
+    assert multinomial._is_torchs_way()
+    monkeypatch.delattr(torch, "multinomial")
+    assert [drawn(multinomial.draw, each) for each in cases] == expected

@@ -9,7 +9,6 @@ import tiny
 from nf4fuse import load, resources
 from nf4fuse.cli import main
 from nf4fuse.engine.paged.plan import StepSize
-from nf4fuse.engine.paged.step_memory import step_bytes
 from solo import row, scheduler_of
 
 MB, CPU = 2**20, torch.device("cpu")
@@ -125,7 +124,7 @@ def test_a_servers_cache_and_limits_follow_its_cgroup(byte_model, cgroup, monkey
 def test_the_cache_gets_what_the_largest_step_leaves(byte_model, monkeypatch, serves):
     model = load(byte_model, device_map="cpu")
     monkeypatch.setattr(resources, "free_memory", lambda *_: 8 * MB)
-    monkeypatch.setattr("nf4fuse.engine.paged.cache.step_bytes", lambda *_: 7 * MB)
+    monkeypatch.setattr("nf4fuse.engine.paged.step_memory.StepMemory.estimate", lambda *_: 7 * MB)
     scheduler = scheduler_of(model, 1024)
     if serves:
         scheduler.runner.reserve(None)
@@ -149,7 +148,7 @@ def scratch_and_estimate(name):
         engine.reserve(None)
         engine.warm_ups()[0]()
     buffers = engine.compiled.step().workspace.buffers
-    return sum(each.nbytes for each in buffers), step_bytes(engine.compiled.description, size)
+    return sum(each.nbytes for each in buffers), engine.compiled.step_memory.estimate(size)
 
 
 @pytest.mark.triton

@@ -356,7 +356,7 @@ def test_a_multiple_choice_set_computes_each_distinct_token_about_once(stock_and
     def text(shortest, longest):
         return rng.choices(range(3, 96), k=rng.randint(shortest, longest))
 
-    shots = [text(1100, 1400) for _ in range(20)]  # more pages than a usual pool has
+    shots = [text(1100, 1130) for _ in range(20)]  # more pages than a usual pool has
     questions = [shots[number % 20] + text(10, 90) for number in range(60)]
     prompts = [question + text(1, 12) for question in questions for _ in range(4)]
     ordered = sorted(prompts)

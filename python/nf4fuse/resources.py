@@ -12,6 +12,7 @@ import torch
 
 PROCESS = Path("/proc/self")
 _LIBC = ctypes.CDLL(None)
+_NO_LIMIT = 2**62  # version 1 says nearly 2**63 bytes
 _M_ARENA_MAX = -8  # of glibc's mallopt
 
 
@@ -24,20 +25,20 @@ class _MemoryFiles(NamedTuple):
     mapped_pages: str
 
 
-_VERSIONS = (
-    _MemoryFiles(
+_VERSIONS = {
+    2: _MemoryFiles(
         ("memory.max", "memory.high"),
         "memory.current",
         ("active_file", "inactive_file"),
         "file_mapped",
     ),
-    _MemoryFiles(
+    1: _MemoryFiles(
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
         "total_mapped_file",
     ),
-)
+}
 
 
 def free_memory(device: torch.device, with_swap: bool = False) -> int:
@@ -49,15 +50,12 @@ def free_memory(device: torch.device, with_swap: bool = False) -> int:
 
     swap = psutil.swap_memory().free if with_swap else 0
     bounds = [psutil.virtual_memory().available + swap]
-    for folder in _cgroup_folders("memory"):
-        bounds += [_cgroup_room(folder, files) for files in _VERSIONS]
-    used = psutil.Process().memory_info()
-    for kind, size in (
-        (resource.RLIMIT_AS, used.vms),
-        (resource.RLIMIT_DATA, getattr(used, "data", 0)),  # which only Linux reports
-    ):
+    for version, folder in _cgroup_folders("memory"):
+        bounds.append(_cgroup_room(folder, _VERSIONS[version]))
+    for kind, usage in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            bounds.append(limit - size)
+            used = getattr(psutil.Process().memory_info(), usage, 0)  # only Linux reports "data"
+            bounds.append(limit - used)
     return max(int(min(bounds)), 0)
 
 
@@ -65,7 +63,7 @@ def usable_cores() -> int:
     """Whole cores, since threads that exceed a quota are all paused together."""
     has_affinity = hasattr(os, "sched_getaffinity")
     bounds: list[float] = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
-    for folder in _cgroup_folders("cpu"):
+    for _, folder in _cgroup_folders("cpu"):
         version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         match _words(folder / "cpu.max") or version_1:
             case [quota, period] if quota.isdecimal():  # with no quota it is "max" or -1
@@ -88,7 +86,7 @@ def spare_address_space() -> None:
 
 def _cgroup_room(folder: Path, files: _MemoryFiles) -> float:
     limits = [int(word) for name in files.limits for word in _words(folder / name) if word != "max"]
-    if not limits:
+    if min(limits, default=_NO_LIMIT) >= _NO_LIMIT:
         return math.inf
     words = _words(folder / "memory.stat")
     stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
@@ -99,8 +97,8 @@ def _cgroup_room(folder: Path, files: _MemoryFiles) -> float:
     return min(limits) - usage + max(cached - kept, 0)
 
 
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroups and those above them, whose limits hold too."""
+def _cgroup_folders(controller: str) -> Iterator[tuple[int, Path]]:
+    """This process's cgroups and those above them, whose limits hold too, with their versions."""
     paths: dict[str, PurePosixPath] = {}  # by the controller, which is empty in version 2
     for line in _text(PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -114,7 +112,8 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             continue
         # A container may have only its own part of the tree mounted.
         inner = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
-        yield from (Path(mount, each) for each in (inner, *inner.parents))
+        version = 1 if is_version_1 else 2
+        yield from ((version, Path(mount, each)) for each in (inner, *inner.parents))
 
 
 def _words(path: Path) -> list[str]:

@@ -46,6 +46,7 @@ class Model:
         self.share = share_of(self.inner)  # if it is split over several ranks
         self.config = self.inner.config.get_text_config(decoder=True)
         parts = modules_of(module)  # once: a walk takes as long as a small model's step
+        self._parts = parts
         self.rope = Rope(self.inner, parts, self.config)
         kinds = set(map(type, parts))
         self.is_patched = any(hasattr(kind, "why_stock") for kind in kinds)
@@ -61,7 +62,7 @@ class Model:
             map(is_compiled, (module, self.inner, self.inner.base_model))
         )
 
-        self._arguments = inspect.signature(type(self.inner).forward).parameters
+        self._arguments = _parameters_of(type(self.inner).forward)
         self._cache_name = next((name for name in CACHE_NAMES if name in self._arguments), None)
         adapter = _active_adapter(parts)
         virtual_tokens = getattr(adapter, "num_virtual_tokens", 0)
@@ -109,7 +110,7 @@ class Model:
             self.adapter = adapter
 
     def evaluating(self) -> AbstractContextManager[None]:
-        return evaluating(self.module)
+        return evaluating(self._parts)
 
     def prefill(self, ids: Tensor, last_only: bool) -> Tensor:
         """The logits of a batch that is padded on the right. No cache is kept."""
@@ -146,6 +147,11 @@ def activate_adapter(model: Any, key: str | None) -> None:
     else:
         model.base_model.enable_adapter_layers()
         model.set_adapter(key, inference_mode=True)
+
+
+@functools.lru_cache(64)
+def _parameters_of(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _causal_model(module: object) -> Any:

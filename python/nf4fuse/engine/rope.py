@@ -27,7 +27,8 @@ class Rope:
             elif "dynamic" in own.get("rope_type", ""):
                 self.dynamic_from = config.max_position_embeddings
                 self._dynamic_layer_types.append(layer_type)
-        self._embeddings = [m for m in parts if "max_seq_len_cached" in vars(m)]
+        scaled = parts if self._dynamic_layer_types else []
+        self._embeddings = [part for part in scaled if "max_seq_len_cached" in vars(part)]
         # Such a model keeps the frequencies of the current call in a buffer, so threads take turns.
         self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if not self.is_fixed:

@@ -3,20 +3,18 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
-
-from ..torch_compat import modules_of
 
 _lock = threading.Lock()
 _callers = Counter[nn.Module]()  # of each module that was in training mode
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     with _lock:
-        training = [module for module in modules_of(model) if module.training or module in _callers]
+        training = [module for module in modules if module.training or module in _callers]
         for module in training:
             module.training = False
             _callers[module] += 1

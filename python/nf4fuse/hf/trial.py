@@ -79,7 +79,7 @@ def why_unlike_stock(model: Any, subject: str, ours: Outputs, length: int | None
             _verdicts[key] = known
         if key not in _verdicts:
             try:
-                with evaluating(model), torch.no_grad(), trust.quietly():
+                with evaluating(list(model.modules())), torch.no_grad(), trust.quietly():
                     _verdicts[key] = _try(model, subject, ours, length, key)
             except Exception as error:
                 if not is_out_of_memory(error):

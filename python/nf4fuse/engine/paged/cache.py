@@ -8,7 +8,6 @@ from .compiled import CompiledModel
 from .pages import pages_for
 from .plan import StepSize
 from .pool import Pool
-from .step_memory import step_bytes
 
 # Shares of the free memory, where the caller names no size.
 _USUAL_SHARE = 0.5
@@ -113,6 +112,6 @@ class PagedCache:
         """The usual share, unless that step would then not fit."""
         if self._max_bytes:
             return self.usual_pages
-        left = self._free_bytes - step_bytes(self.compiled.description, largest)
+        left = self._free_bytes - self.compiled.step_memory.estimate(largest)
         room = max(left, int(self._free_bytes * _LEAST_SHARE))
         return min(self.usual_pages, room // self.layout.page_bytes)

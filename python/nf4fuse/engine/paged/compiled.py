@@ -11,6 +11,7 @@ from ...backends.step import Step, StepSpec
 from ...errors import DeviceMemoryError
 from .pages import Layout, PageMemory, pages_for
 from .step import join_blocks
+from .step_memory import StepMemory
 
 # Sizes are rounded up to powers of two from these, so that the next call finds its steps ready.
 _FEWEST_PAGES = 16
@@ -44,6 +45,7 @@ class CompiledModel:
         states = self.description.states
         windows = [state.window for state in states]
         self.layout = Layout(windows, states[0].heads, states[0].head_dim, self.description.like)
+        self.step_memory = StepMemory(self.description)
         self.memory: PageMemory | None = None
         self.length = 0  # the longest row that its steps take
         self._may_capture = may_capture

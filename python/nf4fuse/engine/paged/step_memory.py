@@ -8,26 +8,36 @@ from .plan import StepSize
 _BYTES_A_DRAWN_LOGIT = 24  # three copies in float64
 
 
-def step_bytes(model: Description, size: StepSize) -> int:
-    """Blocks share their scratch memory, so the largest one counts, with the logits."""
-    tokens = size.prompt_tokens + size.rows
-    values = max([_block_values(ops, tokens, model.like.is_cpu) for ops in model.blocks])
-    values += size.scored_logits + size.rows * model.vocabulary
-    drawn = min(size.rows * model.vocabulary, LOGITS_A_DRAW[not model.like.is_cpu])
-    return values * model.like.itemsize + drawn * _BYTES_A_DRAWN_LOGIT
+class StepMemory:
+    def __init__(self, model: Description) -> None:
+        self._like = model.like
+        self._vocabulary = model.vocabulary
+        self._blocks = set(map(_sizes, model.blocks))
+
+    def estimate(self, size: StepSize) -> int:
+        """Its bytes. Blocks share their scratch memory, so the largest counts, with the logits."""
+        on_cpu = self._like.is_cpu
+        tokens = size.prompt_tokens + size.rows
+        # Two buffers take turns for each value. A GPU also decodes weights for a long step, into
+        # a buffer that grows once.
+        values = max(
+            2 * tokens * width + (0 if on_cpu else 2 * weight) for width, weight in self._blocks
+        )
+        values += size.scored_logits + size.rows * self._vocabulary
+        drawn = min(size.rows * self._vocabulary, LOGITS_A_DRAW[not on_cpu])
+        return values * self._like.itemsize + drawn * _BYTES_A_DRAWN_LOGIT
 
 
-def _block_values(ops: list[Op], tokens: int, on_cpu: bool) -> int:
-    widths = 0
-    weights = [0]
-    for op in ops:
+def _sizes(block: list[Op]) -> tuple[int, int]:
+    """The width of all its values together, and the size of its largest weight."""
+    width = 0
+    largest_weight = 0
+    for op in block:
         if isinstance(op, Projection):
             rows = sum(segment.heads * segment.head_dim for segment in op.segments)
             columns = op.segments[0].weight.shape[1]
-            widths += rows + columns
-            weights.append(rows * columns)
+            width += rows + columns
+            largest_weight = max(largest_weight, rows * columns)
         elif isinstance(op, Mixture):
-            widths += op.top_k * (op.gate_up.rows + op.down.rows)
-    # Two buffers take turns for each value. A GPU also decodes weights for a long step, into a
-    # buffer that grows once.
-    return 2 * tokens * widths + (0 if on_cpu else 2 * max(weights))
+            width += op.top_k * (op.gate_up.rows + op.down.rows)
+    return width, largest_weight

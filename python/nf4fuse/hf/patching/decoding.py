@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...engine.paged.lockstep import Lockstep
 from .generate_calls import Call
+from .multinomial import draw
 
 
 def decode(call: Call, rows: Lockstep, streamer: Any) -> Tensor:
@@ -38,6 +39,6 @@ def _pick(call: Call, sequences: Tensor, logits: Tensor) -> Tensor:
     """Finished rows are in the draw too, so that it takes the random numbers that stock's does."""
     scores = call.logits_processor(sequences, logits.to(sequences.device))
     if call.samples:
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        return draw(scores.softmax(-1))
     tokens: Tensor = scores.argmax(-1)
     return tokens

@@ -47,6 +47,7 @@ class Fused(SeesMoves):
 
     stock_class: ClassVar[type]
     has_checked_route: ClassVar[bool] = True
+    is_prepared_under_autocast: ClassVar[bool] = True
     replaces: ClassVar[Sequence[tuple[Any, str]]] = ()  # the stock functions that it never calls
     _nf4fuse_skipped: str | None = None  # the reason that the user has been given
 
@@ -59,7 +60,7 @@ class Fused(SeesMoves):
         """The program of the prepared route. Raises UnsupportedError if there is none."""
         raise NotImplementedError
 
-    def why_not_prepared(self, x: Tensor, arguments: Arguments) -> str | None:
+    def why_not_prepared(self, program: Any, x: Tensor, arguments: Arguments) -> str | None:
         """Why this call may not take that program."""
         return None
 
@@ -130,12 +131,11 @@ class FusedHead(Fused, nn.Linear):
 
     stock_class = nn.Linear
     has_checked_route = False
+    is_prepared_under_autocast = False
 
     def prepare(self, layers: LayerReader, backend: Backend, rotates: bool) -> LinearProgram:
+        refuse_if(self, None if layers.device.type == "cpu" else "is dense, and on no CPU")
         return LinearProgram(layers.linear(self), backend)
-
-    def why_not_prepared(self, x: Tensor, arguments: Arguments) -> str | None:
-        return None if x.is_cpu and not is_any_autocast_on() else "torch's product is as fast here"
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_whole()
@@ -176,7 +176,7 @@ class FusedAttentionModule(_StandsIn):
         builder.qkv(self, Value(HIDDEN))
         return QKVProgram(builder.ops, backend, self)
 
-    def why_not_prepared(self, x: Tensor, arguments: Arguments) -> str | None:
+    def why_not_prepared(self, program: QKVProgram, x: Tensor, arguments: Arguments) -> str | None:
         return self.why_not_checked(x, arguments) if is_any_autocast_on() else None
 
     def why_not_checked(self: Any, x: Tensor, arguments: Arguments) -> str | None:
@@ -204,6 +204,7 @@ class FusedAttentionModule(_StandsIn):
 
 class FusedBlock(_StandsIn):
     has_checked_route = False
+    is_prepared_under_autocast = False
 
     def is_fusable(self: Any) -> bool:
         """Whether ops can compute it, for input like the weight of its first norm."""
@@ -222,16 +223,17 @@ class FusedBlock(_StandsIn):
         ops = self._describe(layers, rotates)
         return BlockProgram(ops, backend, attention_of(self, self.family))
 
-    def why_not_prepared(self: Any, x: Tensor, arguments: Arguments) -> str | None:
-        if is_any_autocast_on():
-            return "it is called under autocast"
+    def why_not_prepared(
+        self: Any, program: BlockProgram, x: Tensor, arguments: Arguments
+    ) -> str | None:
         module = attention_of(self, self.family)
         # transformers takes these two from hooks on the block's parts.
         config = vars(module).get("config")
         routes = config is not None and vars(config).get("output_router_logits")
         if routes or arguments.get("output_router_logits"):
             return "the call asks for its router's logits"
-        if attention.wants_weights(module, arguments) and not function_of(module).is_sdpa:
+        function = function_of(module, program.qkv.implementation)
+        if not function.is_sdpa and attention.wants_weights(module, arguments):
             return "the call asks for attention's weights"
         return None
 
