@@ -94,3 +94,10 @@ def test_gradients_with_an_image(pair):
         pixels = inputs["pixel_values"].requires_grad_()
         grads += torch.autograd.grad(model(**inputs).logits.square().mean(), pixels)
     assert distance(grads[1], grads[0]) < 10 * CLOSE
+
+
+def test_tensor_parallelism_refuses_it_by_name(pair):
+    from nf4fuse.hf.splitting.cuts import cuts_of
+
+    with pytest.raises(ValueError, match=f"cannot be split .* is a {type(pair[0]).__name__}"):
+        cuts_of(pair[0], 0, 2)

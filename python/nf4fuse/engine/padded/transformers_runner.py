@@ -60,7 +60,10 @@ class TransformersRunner(Runner[Plan]):
         model = self.model
         rows = self.limits.micro_batch_size or 1
         like = torch.empty(0, dtype=model.inner.dtype, device=model.device)
-        if not model.is_patched or backends.describe(like) != "triton":
+        if not model.is_patched:
+            return []
+        backend = backends.find(None, like)
+        if isinstance(backend, str) or not backend.TRAITS.compiles:
             return []
         most = min(min(_WARM_TOKENS, self.budget(False)) // rows, model.context)
         widths = [1 << power for power in range(max(most, 1).bit_length())]

@@ -29,6 +29,8 @@ def cuts_of(model: Any, rank: int, count: int) -> list[BlockCuts]:
     """
     try:
         language = language_model(model)
+        if language.family.text_model:  # `try_family` needs a class for its text model alone
+            raise UnsupportedError(model, f"is a {type(model).__name__}, which also takes images")
         return [_Cutter(language.family, rank, count).follow(block) for block in language.blocks]
     except UnsupportedError as error:
         reason = error.explain(model)
