@@ -47,8 +47,7 @@ def on_engine(model: Any, prompts: list[list[int]], new_tokens: int, graphs: boo
 def its_own(model: Any, prompts: Tensor, new_tokens: int) -> Tensor:
     """The model's own `generate`, on the engine. An idle logits processor keeps drafts out."""
     options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": new_tokens}
-    idle = [lambda _, logits: logits]
-    tokens: Tensor = model.generate(prompts, logits_processor=idle, do_sample=False, **options)
+    tokens: Tensor = model.generate(prompts, remove_invalid_values=True, do_sample=False, **options)
     return tokens[:, prompts.shape[1] :]
 
 

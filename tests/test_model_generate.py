@@ -166,6 +166,8 @@ STOCK_LOOP = {
     "holes": lambda: {"attention_mask": MASK.roll(2, 1)},
     "positions of its own": lambda: {"position_ids": 2 * torch.arange(8).expand(2, 8)},
     "its own cache": _cache,
+    "gives is_causal": lambda: {"is_causal": False},
+    "gives logits_to_keep": lambda: {"logits_to_keep": torch.tensor([0])},
     "a static cache": lambda: {"cache_implementation": "static"},
     "beams": lambda: {"num_beams": 2},
     "assisted": lambda: {
@@ -213,13 +215,76 @@ def test_bad_ids_get_stocks_error(llamas):
         outcome(llamas[1], input_ids=TOKENS + 90)
 
 
-@pytest.mark.parametrize("name", ["llama", "bloom"])
-def test_rows_may_pass_the_models_context(stock_and_patched, name, monkeypatch):
+@pytest.mark.parametrize("options", [{}, SAMPLED | ENDS], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("name", ["llama", "bloom", "gemma3_text"])
+def test_past_the_models_context_its_forward_goes_on(stock_and_patched, monkeypatch, name, options):
     monkeypatch.setattr("nf4fuse.engine.model._DEFAULT_CONTEXT", 10)
-    pair = stock_and_patched(name)
-    for model in pair if name == "llama" else ():
+    theirs, ours = stock_and_patched(name)
+    for model in (theirs, ours) if name != "bloom" else ():
         model.config.max_position_embeddings = 10
-    check_on_the_engine(*pair, max_new_tokens=12)
+    with counting() as calls:
+        found = outcome(ours, max_new_tokens=12, **options)
+    assert calls[0] == "step" and "block" in calls
+    assert found == outcome(theirs, max_new_tokens=12, **options)
+
+
+def _negate_the_norm(model, _):
+    model.get_base_model().model.norm.register_forward_hook(lambda _, x, y: -y)
+
+
+def _replace_the_last_token(_, ids):
+    ids[:, -1] = 7
+
+
+IN_A_CALL = {
+    "an adapter": lambda model, _: model.base_model.disable_adapter_layers(),
+    "a hook": _negate_the_norm,
+    "a weight's memory": lambda model, _: model.get_input_embeddings().weight.share_memory_(),
+    "the last token": _replace_the_last_token,
+}
+
+
+@pytest.mark.parametrize("change", IN_A_CALL)
+@pytest.mark.parametrize(("name", "options"), [("llama", SAMPLED | ENDS), ("mistral", {})])
+def test_the_callers_code_may_change_things_in_a_call(stock_and_patched, name, options, change):
+    """Mistral has by then given a page back, which is behind its window."""
+    (batch,) = nf4fuse.pack([LONG[1] * 2, LONG[2]], 2)
+    inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+
+    def run(model):
+        def criterion(ids, scores, **_):
+            if ids.shape[1] == 254:
+                IN_A_CALL[change](model, ids)
+            return torch.zeros(len(ids), dtype=torch.bool)
+
+        return outcome(model, stopping_criteria=[criterion], **inputs, **options)
+
+    theirs, ours = map(add_lora, stock_and_patched(name))
+    with counting() as calls:
+        found = run(ours)
+    assert calls[0] == "step" and ("block" in calls) == (change != "the last token")
+    assert found == run(theirs)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [lambda _, x: x + 2 * (x - x.flip(0)), lambda _, x: (x - x.mean()) / x.std(1, keepdim=True)],
+    ids=["mixes rows", "fails on zeros"],
+)
+def test_the_callers_processor_sees_the_logits_of_finished_rows(llamas, processor):
+    options = SAMPLED | ENDS | {"max_new_tokens": 20, "num_return_sequences": 2}
+    sequences = check_on_the_engine(*llamas, logits_processor=[processor], **options)
+    assert len({row[8:].count(ENDS["pad_token_id"]) for row in sequences}) > 1
+
+
+def test_dynamic_rope_forgets_a_long_row_as_on_stock(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 8.0}
+    folder = tiny.save_llama(tmp_path, rope_parameters=rope, max_position_embeddings=32)
+    theirs, ours = (tiny.stock(folder) for _ in range(2))
+    patch(ours)
+    for length in (90, 5, 40, 28):
+        inputs = {"input_ids": torch.tensor([LONG[1][:length]]), "attention_mask": None}
+        assert outcome(ours, **inputs) == outcome(theirs, **inputs)
 
 
 @pytest.mark.parametrize(

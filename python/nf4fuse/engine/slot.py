@@ -39,6 +39,7 @@ def slot_of(model: nn.Module) -> Slot:
     state = vars(model)
     slot: Slot | None = state.get(SLOT)
     if slot is None:
-        state.pop(SLOT, None)  # a pickle's key is another object, which snapshots would not ignore
+        # Snapshots know this key by its address, and a pickle leaves an equal string in its place.
+        state.pop(SLOT, None)
         slot = state.setdefault(SLOT, Slot())
     return slot

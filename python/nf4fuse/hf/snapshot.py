@@ -13,8 +13,8 @@ from .reasons import stock_forward
 # Where modules keep what a snapshot guards. Pickles have these keys, with None.
 PLAN = sys.intern("_nf4fuse_plan")
 SLOT = sys.intern("_nf4fuse_slot")
-# The last is what Qwen-VL notes of each call, for the next step of that call.
-_IGNORED = PLAN, SLOT, sys.intern("rope_deltas")
+_ROPE_DELTAS = sys.intern("rope_deltas")  # Qwen-VL sets it in every call of `generate`
+_IGNORED = PLAN, SLOT, _ROPE_DELTAS  # keys are compared by their addresses
 
 
 class Snapshot:

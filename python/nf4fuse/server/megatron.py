@@ -33,8 +33,8 @@ class Body(bodies.SamplingBody):
     logprobs: bool = False
     temperature: float = Field(1.0, gt=0, le=100)
     top_k: int = 0
-    top_p: float = 0.0  # 0 is off, as it is for the next
-    top_p_decay: float = 0.0
+    top_p: float = Field(0.0, ge=0, le=1)  # 0 turns it off
+    top_p_decay: float = Field(0.0, ge=0, le=1)  # 0 turns it off
     top_p_bound: float = 0.0
     add_BOS: bool = False
     stop_on_eol: bool = False
@@ -121,7 +121,7 @@ def _check(body: Body, vocabulary: int) -> None:
         raise ValueError(f"set top_k or top_p, not both; got {body.top_k} and {body.top_p}")
     if body.top_p_decay and not body.top_p:
         raise ValueError(f"top_p_decay of {body.top_p_decay} needs a top_p")
-    if body.top_p_bound > body.top_p >= 0:
+    if body.top_p_bound > body.top_p:
         raise ValueError(f"top_p_bound of {body.top_p_bound} is above top_p of {body.top_p}")
     if body.stop_token is not None and not 0 <= body.stop_token < vocabulary:
         found = reprlib.repr(body.stop_token)

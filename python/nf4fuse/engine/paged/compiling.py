@@ -18,7 +18,7 @@ from ...hf.description.watchers import check_wrappers
 from ...hf.families.registry import attention_of, language_model
 from ...hf.reasons import UnsupportedError
 from ...hf.snapshot import Snapshot
-from ...torch_compat import buffers_of, without_autocast
+from ...torch_compat import SeesMoves, buffers_of, without_autocast
 from ..model import Model
 from ..slot import slot_of
 from .compiled import CompiledModel
@@ -81,7 +81,7 @@ def give_back(model: Model, loan: Loan) -> None:
     Only a patched class tells of a move to another device, before which it must be dropped. And
     the ranks of a split model must all compile at the same time.
     """
-    if hasattr(model.inner, "stock_class") and not model.share:
+    if issubclass(type(model.inner), SeesMoves) and not model.share:
         slot_of(model.inner).put(loan)
 
 
@@ -93,7 +93,7 @@ def _compile(model: Model, backend: Backend, widens: bool, key: object) -> Loan:
     layers = LayerReader(like.dtype, like.device, backend.TRAITS.widest_head, widens)
     descriptions = {}
     with torch.inference_mode(False), torch.no_grad(), without_autocast(like.device):
-        for adapter in reversed(model.adapters):
+        for adapter in reversed(model.adapters):  # which leaves None active
             model.activate(adapter)
             with rope.lock:
                 description = describe_model(model.inner, layers, model.context)
@@ -105,7 +105,7 @@ def _compile(model: Model, backend: Backend, widens: bool, key: object) -> Loan:
             each for part in modules for each in buffers_of(part).values() if each is not None
         ]
         copies = [(buffer, buffer.clone()) for buffer in buffers]
-    if len({(state.heads, state.head_dim) for state in description.states}) > 1:
+    if len({(state.heads, state.head_dim) for state in descriptions[None].states}) > 1:
         raise UnsupportedError(model.module, "has keys of several sizes")
 
     switch = rope.switches[0] if rope.switches else model.context

@@ -76,6 +76,10 @@ class Engine(Runner[Plan]):
         if is_sound:
             give_back(self.model, self._loan)
 
+    def is_current(self) -> bool:
+        """Whether the model is still as it was compiled."""
+        return self._loan.holds(self.model, self._loan.key)
+
     def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
         self.cache.check(name, length, new_tokens, beams)
 

@@ -1,29 +1,44 @@
 """Advances rows a token at a time, all together, for a caller that has its own decoding loop."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from ...backends.program import PAGE_TOKENS
+from ...errors import DeviceMemoryError
 from ..params import Params
 from ..rows import Group, Request, Row
 from ..text import Text
 from .engine import Engine, Found
 from .plan import Plan
 
+_ADVICE = "generate fewer rows at a time, or fewer tokens"
+
 
 class Lockstep:
-    """Use either `next_argmax`, or `next_logits` and `append` on an engine with no drafts."""
+    """For each token, call `next_logits` or `next_argmax`, and then `append`.
+
+    Only `next_argmax` can use an engine's drafts.
+    """
 
     def __init__(self, engine: Engine, prompts: Sequence[list[int]], max_new_tokens: int) -> None:
         self._engine = engine
         params = Params(max_new_tokens=max_new_tokens)
         self._rows = [Row("", prompt, params, Text(None, prompt, ())) for prompt in prompts]
         self._slots = {row: slot for slot, row in enumerate(self._rows)}
-        self._live = list(Request([row] for row in self._rows).waiting)
-        self._position = 0  # the count of new tokens that the caller has had
+        request = Request()
+        self._live = [Group([row], request) for row in self._rows]
+        self._position = 0  # the count of new tokens that the caller has appended
         need = engine.cache.layout.need
-        engine.reserve_pages(self._rows, sum(need(len(ids) + max_new_tokens) for ids in prompts))
+        pages = sum(need(len(prompt) + max_new_tokens) for prompt in prompts)
+        with _explaining_lack_of_memory():
+            engine.reserve_pages(self._rows, pages)
+
+    def has_model_changed(self) -> bool:
+        """If it has, no further step may run: a weight's memory may be gone."""
+        return not self._engine.is_current()
 
     def next_logits(self) -> Tensor:
         """float32 of [rows, vocabulary], which is the caller's own. A finished row has zeros."""
@@ -41,37 +56,58 @@ class Lockstep:
         assert logits is not None
         return logits
 
-    def append(self, tokens: Sequence[int]) -> None:
-        """Takes a token for every row, finished or not."""
-        for group in self._live:
-            (row,) = group.rows
-            row.tokens.append(tokens[self._slots[row]])
-        self._position += 1
-
     def next_argmax(self) -> list[int]:
-        """Each row's likeliest token, which it also takes. A finished row has 0.
-
-        With drafts a row may be ahead, and then needs no step.
-        """
+        """Each row's likeliest token, or 0 for a finished row. After a draft it may be known."""
         for plan, found in self._steps(self._make_room(), needs_logits=False):
             best = found.argmax(1).tolist() if isinstance(found, Tensor) else found
             for piece in plan.pieces:
-                for guess, place in zip([None, *piece.draft], piece.next_logits, strict=False):
-                    if guess not in (None, piece.row.last_token):
-                        break
-                    piece.row.tokens.append(best[place])
+                if piece.picks:
+                    first, *later = (best[slot] for slot in piece.next_logits)
+                    piece.row.tokens.append(first)
+                    for guess, successor in zip(piece.draft, later, strict=True):
+                        if guess != piece.row.last_token:
+                            break
+                        piece.row.tokens.append(successor)
         tokens = [0] * len(self._rows)
-        for group in self._live:
-            (row,) = group.rows
+        for row in self._live_rows():
             tokens[self._slots[row]] = row.tokens[self._position]
-        self._position += 1
         return tokens
+
+    def append(self, tokens: Sequence[int]) -> None:
+        """Takes a token for every row. With drafts, it must be the one that `next_argmax` gave."""
+        for row in self._live_rows():
+            row.tokens[self._position : self._position + 1] = [tokens[self._slots[row]]]
+        self._position += 1
+
+    def caches(self, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values, as [rows, heads, width, head_dim], padded on the left.
+
+        Finished rows, and tokens that are behind their window, get zeros.
+        """
+        memory = self._engine.compiled.memory
+        assert memory
+        for layer in range(len(self._engine.cache.layout.places)):
+            keys, values, table = memory.pages_of(layer)
+            _, heads, _, head_dim = keys.shape
+            cached = keys.new_zeros(2, len(self._rows), width, heads, head_dim)
+            for row in self._live_rows():
+                state = self._engine.cache.blocks.state_of(row)
+                positions = torch.arange(len(state.ids))
+                pages = torch.from_numpy(state.tables[table]).long()[positions // PAGE_TOKENS]
+                positions = positions[pages >= 0]
+                held = pages[pages >= 0], slice(None), positions % PAGE_TOKENS
+                places = positions + width - len(state.ids)
+                cached[:, self._slots[row], places] = torch.stack([keys[held], values[held]])
+            yield cached[0].transpose(1, 2), cached[1].transpose(1, 2)
 
     def finish(self, is_finished: Sequence[bool]) -> None:
         """Ends the rows that are marked so, and frees their pages."""
         for group in [group for group in self._live if is_finished[self._slots[group.rows[0]]]]:
             self._live.remove(group)
             self._engine.release(group)
+
+    def _live_rows(self) -> list[Row]:
+        return [group.rows[0] for group in self._live]
 
     def _steps(self, waiting: list[Group], needs_logits: bool) -> Iterator[tuple[Plan, Found]]:
         """Runs steps until each group has had its logits. The caller adds any tokens in between."""
@@ -85,13 +121,24 @@ class Lockstep:
     def _make_room(self) -> list[Group]:
         """The groups that lack their next token. If they outgrow the pool, all begin anew."""
         cache = self._engine.cache
-        pages = sum([cache.layout.need(group.rows[0].length) for group in self._live])
+        pages = sum([cache.layout.need(row.length) for row in self._live_rows()])
         if pages > cache.pool.count:
             if pages > cache.most_pages:
                 size = pages * cache.layout.page_bytes
                 raise torch.OutOfMemoryError(
                     f"{len(self._live)} rows need {size} bytes of cache, which is more than is "
-                    "free; generate fewer rows at a time, or fewer tokens"
+                    f"free; {_ADVICE}"
                 )
-            cache.allocate(cache.compiled.length, cache.most_pages, cache.most_pages)
+            with _explaining_lack_of_memory():
+                cache.allocate(cache.compiled.length, cache.most_pages, cache.most_pages)
         return [group for group in self._live if len(group.rows[0].tokens) == self._position]
+
+
+@contextlib.contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    """The engine's own advice names an argument that these callers lack."""
+    try:
+        yield
+    except DeviceMemoryError as error:
+        message = f"out of memory for the cache; {_ADVICE} ({error.__cause__})"
+        raise torch.OutOfMemoryError(message) from error.__cause__

@@ -1,5 +1,6 @@
 """Reads a call of a model's own `generate`, and decides whether the engine can take it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -11,13 +12,19 @@ from ...torch_compat import is_traced
 from ..gate import wants_stock
 from ..reasons import why_replaced
 
-_LONGEST_CONTEXT = 2**20
 _CACHES = "cache", "past_key_values"
 _TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # 0 is text
-# The others of a model's arguments that a call may have. All but the first two change no logit.
-_KNOWN = "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer"
+_READ_WITH_THE_PROMPTS = "attention_mask", "position_ids"
+_WITHOUT_EFFECT = "use_cache", "tokenizer"  # on the logits
 # What transformers' loop calls besides the model, and ours does not.
-_STEPS = "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_STEPS = (
+    "_sample",
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+)
+# transformers' own, which call a function of the caller's.
+_CALLS_BACK = ("PrefixConstrainedLogitsProcessor",)
 
 
 class StockLoopError(Exception):
@@ -35,6 +42,7 @@ class Call:
         stopping_criteria: Any,
         config: Any,
         synced_gpus: bool,
+        streamer: Any,
         model_kwargs: dict[str, Any],
     ) -> None:
         _check_loop(module, config, synced_gpus)
@@ -47,18 +55,34 @@ class Call:
         # As in transformers, finished rows are padded only if an end token could have ended them.
         has_end = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         self.pad_id = int(config._pad_token_tensor) if has_end else None
-        self.prompts = _prompts(input_ids, model_kwargs)
-        self.max_new_tokens = _max_new_tokens(stopping_criteria, input_ids.shape[1])
-        self.model = _model(module, max(map(len, self.prompts)) + self.max_new_tokens)
+
+        # The caller's own code runs between steps. It may change the model, or the last token.
+        callees = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
+        self.runs_foreign_code = any([_is_foreign(each) or _calls_back(each) for each in callees])
+        if self.runs_foreign_code and model_kwargs.get("use_cache") is False:
+            raise StockLoopError("the call has code of its own, and sets use_cache=False")
+        # Without padding they go on as the others do, and a processor may read their logits.
+        self.steps_finished_rows = not has_end or any(map(_is_foreign, logits_processor))
+
+        self.paddings = _paddings(input_ids, model_kwargs)  # [rows, 1]
+        pairs = zip(input_ids.tolist(), self.paddings[:, 0].tolist(), strict=True)
+        self.prompts = [ids[padding:] for ids, padding in pairs]
+        self.model = _model(module)
+        self._wanted_tokens = _wanted_tokens(stopping_criteria, input_ids.shape[1])
+        # The engine's share of them. transformers lets a row run past the model's context.
+        room = self.model.context - max(map(len, self.prompts))
+        self.max_new_tokens = min(self._wanted_tokens, room)
         self._check_prompts()
 
     def _check_prompts(self) -> None:
+        if self.max_new_tokens < 1:
+            raise StockLoopError("a prompt fills the model's context")
         lowest, highest = self.input_ids.aminmax()
         if lowest < 0 or highest >= self.model.vocabulary:
             raise StockLoopError("the prompts have ids that the embedding lacks")
         # transformers gives a whole batch the rotary table of its longest row.
         shortest = min(map(len, self.prompts))
-        widest = self.input_ids.shape[1] + self.max_new_tokens
+        widest = self.input_ids.shape[1] + self._wanted_tokens
         if any(shortest <= switch < widest for switch in self.model.rope.switches):
             raise StockLoopError("the rows may cross longrope's switch of tables")
 
@@ -80,8 +104,10 @@ def _check_loop(module: Any, config: Any, synced_gpus: bool) -> None:
 
 def _check_arguments(model_kwargs: dict[str, Any]) -> None:
     for name, value in model_kwargs.items():
-        is_unset = value is None or value is False or (type(value) is dict and not value)
-        if is_unset or name in _KNOWN:
+        is_unset = value is None or (type(value) is dict and not value)
+        is_off = value is False and name.startswith("output_")
+        keeps_the_last = name == "logits_to_keep" and type(value) is int and value >= 0
+        if is_unset or is_off or keeps_the_last or name in _READ_WITH_THE_PROMPTS + _WITHOUT_EFFECT:
             continue
         if name in _CACHES:
             if getattr(value, "_is_user_defined", False) or value.get_seq_length():
@@ -90,8 +116,16 @@ def _check_arguments(model_kwargs: dict[str, Any]) -> None:
             raise StockLoopError(f"the call gives {name}")
 
 
-def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[list[int]]:
-    """Each row's ids without its padding."""
+def _is_foreign(callee: Any) -> bool:
+    return not type(callee).__module__.startswith("transformers.generation.")
+
+
+def _calls_back(callee: Any) -> bool:
+    return type(callee).__name__ in _CALLS_BACK
+
+
+def _paddings(input_ids: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+    """The count of each row's padding tokens, which must all be on its left."""
     if input_ids.dtype is not torch.int64 or input_ids.ndim != 2 or not input_ids.numel():
         raise StockLoopError("the prompts are no batch of int64 ids")
     width = input_ids.shape[1]
@@ -110,25 +144,20 @@ def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[list[int]]
         fits = given.shape[-2:] in (input_ids.shape, (1, width))
         if not (fits and ((given.to(mask.device) == positions) | ~is_real).all()):
             raise StockLoopError("the call gives positions of its own")
-    pairs = zip(input_ids.tolist(), paddings[:, 0].tolist(), strict=True)
-    return [ids[padding:] for ids, padding in pairs]
+    return paddings
 
 
-def _max_new_tokens(stopping_criteria: Any, width: int) -> int:
+def _wanted_tokens(stopping_criteria: Any, width: int) -> int:
     limits = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
-    if not limits:
-        raise StockLoopError("the call has no limit on its length")
-    return max(int(min(limits)) - width, 1)  # the first token comes before any criterion is asked
+    # The first token comes before any criterion is asked.
+    return max(int(min(limits, default=sys.maxsize)) - width, 1)
 
 
-def _model(module: Any, length: int) -> Model:
-    """transformers lets a row run past the model's context, and so the engine's must grow."""
+def _model(module: Any) -> Model:
     try:
         model = Model(module)
-        if model.context < length <= _LONGEST_CONTEXT:
-            model = Model(module, 1 << (length - 1).bit_length())
     except (TypeError, ValueError) as error:
         raise StockLoopError(str(error)) from None
-    if model.share or model.context < length:
-        raise StockLoopError("the model is split" if model.share else "the rows may grow too long")
+    if model.share:
+        raise StockLoopError("the model is split")
     return model

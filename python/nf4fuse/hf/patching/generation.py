@@ -42,7 +42,7 @@ class Generating(SeesMoves):
         """The loop of greedy and of sampled decoding."""
         settings = input_ids, logits_processor, stopping_criteria, generation_config
         try:
-            call = Call(self, *settings, synced_gpus, model_kwargs)
+            call = Call(self, *settings, synced_gpus, streamer, model_kwargs)
             engine = _engine_for(call)
         except StockLoopError as error:
             reason = str(error)
@@ -85,10 +85,14 @@ def _new(stock: type) -> Any:
 
 
 def _engine_for(call: Call) -> Engine:
-    # Where the caller's code sees every token's logits, a draft would be of no use.
-    limits = Limits(draft_tokens=None if call.is_plain_greedy else 0)
+    model = call.model
+    with model.rope.lock:
+        model.rope.reset(model.device)  # as stock's forward would, for rows within the context
+    # A draft runs ahead of the caller's code, which must neither pick its tokens nor change them.
+    may_draft = call.is_plain_greedy and not call.runs_foreign_code
+    limits = Limits(draft_tokens=None if may_draft else 0)
     # A CPU's kernels are no faster in 16 bits.
-    found = open_engine(call.model, limits, widens=call.model.device.type == "cpu")
+    found = open_engine(model, limits, widens=model.device.type == "cpu")
     if isinstance(found, str):
         raise StockLoopError(found)
     return cast(Engine, found)

@@ -73,8 +73,8 @@ class Options(SamplingBody):
     model: str = Field("", max_length=4096)
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, le=100)
-    top_p: float = 1.0
-    top_k: int = 0
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
     seed: int | None = None
     stop: Any = ()
     stop_token_ids: list[int] = Field(default_factory=list, fail_fast=True, max_length=4096)
