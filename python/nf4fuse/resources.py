@@ -1,10 +1,10 @@
 """The memory and the cores that this process may use. In a container, the host's are far more."""
 
 import ctypes
+import functools
 import math
 import os
 import resource
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -97,13 +97,19 @@ def _cgroup_room(folder: Path, files: _MemoryFiles) -> float:
     return min(limits) - usage + max(cached - kept, 0)
 
 
-def _cgroup_folders(controller: str) -> Iterator[tuple[int, Path]]:
+def _cgroup_folders(controller: str) -> list[tuple[int, Path]]:
     """This process's cgroups and those above them, whose limits hold too, with their versions."""
+    return _folders_in(controller, _text(PROCESS / "cgroup"), _text(PROCESS / "mountinfo"))
+
+
+@functools.lru_cache(4)  # every call of `generate` asks
+def _folders_in(controller: str, cgroups: str, mounts: str) -> list[tuple[int, Path]]:
+    folders = []
     paths: dict[str, PurePosixPath] = {}  # by the controller, which is empty in version 2
-    for line in _text(PROCESS / "cgroup").splitlines():
+    for line in cgroups.splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
-    for line in _text(PROCESS / "mountinfo").splitlines():
+    for line in mounts.splitlines():
         _, _, _, root, mount, *_, kind, _, options = line.split(" ")
         is_version_1 = kind == "cgroup" and controller in options.split(",")
         if not is_version_1 and kind != "cgroup2":
@@ -113,7 +119,8 @@ def _cgroup_folders(controller: str) -> Iterator[tuple[int, Path]]:
         # A container may have only its own part of the tree mounted.
         inner = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
         version = 1 if is_version_1 else 2
-        yield from ((version, Path(mount, each)) for each in (inner, *inner.parents))
+        folders += [(version, Path(mount, each)) for each in (inner, *inner.parents)]
+    return folders
 
 
 def _words(path: Path) -> list[str]:

@@ -226,7 +226,7 @@ class FusedBlock(_StandsIn):
     def why_not_prepared(
         self: Any, program: BlockProgram, x: Tensor, arguments: Arguments
     ) -> str | None:
-        module = attention_of(self, self.family)
+        module = program.attention
         # transformers takes these two from hooks on the block's parts.
         config = vars(module).get("config")
         routes = config is not None and vars(config).get("output_router_logits")

@@ -79,6 +79,7 @@ class BlockProgram:
     def __init__(self, ops: Sequence[Op], backend: Backend, module: Any) -> None:
         ((cut, attention),) = [each for each in enumerate(ops) if isinstance(each[1], Attention)]
         assert isinstance(attention, Attention)
+        self.attention = module
         self.qkv = QKVProgram(ops[:cut], backend, module)
         self._rest = backend.prepare(ops[cut + 1 :], [HIDDEN, attention.out], [HIDDEN])
 
