@@ -28,6 +28,10 @@ class GatedProjection(NamedTuple):
     projection: Projection
     activation: str
 
+    @property
+    def outs(self) -> tuple[str, ...]:
+        return self.projection.outs
+
 
 class Program:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -197,7 +197,7 @@ def test_parsing_is_timed_within_steps_and_long_answers(on_bytes):
 
 
 def _losing_the_last_page(pool, tables, *_, **__):
-    pool._memory[tables[0, -1]] = 0
+    pool._copy.__self__.memory._memory[tables[0, -1]] = 0
 
 
 TRAINING = "--tokens 12 --no-memory"

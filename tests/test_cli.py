@@ -184,7 +184,7 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
 @pytest.mark.slow
 def test_check_fails_a_graph_that_the_engine_would_give_up(monkeypatch, triton_device):
     for module in ("replay", "graphs"):  # or a first import of replay would keep the stand-in
-        name = f"nf4fuse.engine.paged.{module}.graph_capturer"
+        name = f"nf4fuse.kernels.{module}.graph_capturer"
         monkeypatch.setattr(name, lambda _: lambda launch: lambda: None)
     monkeypatch.setenv("NF4FUSE_BACKEND", "triton")
     monkeypatch.setattr(check_engine, "_STEPS", [[1]])

@@ -65,8 +65,9 @@ def reading(module: nn.Module) -> Iterator[None]:
 
 def stock_class(kind: type) -> type:
     """The class that `patch` made `kind` from, or `kind` itself."""
-    found: type = vars(kind).get("stock_class", kind)
-    return found
+    found: type = getattr(kind, "stock_class", kind)
+    # Someone else's subclass inherits the attribute. torch.compile cannot follow `vars(kind)`.
+    return found if kind.__bases__[-1] is found else kind
 
 
 def class_name(module: nn.Module) -> str:

@@ -59,7 +59,7 @@ class Generating(SeesMoves):
         vars(self).pop(SLOT, None)  # or it would keep the tensors that `to` replaces
 
     def __reduce_ex__(self: Any, protocol: SupportsIndex) -> Any:
-        if "stock_class" not in vars(type(self)):  # someone else's subclass
+        if stock_class(type(self)) is type(self):  # someone else's subclass
             return super().__reduce_ex__(protocol)
         return _new, (self.stock_class,), self.__getstate__()
 
