@@ -1,6 +1,7 @@
 """Allocates tensors, so that a lack of memory on a CPU is a MemoryError with the size."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
@@ -16,9 +17,7 @@ def allocate(like: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -
     try:
         return like.new_empty_strided(shape, strides)
     except RuntimeError as error:
-        if not like.is_cpu or not is_out_of_memory(error):
-            raise
-        raise _AllocationError(f"no memory for {list(shape)} of {like.dtype}") from None
+        _raise_explained(error, like, shape)
 
 
 def free_storage(tensor: torch.Tensor) -> None:
@@ -33,6 +32,10 @@ def restore_storage(tensor: torch.Tensor) -> None:
     try:
         tensor.untyped_storage().resize_(tensor.nbytes)
     except RuntimeError as error:
-        if not tensor.is_cpu or not is_out_of_memory(error):
-            raise
-        raise _AllocationError(f"no memory for {list(tensor.shape)} of {tensor.dtype}") from None
+        _raise_explained(error, tensor, tensor.shape)
+
+
+def _raise_explained(error: RuntimeError, like: torch.Tensor, shape: Sequence[int]) -> NoReturn:
+    if not like.is_cpu or not is_out_of_memory(error):
+        raise error
+    raise _AllocationError(f"no memory for {list(shape)} of {like.dtype}") from None

@@ -65,6 +65,11 @@ class Row:
         return len(self.prompt) + len(self.tokens)
 
     @property
+    def final_length(self) -> int:
+        """The most tokens of it that a cache will hold."""
+        return len(self.prompt) + max(self.params.max_new_tokens - 1, 0)
+
+    @property
     def last_token(self) -> int:
         return (self.tokens or self.prompt)[-1]
 

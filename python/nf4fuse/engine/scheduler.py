@@ -140,15 +140,13 @@ class Scheduler:
             # Those with nothing running come first, or a request could keep its memory for ever.
             requests = sorted(self._queue, key=lambda request: bool(request.running))
         skipped = 0
-        is_awaited = False
         for request in requests:
-            if is_awaited and not self._head(request, must_be_prefill_only=True):
+            if skipped and not self._head(request, must_be_prefill_only=True):
                 continue
             memory = self._admit(request, memory)
             if not request.running and (head := self._head(request)):
                 # Memory that comes free is now this one's. Only prefill-only rows may borrow it.
-                skipped = skipped + 1
-                is_awaited = True
+                skipped += 1
                 if skipped == MAX_SKIPPED_REQUESTS or head.rows[0].is_prefill_only:
                     break
 

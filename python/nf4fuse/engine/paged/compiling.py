@@ -39,8 +39,8 @@ class Loan(NamedTuple):
     # Rotary tables and scales are computed from buffers, so their values count too.
     buffers: list[tuple[Tensor, Tensor]]  # each, and a copy
 
-    def holds(self, model: Model, key: object) -> bool:
-        if key != self.key or not self.snapshot.holds(model.inner):
+    def holds(self, model: Model) -> bool:
+        if not self.snapshot.holds(model.inner):
             return False
         return all([_are_equal(buffer, copy) for buffer, copy in self.buffers])
 
@@ -50,7 +50,6 @@ def borrow(model: Model, widens: bool = False) -> Loan:
 
     With `widens`, or under autocast, NF4 layers of 16 bits in a float32 model take float32.
     """
-    language_model(model.inner)
     check_wrappers(model.module, model.inner)
     like = model.inner.get_input_embeddings().weight
     if like.dtype in HALVES and model.autocast not in (None, like.dtype):
@@ -64,13 +63,13 @@ def borrow(model: Model, widens: bool = False) -> Loan:
     key = backend, disabled, model.context, model.adapters, needs_trial
 
     loan: Loan | None = slot_of(model.inner).take()
-    if loan and (widens or not loan.is_widened) and loan.holds(model, key):
+    if loan and loan.key == key and (widens or not loan.is_widened) and loan.holds(model):
         return loan
     loan = _compile(model, backend, widens, key)
     if needs_trial:
         if reason := why_unlike_stock(model, loan.compiled):
             raise DistrustError(reason)
-        if not loan.holds(model, key):  # stock's first call sets some attributes
+        if not loan.holds(model):  # stock's first call sets some attributes
             loan = _compile(model, backend, widens, key)
     return loan
 

@@ -18,7 +18,7 @@ from ...backends.traits import Screen
 from ...torch_compat import is_any_autocast_on, without_autocast
 from ..logprobs import measure
 from ..model import Model
-from ..next_tokens import Drafted, pick_drafted
+from ..next_tokens import pick_drafted
 from ..rows import Group, Row
 from ..runner import MOST_BATCHES, Capacity, Limits, Load, Runner
 from ..transfer import wait
@@ -78,7 +78,7 @@ class Engine(Runner[Plan]):
 
     def is_current(self) -> bool:
         """Whether the model is still as it was compiled."""
-        return self._loan.holds(self.model, self._loan.key)
+        return self._loan.holds(self.model)
 
     def check_cache(self, name: str, length: int, new_tokens: int, beams: int = 1) -> None:
         self.cache.check(name, length, new_tokens, beams)
@@ -95,7 +95,7 @@ class Engine(Runner[Plan]):
             self.cache.reserve_share(MOST_BATCHES * self.step_size.rows, self.step_size)
             return
         rows = [row for group in groups for row in group.rows]
-        lengths = [_final_length(row) for row in rows]
+        lengths = [row.final_length for row in rows]
         needs = sorted(map(self.cache.layout.need, lengths))
         if self.limits.max_cache_bytes:  # all of it may hold prefixes
             self.reserve_pages(rows, sum(needs))
@@ -111,7 +111,7 @@ class Engine(Runner[Plan]):
         layout = self.cache.layout
         if layout.slides:  # such a layer holds more than it needs while it prefills a long piece
             pages += len(layout.windows) * pages_for(self.step_size.prompt_tokens)
-        lengths = [_final_length(row) for row in rows]
+        lengths = [row.final_length for row in rows]
         scored = sum(len(row.prompt) for row in rows if row.params.scores_prompt)
         largest = StepSize(
             min(self.step_size.rows, len(rows)),
@@ -209,9 +209,8 @@ class Engine(Runner[Plan]):
                 logits = found[piece.scored_logits.start : piece.scored_logits.stop]
                 measured.append((piece.row, measure(logits, following, piece.row.alternatives)))
         whole = [p.row for p in plan.pieces if p.row.awaits_scoring and p.end == p.row.length]
-        picking = [Drafted(p.row, p.draft, p.next_logits) for p in plan.pieces if p.picks]
-        sources = pick_drafted(picking, found) if picking else []
-        if measured and not picking:
+        sources = pick_drafted(plan.picking, found) if plan.picking else []
+        if measured and not plan.picking:
             wait(self.model.device)
         for row, values in measured:
             row.prompt_logprobs.extend(values)
@@ -266,15 +265,10 @@ class _Memory:
             rows <= MOST_BATCHES * engine.step_size.rows
             and tokens <= (engine.limits.token_budget or tokens)
             and pages <= engine.cache.pool.count
-            and _final_length(first) <= engine.compiled.length
+            and first.final_length <= engine.compiled.length
         ):
             return False
         self._rows = rows
         self._tokens = tokens
         self._pages = pages
         return True
-
-
-def _final_length(row: Row) -> int:
-    """The most tokens of it that the cache will hold."""
-    return len(row.prompt) + max(row.params.max_new_tokens - 1, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...backends.program import PAGE_TOKENS
 from ...errors import DeviceMemoryError
+from ..next_tokens import pick_drafted
 from ..params import Params
 from ..rows import Group, Request, Row
 from ..text import Text
@@ -31,8 +32,7 @@ class Lockstep:
         request = Request()
         self._live = [Group([row], request) for row in self._rows]
         self._position = 0  # the count of new tokens that the caller has appended
-        need = engine.cache.layout.need
-        pages = sum(need(len(prompt) + max_new_tokens) for prompt in prompts)
+        pages = sum(engine.cache.layout.need(row.final_length) for row in self._rows)
         with _explaining_lack_of_memory():
             engine.reserve_pages(self._rows, pages)
 
@@ -46,7 +46,7 @@ class Lockstep:
         logits = None
         for plan, found in self._steps(waiting, needs_logits=True):
             assert isinstance(found, Tensor)
-            slots = [self._slots[piece.row] for piece in plan.pieces if piece.picks]
+            slots = [self._slots[each.row] for each in plan.picking]
             if slots == list(range(len(self._rows))):
                 logits = found.to(torch.float32, copy=True)
             elif slots:
@@ -60,14 +60,7 @@ class Lockstep:
         """Each row's likeliest token, or 0 for a finished row. After a draft it may be known."""
         for plan, found in self._steps(self._make_room(), needs_logits=False):
             best = found.argmax(1).tolist() if isinstance(found, Tensor) else found
-            for piece in plan.pieces:
-                if piece.picks:
-                    first, *later = (best[slot] for slot in piece.next_logits)
-                    piece.row.tokens.append(first)
-                    for guess, successor in zip(piece.draft, later, strict=True):
-                        if guess != piece.row.last_token:
-                            break
-                        piece.row.tokens.append(successor)
+            pick_drafted(plan.picking, best)
         tokens = [0] * len(self._rows)
         for row in self._live_rows():
             tokens[self._slots[row]] = row.tokens[self._position]
@@ -115,7 +108,7 @@ class Lockstep:
             plan = self._engine.plan(waiting)
             yield plan, self._engine.execute(plan, needs_logits)
             self._engine.commit(plan)
-            done = {piece.row for piece in plan.pieces if piece.picks}
+            done = {each.row for each in plan.picking}
             waiting = [group for group in waiting if group.rows[0] not in done]
 
     def _make_room(self) -> list[Group]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...backends.program import PAGE_TOKENS
 from ..drafts import Budget, Drafter
+from ..next_tokens import Drafted
 from ..rows import Group, Row
 from .block_manager import BlockManager, SequenceState
 from .pages import pages_for
@@ -53,6 +54,7 @@ class Piece:
 class Plan(NamedTuple):
     groups: list[Group]
     pieces: list[Piece]
+    picking: list[Drafted]  # the rows that get a new token
     wanted: list[int]  # the step's tokens that get logits, in the order of those
     cached_tokens: int  # of prompts, which rows have just taken from others
 
@@ -147,7 +149,8 @@ class Planner:
             if piece.end == row.length and row.params.max_new_tokens:
                 piece.next_logits = want(first_token + len(piece.ids) - 1, 1 + len(piece.draft))
             first_token += len(piece.ids) + len(piece.draft)
-        return Plan(self._groups, self._pieces, wanted, self._cached_tokens)
+        picking = [Drafted(p.row, p.draft, p.next_logits) for p in self._pieces if p.picks]
+        return Plan(self._groups, self._pieces, picking, wanted, self._cached_tokens)
 
     def _cut(self, row: Row, start: int, end: int) -> list[int]:
         """As many of those tokens as the step has room for."""

@@ -127,20 +127,19 @@ class FusedLinearNF4(FusedLinear4bit, LinearNF4):  # type: ignore[misc]
 
 
 class FusedHead(Fused, nn.Linear):
-    """A dense output head, or a dense layer of a split model."""
+    """A dense output head, or a dense layer of a split model. On a GPU it is torch's."""
 
     stock_class = nn.Linear
     has_checked_route = False
     is_prepared_under_autocast = False
 
     def prepare(self, layers: LayerReader, backend: Backend, rotates: bool) -> LinearProgram:
-        refuse_if(self, None if layers.device.type == "cpu" else "is dense, and on no CPU")
         return LinearProgram(layers.linear(self), backend)
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_whole()
-        route, _, program = choose(self, input, {})
-        out: Tensor = program.run(input) if route is Route.PREPARED else super().forward(input)
+        program = choose(self, input, {}).program if input.is_cpu else None
+        out: Tensor = program.run(input) if program else super().forward(input)
         return out
 
 
