@@ -120,17 +120,50 @@ Segment& add_segment(Reader& reader, py::handle segment, Projection& p) {
   return s;
 }
 
+Activation to_activation(const std::string& name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  require(name.empty(), "the activation", "is unknown");
+  return Activation::kNone;
+}
+
+// Reads them into `loras`, which must live as long as the segment.
+void add_loras(Reader& reader, py::handle described, std::vector<Lora>& loras, Segment& segment) {
+  for (const py::handle each : described) {
+    const Fields fields(each);
+    const Tensor down = reader.floats(fields["down"], "a LoRA", 2);
+    const Tensor up = reader.floats(fields["up"], "a LoRA", 2);
+    require(down.shape[1] == segment.weight.columns && up.shape[0] == segment.weight.rows &&
+                down.shape[0] == up.shape[1] && up.shape[1] < 1 << 20,
+            "a LoRA", "does not match its weight");
+    require(down.shape[1] == 1 || down.stride[1] == 1, "a LoRA", "has no contiguous rows");
+    Lora lora{down, up, fields.get<float>("gain"), fields.get<uint32_t>("threshold"), 0};
+    if (lora.threshold) {
+      const Value seed = reader.value(fields["seed"], true);
+      require(seed.ndim == 1 && seed.tensor.dtype == DType::kInt32 && seed.tensor.shape[0] == 1,
+              "a seed", "is not one int32");
+      lora.seed = *static_cast<const uint32_t*>(seed.tensor.data);
+    }
+    loras.push_back(lora);
+  }
+  segment.loras = loras.data();
+  segment.num_loras = loras.size();
+}
+
+void read_rotary(Reader& reader, py::handle rotary, Projection& p) {
+  const Fields fields(rotary);
+  set_rotary(p, reader.floats(fields["cos"], "cos", 3), reader.floats(fields["sin"], "sin", 3));
+  p.interleaved = fields.get<bool>("interleaved");
+}
+
 Projection to_projection(Reader& reader, py::handle x, const py::sequence& segments,
                          py::handle rotary, const py::sequence& outs) {
   Projection p{};
   p.x = reader.floats(x, "x", 3);
   const int64_t B = p.x.shape[0], T = p.x.shape[1], K = p.x.shape[2];
   check_size(B, T, K);
-  if (!rotary.is_none()) {
-    const Fields fields(rotary);
-    set_rotary(p, reader.floats(fields["cos"], "cos", 3), reader.floats(fields["sin"], "sin", 3));
-    p.interleaved = fields.get<bool>("interleaved");
-  }
+  if (!rotary.is_none()) read_rotary(reader, rotary, p);
   require(segments.size() > 0, "segments", "must be 1 to 3");
   for (size_t i = 0; i < segments.size(); i++) {
     const py::object segment = segments[i], out = outs[i];

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <list>
+#include <utility>
 #include <vector>
 
 #include "attention_job.h"
@@ -144,7 +145,68 @@ class Plan {
   int64_t most_rows_ = 0, width_ = 0, merged_ = 0;
 };
 
+// Every thread's HeadScratch, in one allocation. It starts as zeros, since whole vectors are read.
+class HeadScratches {
+ public:
+  HeadScratches(int64_t length, int64_t width, int threads)
+      : keys_(round_up(length, 64)),
+        width_(width),
+        stride_(keys_ + 16),  // no power of two, at which rows would share their cache sets
+        size_(5 * keys_ * width + kBackwardRows * (3 * width + 2 * stride_) + 2 * keys_ +
+              16 * width),
+        buffer_(size_ * threads) {
+    std::fill_n(buffer_.data(), size_ * threads, 0.0f);
+  }
+
+  HeadScratch operator[](int thread) const {
+    float* next = buffer_.data() + thread * size_;
+    const auto take = [&](int64_t count) { return std::exchange(next, next + count); };
+    const int64_t of_keys = keys_ * width_, of_rows = kBackwardRows * width_;
+    const int64_t of_scores = kBackwardRows * stride_;
+    return {take(of_keys), take(of_keys), take(of_keys), take(of_keys),   take(of_keys),
+            take(of_rows), take(of_rows), take(of_rows), take(of_scores), take(of_scores),
+            take(keys_),   next,          stride_};
+  }
+
+ private:
+  int64_t keys_, width_, stride_, size_;
+  Buffer<float> buffer_;
+};
+
 }  // namespace
+
+// A thread takes one query head of one sequence, so no two add to the same gradient.
+void attend_backward(const std::vector<AttentionBackward>& problems, const Machine& machine) {
+  struct Task {
+    const AttentionJob* job;
+    const AttentionBackward* problem;
+    int64_t batch, head;
+  };
+  std::list<MaskSummary> masks;
+  std::list<AttentionJob> jobs;
+  std::vector<Task> tasks;
+  int64_t longest = 0, width = 0;
+  double work = 0;
+  for (const AttentionBackward& problem : problems) {
+    const Attention& a = problem.forward;
+    const int64_t heads = a.q.shape[1];
+    const MaskSummary& mask = masks.emplace_back(a, machine);
+    width = round_up(a.q.shape[3], 16);
+    longest = std::max(longest, a.length);
+    work += work_of(a);
+    jobs.push_back(
+        {&a, heads / a.k.shape[1], width, mask.spans.data(), mask.anchors.data(), nullptr, 0});
+    for (int64_t i = 0; i < a.q.shape[0] * heads; i++) {
+      tasks.push_back({&jobs.back(), &problem, i / heads, i % heads});
+    }
+  }
+  const int threads = work > kParallelWork ? std::min<int64_t>(machine.threads, tasks.size()) : 1;
+  const HeadScratches scratches(longest, width, threads);
+  parallel_for(tasks.size(), threads, [&](int64_t i, int thread) {
+    const auto& [job, problem, batch, head] = tasks[i];
+    machine.kernels->head_backward(*job, *problem, batch, head, scratches[thread]);
+  });
+}
 
 void attend(const std::vector<Attention>& problems, const Machine& whole_machine) {
   double work = 0;

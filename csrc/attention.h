@@ -31,4 +31,12 @@ struct Attention {
 // The problems, such as the sequences of a flat batch, share the threads and a head size.
 void attend(const std::vector<Attention>& problems, const Machine& machine);
 
+struct AttentionBackward {
+  Attention forward;      // with no pages. Its `out` holds the gradient of the result.
+  Tensor q_grad;          // of q's shape
+  Tensor k_grad, v_grad;  // [B, heads, length, D]: each query head's own share
+};
+
+void attend_backward(const std::vector<AttentionBackward>& problems, const Machine& machine);
+
 }  // namespace nf4fuse

@@ -50,4 +50,18 @@ struct BlockScratch {
   float* staged;   // [16, max(width, kTileKeys)]: floats on their way from a tensor
 };
 
+constexpr int kBackwardRows = 48;  // the queries whose scores the backward pass holds at a time
+
+// One thread's buffers in the backward pass, each aligned to 64 bytes. S is the count of keys,
+// rounded up to 64.
+struct HeadScratch {
+  float *key_strips, *value_strips;          // [S, width], transposed strip by strip
+  float *keys, *key_grads, *value_grads;     // [S, width]
+  float *queries, *out_grads, *query_grads;  // [kBackwardRows, width]
+  float *weights, *score_grads;              // [kBackwardRows, score_stride]
+  float* slopes;                             // [S]: of the softcap
+  float* staged;                             // [max(S, 16 * width)]
+  int64_t score_stride;
+};
+
 }  // namespace nf4fuse

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "arguments.h"
+#include "backward_reader.h"
 #include "dispatch.h"
 #include "id_reader.h"
 #include "packer.h"
@@ -71,6 +72,64 @@ void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py:
   const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
   attend({a}, machine);
+}
+
+void py_project_backward(py::handle x, py::handle prologue, const py::sequence& linears,
+                         py::handle gradients, int threads, bool winograd) {
+  Reader reader;
+  std::list<std::vector<Lora>> loras;
+  const auto backward = to_projection_backward(reader, x, prologue, linears, gradients, loras);
+  const Machine machine = to_machine(threads, winograd);
+  py::gil_scoped_release release;
+  project_backward(backward, machine);
+}
+
+void py_norm_backward(py::handle x, py::handle norm, py::handle grad, py::handle out, int threads) {
+  Reader reader;
+  const Projection p = to_prologue(reader, x, norm);
+  const Tensor given = reader.floats(grad, "a gradient", 3);
+  require(std::equal(p.x.shape, p.x.shape + 3, given.shape), "a gradient", "has the wrong shape");
+  const Tensor x_grad = output_like(reader, out, 3, p.x);
+  const Machine machine = to_machine(threads, false);
+  py::gil_scoped_release release;
+  norm_backward(p, given, x_grad, machine);
+}
+
+void py_rotary_backward(py::handle grad, py::handle rotary, py::handle out, int threads) {
+  Reader reader;
+  const Tensor given = reader.floats(grad, "a gradient", 4);
+  const Tensor turned = output_like(reader, out, 4, given);
+  Projection p{};
+  p.x.shape[0] = given.shape[0];
+  p.x.shape[1] = given.shape[2];
+  check_size(given.shape[0], given.shape[2], given.shape[3]);
+  read_rotary(reader, rotary, p);
+  require(p.cos.shape[2] <= given.shape[3] / 2, "cos", "does not fit a head");
+  const Machine machine = to_machine(threads, false);
+  py::gil_scoped_release release;
+  rotary_backward(p, given, turned, machine);
+}
+
+void py_attend_backward(py::handle q, py::handle k, py::handle v, py::handle options,
+                        py::handle sequences, py::handle grad, const py::tuple& outs, int threads) {
+  Reader reader;
+  AttentionBackward whole{
+      to_attention(reader, reader.floats(q, "q", 4), k, v, options), {}, {}, {}};
+  Attention& a = whole.forward;
+  a.out = reader.floats(grad, "a gradient", 4);
+  require(std::equal(a.q.shape, a.q.shape + 4, a.out.shape), "a gradient", "does not match q");
+  require(a.q.shape[0] > 0 && a.q.shape[1] > 0 && a.q.shape[2] > 0 && a.q.shape[3] > 0, "q",
+          "is empty");
+  const Tensor by_query_head{nullptr, {}, {a.q.shape[0], a.q.shape[1], a.length, a.q.shape[3]}, {}};
+  whole.q_grad = output_like(reader, py::object(outs[0]), 4, a.q);
+  whole.k_grad = output_like(reader, py::object(outs[1]), 4, by_query_head);
+  whole.v_grad = output_like(reader, py::object(outs[2]), 4, by_query_head);
+  check_size(threads, a.length + 1, 8 * (a.q.shape[3] + kPageTokens));
+  std::vector<AttentionBackward> problems{whole};
+  if (!sequences.is_none()) problems = split_sequences(reader, whole, sequences);
+  const Machine machine = to_machine(threads, false);
+  py::gil_scoped_release release;
+  attend_backward(problems, machine);
 }
 
 void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
@@ -153,6 +212,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("project_experts", &nf4fuse::py_project_experts);
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
+  module.def("project_backward", &nf4fuse::py_project_backward);
+  module.def("norm_backward", &nf4fuse::py_norm_backward);
+  module.def("rotary_backward", &nf4fuse::py_rotary_backward);
+  module.def("attend_backward", &nf4fuse::py_attend_backward);
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
       .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
       .def("reread_pages", &nf4fuse::PreparedProgram::reread_pages)

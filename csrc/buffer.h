@@ -49,4 +49,11 @@ inline Tensor by_head(const Tensor& t, int64_t heads) {
           {t.stride[0], D * t.stride[2], t.stride[1], t.stride[2]}};
 }
 
+// Of [B, heads, T, D].
+inline Tensor some_tokens(Tensor heads, int64_t first, int64_t count) {
+  heads.data = static_cast<char*>(heads.data) + first * heads.stride[2] * size_of(heads.dtype);
+  heads.shape[2] = count;
+  return heads;
+}
+
 }  // namespace nf4fuse

@@ -14,6 +14,12 @@ constexpr int kClasses = 16;
 constexpr int kPanelChunks = 4;  // the chunks that the tiled kernel decodes at a time
 constexpr int kRowTokens = 8;    // the most tokens that the row kernel takes
 constexpr int kItemRows = 64;    // no strip of the tiled kernel is wider
+constexpr int kTermTokens = 12;  // whose LoRA terms are computed together
+
+// The columns of a chunk. Static, as each instruction set must have its own copy.
+static constexpr int chunk_of(const Weight& weight) {
+  return weight.columns % 64 == 0 && weight.block_shift >= 6 ? 64 : 32;
+}
 
 enum class Method {
   kRow,       // stages/product_row.h
@@ -44,6 +50,9 @@ struct Job {
   int64_t first_rank[kMaxSegments + 1];  // where each segment's begin, and where the last's end
 };
 
+// Sets first_rank.
+void count_ranks(Job& job);
+
 // One thread's unit of work: some tokens by some rows of one head. A head that rotates or
 // has a norm is whole.
 struct Item {
@@ -61,6 +70,7 @@ struct Scratch {
   float* scales;    // [kClasses, chunks]: some rows' scales, where they need decoding
   float* columns;   // [chunks, kItemRows]: a strip's scales, transposed
   float* ups;       // [ranks, tile_stride]: the item's rows of its LoRAs, transposed
+  float* terms;     // [kTermTokens, tile_stride]: what those LoRAs add
   float* row;       // [max(2 * K, rounded up to vectors, 4 * tile_stride)]
 };
 

@@ -18,6 +18,11 @@ struct AttentionJob;
 struct Block;
 struct BlockScratch;
 struct Span;
+struct AttentionBackward;
+struct HeadScratch;
+struct BackwardJob;
+struct LoraJob;
+struct Patch;
 struct ScreenCopy;
 struct ScreenToken;
 
@@ -41,6 +46,20 @@ struct Kernels {
   Span (*scan_mask)(const Attention& attention, int64_t mask_row, float* buffer);
   void (*attend_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
   void (*merge_block)(const AttentionJob& job, const Block& block, const BlockScratch& scratch);
+  void (*head_backward)(const AttentionJob& job, const AttentionBackward& problem, int64_t batch,
+                        int64_t head, const HeadScratch& scratch);
+  // backward_job.h
+  void (*read_token)(const Tensor& x, int64_t token, float* values);
+  void (*write_token)(const Tensor& x, int64_t token, const float* values);
+  float (*row_size)(const Weight& weight, int64_t row);
+  void (*prepare_gradients)(const BackwardJob& job, int64_t first, int64_t tokens, float* scratch);
+  void (*input_gradients)(const BackwardJob& job, const Patch& patch, float* scratch);
+  void (*lora_gradient)(const BackwardJob& job, const LoraJob& lora, bool is_down,
+                        const Patch& patch, float* scratch);
+  void (*prologue_backward)(const Projection& forward, int64_t token, float* grad,
+                            const Tensor& x_grad, const Tensor& gate_grad, float* scratch);
+  void (*unrotate)(const Projection& forward, int64_t token, const Tensor& grad, const Tensor& out,
+                   float* scratch);
   // screen_job.h
   void (*copy_rows)(const Tensor& weight, const Tensor& bias, const ScreenCopy& copy, int64_t first,
                     float* values);

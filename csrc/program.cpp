@@ -10,16 +10,6 @@ namespace {
 
 constexpr int64_t kParallelValues = 1 << 15;  // for fewer, waking the other threads takes longer
 
-bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
-  return std::equal(shape.begin(), shape.end(), t.shape);
-}
-
-Tensor some_tokens(Tensor heads, int64_t first, int64_t count) {
-  heads.data = static_cast<char*>(heads.data) + first * heads.stride[2] * size_of(heads.dtype);
-  heads.shape[2] = count;
-  return heads;
-}
-
 void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end,
                  const char* name) {
   for (int64_t i = 0; i < count; i++) {
@@ -51,6 +41,8 @@ class Run {
       Segment& segment = p.segments[i];
       const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
       check_rotary(p, segment);
+      require(!segment.raw.data || has_shape(segment.raw, {B, T, heads * D}), "raw",
+              "does not match its segment");
       if (op.cache.keys.data && i >= p.num_segments - 2) {
         segment.out = i == p.num_segments - 2 ? op.cache.keys : op.cache.values;
         segment.slots = slots(op.cache, B, T);

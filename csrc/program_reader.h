@@ -75,7 +75,10 @@ class PreparedProgram {
     ProjectionOp op{};
     Projection& p = op.projection;
     for (const py::handle segment : fields["segments"]) {
-      add_loras(Fields(segment), add_segment(reader_, segment, p));
+      Segment& added = add_segment(reader_, segment, p);
+      add_loras(reader_, Fields(segment)["loras"], loras_.emplace_back(), added);
+      if (const py::object raw = Fields(segment)["raw"]; !raw.is_none())
+        added.raw = reader_.output(raw, 3);
     }
     require(p.num_segments > 0, "segments", "must be 1 to 3");
     const int64_t K = p.segments[0].weight.columns;
@@ -105,29 +108,6 @@ class PreparedProgram {
     require(int(names.size()) == outs, "outs", "do not match the segments");
     for (int i = 0; i < outs; i++) op.outs[i] = number_of(names[i]);
     return op;
-  }
-
-  static Activation to_activation(const std::string& name) {
-    if (name == "silu") return Activation::kSilu;
-    if (name == "gelu") return Activation::kGelu;
-    if (name == "gelu_tanh") return Activation::kGeluTanh;
-    require(name.empty(), "the activation", "is unknown");
-    return Activation::kNone;
-  }
-
-  void add_loras(const Fields& fields, Segment& segment) {
-    std::vector<Lora>& loras = loras_.emplace_back();
-    for (const py::handle each : fields["loras"]) {
-      const Fields lora(each);
-      const Tensor down = reader_.floats(lora["down"], "a LoRA", 2);
-      const Tensor up = reader_.floats(lora["up"], "a LoRA", 2);
-      require(down.shape[1] == segment.weight.columns && up.shape[0] == segment.weight.rows &&
-                  down.shape[0] == up.shape[1] && up.shape[1] < 1 << 20,
-              "a LoRA", "does not match its weight");
-      loras.push_back({down, up, lora.get<float>("scale")});
-    }
-    segment.loras = loras.data();
-    segment.num_loras = loras.size();
   }
 
   // Of the op that is being added.

@@ -17,10 +17,6 @@ constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' corr
 constexpr int64_t kParallelInputs = 1 << 12;
 constexpr int64_t kParallelProducts = 1 << 16;
 
-int chunk_of(const Weight& weight) {
-  return weight.columns % 64 == 0 && weight.block_shift >= 6 ? 64 : 32;
-}
-
 Job plan(const Projection& projection, const Machine& machine) {
   Job job{};
   job.projection = &projection;
@@ -40,12 +36,7 @@ Job plan(const Projection& projection, const Machine& machine) {
     job.method = winograd ? Method::kWinograd : Method::kTiled;
   }
   job.in_floats = job.method == Method::kRagged || job.method == Method::kDense;
-  for (int s = 0; s < projection.num_segments; s++) {
-    const Segment& segment = projection.segments[s];
-    job.first_rank[s + 1] = job.first_rank[s];
-    for (int i = 0; i < segment.num_loras; i++)
-      job.first_rank[s + 1] += segment.loras[i].up.shape[1];
-  }
+  count_ranks(job);
   return job;
 }
 
@@ -76,18 +67,19 @@ class Scratches {
         scales_(partials_ + item_tokens * kItemRows),
         columns_(scales_ + kClasses * job.chunks),
         ups_(columns_ + kItemRows * job.chunks),
-        row_(ups_ + job.first_rank[job.projection->num_segments] * tile_stride_),
+        terms_(ups_ + job.first_rank[job.projection->num_segments] * tile_stride_),
+        row_(terms_ + kTermTokens * tile_stride_),
         size_(row_ + std::max(2 * round_up(job.K, 16), 4 * tile_stride_)),
         buffer_(size_ * threads) {}
 
   Scratch operator[](int thread) const {
     float* base = buffer_.data() + thread * size_;
-    return {base,        tile_stride_, base + partials_, base + scales_, base + columns_,
-            base + ups_, base + row_};
+    return {base,        tile_stride_,  base + partials_, base + scales_, base + columns_,
+            base + ups_, base + terms_, base + row_};
   }
 
  private:
-  int64_t tile_stride_, partials_, scales_, columns_, ups_, row_, size_;
+  int64_t tile_stride_, partials_, scales_, columns_, ups_, terms_, row_, size_;
   Buffer<float> buffer_;
 };
 
@@ -165,6 +157,15 @@ void project_and_normalise(const Projection& projection, const Machine& machine)
 }
 
 }  // namespace
+
+void count_ranks(Job& job) {
+  for (int s = 0; s < job.projection->num_segments; s++) {
+    const Segment& segment = job.projection->segments[s];
+    job.first_rank[s + 1] = job.first_rank[s];
+    for (int i = 0; i < segment.num_loras; i++)
+      job.first_rank[s + 1] += segment.loras[i].up.shape[1];
+  }
+}
 
 void project(const Projection& projection, const Machine& machine) {
   const Segment* begin = projection.segments;

@@ -28,10 +28,11 @@ struct Norm {
   bool centers;  // the mean is subtracted first
 };
 
-// It adds x @ down.T @ up.T * scale.
+// It adds drop(x) @ down.T @ up.T * scale. backends/dropout.py defines the mask.
 struct Lora {
-  Tensor down, up;  // [rank, K] and [weight.rows, rank]
-  float scale;
+  Tensor down, up;           // [rank, K] with contiguous rows, and [weight.rows, rank]
+  float scale;               // with dropout's own factor
+  uint32_t threshold, seed;  // a threshold of 0 drops nothing
 };
 
 // Some heads of a weight. Head h starts at row first_row + h / run * run_stride + h % run * D.
@@ -42,6 +43,7 @@ struct Segment {
   Tensor out;     // [B, heads, T, D]
   int64_t first_row, run, run_stride;
   float clip;  // 0 for none
+  Tensor raw;  // [B, T, heads * D], or absent. It gets the values after the clip.
   Norm norm;
   bool rotates;
   const Lora* loras;

@@ -1,6 +1,7 @@
 // Checks that single calls and programs share. Python gets them as ValueError and MemoryError.
 #pragma once
 
+#include <algorithm>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -11,6 +12,10 @@ namespace nf4fuse {
 
 inline void require(bool condition, const char* name, const char* what) {
   if (!condition) throw std::invalid_argument(std::string(name) + " " + what);
+}
+
+inline bool has_shape(const Tensor& t, std::initializer_list<int64_t> shape) {
+  return std::equal(shape.begin(), shape.end(), t.shape);
 }
 
 // An expanded tensor needs no memory for its size, but what is computed from it does.

@@ -11,37 +11,58 @@ from ..backends.attention import WIDEST_GPU_HEAD
 from ..backends.traits import Traits
 from ..errors import LaunchError
 from ..nf4 import NF4Weight
-from . import launch_attention, launch_experts, launch_projection
-from .program import prepare
+from . import (
+    launch_attention,
+    launch_attention_backward,
+    launch_backward,
+    launch_experts,
+    launch_projection,
+)
+from .program import prepare, run
 from .replay import prepare_step
 
 __all__ = [
     "TRAITS",
     "attend",
+    "attend_backward",
     "dequantize",
+    "norm_backward",
     "prepare",
     "prepare_step",
     "project",
+    "project_backward",
     "project_experts",
+    "rotary_backward",
+    "run",
 ]
 
-TRAITS = Traits("triton", is_on_trial=True, compiles=True, widest_head=WIDEST_GPU_HEAD)
+TRAITS = Traits(
+    "triton",
+    is_on_trial=True,
+    compiles=True,
+    is_faster_in_16_bits=True,
+    widest_head=WIDEST_GPU_HEAD,
+)
 
 
-def _or_else(launch: Callable[..., None], twin: Callable[..., None]) -> Callable[..., None]:
-    def run(x: Tensor, *arguments: Any) -> None:
+def _or_else(launch: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    def either(x: Tensor, *arguments: Any) -> Any:
         try:
-            launch(x, *arguments)
+            return launch(x, *arguments)
         except LaunchError as error:
             trust.withdraw_or_raise(error, x)
-            twin(x, *arguments)
+            return twin(x, *arguments)
 
-    return run
+    return either
 
 
 attend = _or_else(launch_attention.attend, reference.attend)
 project = _or_else(launch_projection.project, reference.project)
 project_experts = _or_else(launch_experts.project_experts, reference.project_experts)
+attend_backward = _or_else(launch_attention_backward.attend_backward, reference.attend_backward)
+norm_backward = _or_else(launch_backward.norm_backward, reference.norm_backward)
+project_backward = _or_else(launch_backward.project_backward, reference.project_backward)
+rotary_backward = _or_else(launch_backward.rotary_backward, reference.rotary_backward)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:

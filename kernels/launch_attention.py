@@ -71,23 +71,20 @@ def _launch(
     B, H, T, _ = q.shape
     G = k.shape[1]
     length = options.length
-    mask = options.mask
+    mask, floor = mask_and_floor(options.mask)
     bias = options.bias
     length_tensor, S = (length, k.shape[2]) if isinstance(length, Tensor) else (None, length)
-    floor = None
-    if mask is not None and mask.is_floating_point():
-        floor = torch.finfo(mask.dtype).min
-    elif mask is not None:
-        mask = mask.view(torch.uint8)
 
     rows = T * H // G
-    heads = _heads(q, G, options, options.causal, floor, options.masked_rows_attend_uniformly, None)
+    heads = heads_of(
+        q, G, options, options.causal, floor, options.masked_rows_attend_uniformly, None
+    )
     offsets = (mask is not None) + (bias is not None)
     tile = tiles.for_attention(rows, heads.width, offsets, False, q.dtype, queue.target)
     programs = B * G * -(-rows // tile.rows)
     splits = tiles.key_splits(programs, T, queue.target)
     partials = _partials(queue, q, splits, heads)
-    tensors = *map(_strided, (q, k, v, out)), _by_key(mask), _by_key(bias)
+    tensors = *map(strided, (q, k, v, out)), by_key(mask), by_key(bias)
     arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
     kernel = attention.attention_kernel
     keywords = tiles.options(tile, fuses=True)
@@ -101,7 +98,7 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
     _, H, M, _ = q.shape
     pages, G, _, _ = op.pages.keys.shape
     count, width = batch.table.shape
-    heads = _heads(q, G, op, True, None, False, PAGE_TOKENS)
+    heads = heads_of(q, G, op, True, None, False, PAGE_TOKENS)
     tokens = M - count + 1  # the most of one sequence, where all have some
     rows = tokens * H // G
     offsets = int(op.bias is not None)
@@ -112,9 +109,9 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
     partials = _partials(queue, q, splits, heads)
     bias = None
     if op.bias is not None:
-        bias = _by_key(op.bias[None, :, None])
+        bias = by_key(op.bias[None, :, None])
         S = min(S, op.bias.shape[1])
-    tensors = [_strided(x) for x in (q, op.pages.keys, op.pages.values, out)]
+    tensors = [strided(x) for x in (q, op.pages.keys, op.pages.values, out)]
     arguments = *tensors, bias, paged.Batch(*batch), op.slopes, partials, op.scale
     sizes = (M, S, count, width, pages, splits)
     keywords = tiles.options(tile, fuses=True)
@@ -125,7 +122,7 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
         _merge(queue, partials, out, heads)
 
 
-def _heads(
+def heads_of(
     q: Tensor, G: int, op: Attention | AttentionOptions, causal: bool, floor: float | None,
     masked_rows_attend_uniformly: bool, page: int | None,
 ) -> Heads:  # fmt: skip
@@ -154,18 +151,25 @@ def _partials(queue: Queue, q: Tensor, splits: int, heads: Heads) -> Tensor | No
 
 def _merge(queue: Queue, partials: Tensor, out: Tensor, heads: Heads) -> None:
     B, H, T, splits, _ = partials.shape
-    arguments = _strided(out), partials, T, splits, heads, tiles.MOST_SPLITS
+    arguments = strided(out), partials, T, splits, heads, tiles.MOST_SPLITS
     queue.launch(attention.merge_kernel, B * H * T, arguments, enable_fp_fusion=True)
 
 
-def _by_key(tensor: Tensor | None) -> Strided | None:
+def mask_and_floor(mask: Tensor | None) -> tuple[Tensor | None, float | None]:
+    """The mask as a kernel reads it, and the value at which a float one hides."""
+    if mask is not None and mask.is_floating_point():
+        return mask, torch.finfo(mask.dtype).min
+    return None if mask is None else mask.view(torch.uint8), None
+
+
+def by_key(tensor: Tensor | None) -> Strided | None:
     if tensor is None:
         return None
-    pointer, b, h, t, _ = _strided(tensor)
-    return Strided(pointer, opaque(b), opaque(h), opaque(t), _strided(tensor).d)
+    pointer, b, h, t, _ = strided(tensor)
+    return Strided(pointer, opaque(b), opaque(h), opaque(t), strided(tensor).d)
 
 
-def _strided(tensor: Tensor) -> Strided:
+def strided(tensor: Tensor) -> Strided:
     """A dimension of size 1 gets a stride of 0, which broadcasts it."""
     tensor = tensor.resolve_neg()
     B, H, T, D = tensor.shape

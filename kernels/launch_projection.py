@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends.projection import LoRA, Norm, Prologue, Rotary, Segment
 from ..nf4 import NF4Weight
-from . import decode, product, prologue, scratch, target
+from . import decode, dropout, product, prologue, scratch, target
 from .epilogue import Epilogue
 from .queue import Queue
 from .segments import Layout
@@ -38,7 +38,7 @@ def launch(
     outs: Sequence[Tensor], steps: Prologue = _NO_PROLOGUE, gate: str | None = None,
 ) -> None:  # fmt: skip
     """With `gate`, an activation, the first segment gates the second, and they share an output."""
-    if any([segment.normalises_all_heads for segment in segments]):
+    if any([s.normalises_all_heads or s.raw is not None for s in segments]):
         return _project_and_normalise(queue, x, segments, rotary, outs, steps)
     B, T, K = x.shape
     first = segments[0]
@@ -86,24 +86,33 @@ def _project_and_normalise(
     queue: Queue, x: Tensor, segments: Sequence[Segment], rotary: Rotary | None,
     outs: Sequence[Tensor], steps: Prologue,
 ) -> None:  # fmt: skip
-    """A norm over all heads needs the rows of many programs, so it is a launch of its own."""
+    """Stores the values before a norm, which then is a launch of its own.
+
+    One over all heads needs the rows of many programs, and the backward pass needs those values.
+    """
     B, T, _ = x.shape
     bare = list(segments)
     targets = list(outs)
     pending = []
     for i, segment in enumerate(segments):
-        if segment.normalises_all_heads:
-            y = queue.scratch(f"all heads {i}", (B, T, segment.heads, segment.head_dim), x.dtype)
-            bare[i] = segment._replace(rotates=False, norm=None, slots=None)
-            targets[i] = y.transpose(1, 2)
-            pending.append((segment, y.flatten(2), outs[i]))
+        y = segment.raw
+        if y is None and segment.normalises_all_heads:
+            y = queue.scratch(f"all heads {i}", (B, T, segment.heads * segment.head_dim), x.dtype)
+        if y is not None:
+            bare[i] = segment._replace(rotates=False, norm=None, slots=None, raw=None)
+            targets[i] = y.unflatten(2, (segment.heads, -1)).transpose(1, 2)
+            pending.append((segment, y, outs[i]))
     launch(queue, x, bare, rotary if any([s.rotates for s in bare]) else None, targets, steps)
     for segment, y, out in pending:
-        normed = queue.scratch("normed heads", y.shape, x.dtype)
-        prologue.launch(queue, y, Prologue(segment.norm), None, normed)
+        norm = segment.norm
+        if segment.normalises_all_heads:
+            normed = queue.scratch("normed heads", y.shape, x.dtype)
+            prologue.launch(queue, y, Prologue(norm), None, normed)
+            y = normed
+            norm = None
         rows = segment.heads, segment.head_dim, 0, segment.heads, 0
-        rest = Segment(segment.weight, None, *rows, segment.rotates, slots=segment.slots)
-        _finish(queue, x, (normed.flatten(0, 1),), [rest], rotary, [out])
+        rest = Segment(segment.weight, None, *rows, segment.rotates, norm=norm, slots=segment.slots)
+        _finish(queue, x, (y.flatten(0, 1),), [rest], rotary, [out])
 
 
 def share_a_kernel(segments: Sequence[Segment]) -> bool:
@@ -141,12 +150,12 @@ def _lora_term(queue: Queue, name: str, x: Tensor, loras: Sequence[LoRA]) -> Ten
     term = queue.scratch(name, (B * T, len(loras[0].up)), x.dtype)
     for number, lora in enumerate(loras):
         low = queue.scratch("low rank", (B * T, len(lora.down)), x.dtype)
-        queue.call(_multiply, x.view(B * T, K), lora.down.T, low)
-        queue.call(_multiply, low, lora.up.T, term, lora.scale, number > 0)
+        queue.call(multiply, dropout.dropped(queue, x.view(B * T, K), lora), lora.down.T, low)
+        queue.call(multiply, low, lora.up.T, term, lora.gain, number > 0)
     return term.view(B, T, -1)
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = False) -> None:
+def multiply(a: Tensor, b: Tensor, out: Tensor, scale: float = 1, adds: bool = False) -> None:
     """The vendor's matrix product. Autocast leaves a call with `out` alone."""
     torch.addmm(out, a, b, beta=int(adds), alpha=scale, out=out)
 
@@ -160,19 +169,19 @@ def _fused(
     weights, format = decode.describe([segment.nf4 for segment in segments], dtype, queue.target)
     extra = prologue.describe_norm(queue, norm) if tiles.route == "few" else ()
 
-    def multiply(layout: Layout, *results: Any) -> None:
+    def run(layout: Layout, *results: Any) -> None:
         arguments = x, weights, *results, B * T, T, format, layout, tiles, None, None, *extra
         _launch(queue, KERNELS[tiles.route], B * T, layout, tiles, arguments)
 
     # A norm of heads is a second launch too, as tiles of a whole head would be too few.
     if tiles.splits == 1 and not any([segment.norm for segment in segments]):
         epilogue = Epilogue.of(queue, segments, rotary, outs)
-        return multiply(Layout.of(segments, rotary, gate), epilogue, None, None)
+        return run(Layout.of(segments, rotary, gate), epilogue, None, None)
     first_rows, rows = _stacked(segments)
     y = queue.scratch("product", (tiles.splits * B * T, rows), torch.float32)
     products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
     bare = [segment.bare() for segment in segments]
-    multiply(Layout.of(bare, None), None, products, rows)
+    run(Layout.of(bare, None), None, products, rows)
     return _finish(queue, x, products, segments, rotary, outs, gate)
 
 
@@ -205,7 +214,7 @@ def _through_scratch(
     is_alike = outs[0].shape == (B, 1, T, rows) and outs[0].dtype is x.dtype
     direct = nothing_follows and is_alike and outs[0].is_contiguous()
     y = outs[0].view(B * T, rows) if direct else queue.scratch("product", (B * T, rows), x.dtype)
-    queue.call(_multiply, x.view(B * T, K), dense.T, y)
+    queue.call(multiply, x.view(B * T, K), dense.T, y)
     if not direct:
         products = tuple([y[:, first_rows[segment.weight] :] for segment in segments])
         _finish(queue, x, products, segments, rotary, outs, gate)

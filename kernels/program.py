@@ -1,7 +1,7 @@
 """Prepared ops on Triton: the first run records its launches, and later ones replay them."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise, repeat
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ class Program:
         B, *_, T, _ = outputs[0].shape  # the first is no cache
         device = outputs[0].device
         if B * T > FUSED_TOKENS:  # the host's time is lost in it
-            return self._walk(Queue(device), inputs, outputs)
+            return self.walk(Queue(device), inputs, outputs)
         if outputs[1:]:
             outputs = outputs[0], *map(last_tokens, outputs[1:], repeat(T))
         key = _C.layouts(bound := inputs + outputs, ())
@@ -71,10 +71,10 @@ class Program:
         self, recorder: Recorder, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
     ) -> list[Work]:
         """Runs the ops, and gives work that runs them again on what these tensors then hold."""
-        self._walk(recorder, inputs, outputs)
+        self.walk(recorder, inputs, outputs)
         return recorder.works
 
-    def _walk(self, queue: Queue, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+    def walk(self, queue: Queue, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         given = dict(zip(self._inputs, inputs, strict=True))
         wanted = dict(zip(self._outputs, outputs, strict=True))
         for name, tensor in (*given.items(), *wanted.items()):
@@ -91,6 +91,17 @@ class Program:
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
     return Program(ops, inputs, outputs)
+
+
+def run(ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+    program = Program(ops, list(inputs), list(outputs))
+    tensors = tuple(inputs.values()), tuple(outputs.values())
+    like = tensors[1][0]
+    try:
+        program.walk(Queue(like.device), *tensors)
+    except LaunchError as error:
+        trust.withdraw_or_raise(error, like)
+        program.twin.run(*tensors)
 
 
 def _with_gates_folded(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op | GatedProjection]:

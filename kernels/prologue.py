@@ -109,12 +109,18 @@ def load_normed(
 
 
 @triton.jit
+def normal_cdf(x: tl.tensor) -> tl.tensor:
+    """The tail is formula 26.2.17 of Abramowitz and Stegun."""
+    t = 1 / (1 + 0.2316419 * tl.abs(x))
+    series = ((1.330274429 * t - 1.821255978) * t + 1.781477937) * t - 0.356563782
+    tail = (series * t + 0.319381530) * t * 0.39894228 * tl.exp(x * x * -0.5)
+    return tl.where(x < 0, tail, 1 - tail)
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "gelu":  # the tail is formula 26.2.17 of Abramowitz and Stegun
-        t = 1 / (1 + 0.2316419 * tl.abs(x))
-        series = ((1.330274429 * t - 1.821255978) * t + 1.781477937) * t - 0.356563782
-        tail = (series * t + 0.319381530) * t * 0.39894228 * tl.exp(x * x * -0.5)
-        y = x * tl.where(x < 0, tail, 1 - tail)
+    if ACTIVATION == "gelu":
+        y = x * normal_cdf(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         y = x / (1 + tl.exp((x + 0.044715 * x * x * x) * -1.5957691))
     else:

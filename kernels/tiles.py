@@ -160,6 +160,23 @@ def for_attention(
     return AttentionTiles(rows, keys, 8 if width > 128 and registers else 4, registers=registers)
 
 
+def for_attention_backward(
+    width: int, offsets: int, dtype: torch.dtype, target: Target
+) -> tuple[AttentionTiles, AttentionTiles]:
+    """Tiles for the gradients of the queries, and for those of the keys and values."""
+    registers = 255 if target.backend == "cuda" else None
+    if not target.has_tensor_cores(dtype):  # operands pass through registers
+        owned = 16 if width <= 64 else 8 if width <= 128 else 4
+        warps = 8 if width > 64 else 4
+        of_queries = AttentionTiles(owned, 16, warps, 1, registers)
+        return of_queries, AttentionTiles(16, owned, warps, 1, registers)
+    owned = 64 if width <= 128 else 32
+    walked = 16 if width > 128 or offsets else 32
+    warps = 8 if width > 64 and registers else 4
+    of_queries = AttentionTiles(owned, walked, warps, 2, registers)
+    return of_queries, AttentionTiles(walked, owned, warps, 2, registers)
+
+
 def key_splits(programs: int, tokens: int, target: Target) -> int:
     """Among how many programs to share a tile's keys. Prefill has enough programs as it is."""
     if tokens > 16:

@@ -93,11 +93,11 @@ def assert_accurate(actual, unfused):
     assert worst <= 2 * own_worst + WORST_LIMIT, f"worst error {worst:.2e}"
 
 
-def gradients(outputs, leaves):
+def gradients(outputs, leaves, create_graph=False):
     """Of a fixed random combination of the outputs."""
     generator = torch.Generator().manual_seed(1)
     mixes = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
-    return torch.autograd.grad(outputs, leaves, mixes)
+    return torch.autograd.grad(outputs, leaves, mixes, create_graph=create_graph)
 
 
 def assert_gradients(outputs, unfused, leaves):

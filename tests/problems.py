@@ -142,7 +142,7 @@ class Prepared(Linear):
                 y = x @ segment.weight.to(dtype).T + (segment.bias.to(dtype) if self.bias else 0)
             else:
                 y = contract.linear(x, segment.weight, segment.bias, dtype)
-            for down, up, scale in segment.loras:
+            for down, up, scale, *_ in segment.loras:
                 y = y + (x.double() @ down.double().T @ up.double().T * scale).to(dtype)
             return y + inputs["residual"].to(dtype) if self.residual else y
 

@@ -137,23 +137,27 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 87 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 102 checks passed", done.stdout, re.S
     )
 
 
-@pytest.mark.parametrize("op", ["project", "attend", "dequantize"])
+@pytest.mark.parametrize(
+    "op",
+    ["project", "attend", "dequantize", "project_backward", "rotary_backward", "attend_backward"],
+)
 @pytest.mark.parametrize("factor", [1.01, float("nan"), None], ids=["1%", "nan", "raises"])
 def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
     right = getattr(cpu, op)
 
     def wrong(*arguments):
         result = right(*arguments)
-        out = result if op == "dequantize" else arguments[-1]
-        return out[0].mul_(factor) if op == "project" else out.mul_(factor)
+        out = arguments[-1] if result is None else result
+        (out if torch.is_tensor(out) else out[0]).mul_(factor)
+        return result
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 29 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 34 checks FAILED", capsys.readouterr().out)
 
 
 def _with_one_page(inputs):
@@ -176,7 +180,7 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
 
     monkeypatch.setattr(cpu.Program, "run", wrong)
     assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
-    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 29 checks"
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 34 checks"
     assert re.search(pattern, capsys.readouterr().out)
 
 

@@ -10,9 +10,12 @@ import pytest
 import torch
 
 from nf4fuse import attention, backends, fused_qkv
+from nf4fuse.backends.attention import AttentionOptions
+from nf4fuse.backends.backward import Gradients, Sequences
+from nf4fuse.backends.backward import Linear as WholeLinear
 from nf4fuse.backends.experts import Stack
 from nf4fuse.backends.program import Mixture, Projection
-from nf4fuse.backends.projection import whole_segment
+from nf4fuse.backends.projection import LoRA, Norm, Prologue, Rotary, whole_segment
 from problems import DTYPES, Epilogue, Linear, Paged, run_ops
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -97,6 +100,49 @@ def compile_epilogue(arch):
     launched = emulator.install(arch, execute=False)
     Epilogue(1, 1024, FP16, head_dim=256, addends="qv", clip=8.0, norm="layer").run("triton")
     return [describe(kernel) for kernel in launched]
+
+
+def compile_backward(arch, dtype, head_dim, extras):
+    """Those of a block's ops. Flat attention has all the `extras` but a mask."""
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    from nf4fuse.kernels import backend
+
+    x, gate = torch.empty(2, 1, 64, 4096, dtype=dtype)
+    q, k = (torch.empty(1, 64, heads, head_dim, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+    starts = torch.empty(2, dtype=torch.int32)
+    terms = {"mask": torch.empty(1, 1, 64, 64, dtype=torch.bool), "window": 1024, "softcap": 50.0}
+    terms |= {"bias": torch.empty(1, 32, 1, 64, dtype=dtype), "slopes": torch.empty(32)}
+    options = AttentionOptions(0.1, 64, True, **{name: terms[name] for name in extras.split()})
+    sequences = None if "mask" in extras else Sequences([0, 64], [0, 64], starts, starts)
+    backend.attend_backward(q, k, k, options, q, sequences)
+    if not extras:
+        lora = LoRA(x[0, :16], x[0, :16].T.contiguous(), 1.0, 0.05, starts[:1])
+        linears = [WholeLinear(empty_weight(4096, 4096, True), (lora,), x)]
+        for prologue in (Prologue(Norm(x[0, 0], None, 1e-5)), Prologue(None, "silu", gate)):
+            with mock.patch("torch.addmm"):
+                backend.project_backward(x, prologue, linears, Gradients(x, gate, [lora[:2]]))
+        backend.rotary_backward(q, Rotary(x[..., :64], x[..., :64], False), q)
+    return [describe(kernel) for kernel in dict.fromkeys(launched)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "extras"),
+    [
+        (BF16, 128, ""),
+        pytest.param(FP16, 64, "bias slopes", marks=pytest.mark.slow),
+        pytest.param(BF16, 128, "mask", marks=pytest.mark.slow),
+        pytest.param(BF16, 256, "softcap window", marks=pytest.mark.slow),
+        pytest.param(FP32, 128, "mask", marks=pytest.mark.slow),
+        pytest.param(FP32, 256, "window", marks=pytest.mark.slow),
+    ],
+)
+@every_target
+@pytest.mark.compiles(function=compile_backward)
+def test_the_backward_kernels_fit(outcome, arch, dtype, head_dim, extras):
+    # Without tensor cores, a dot keeps a whole head of each operand in registers.
+    spill = 4096 if dtype is FP32 else 512 if arch == 75 else SPILLS.get(arch, 0)
+    assert_fit(outcome.result(), arch, dtype, spill)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +230,7 @@ def assert_fit(kernels, arch, dtype, stack_bytes=0):
         assert kernel.stack_bytes <= stack_bytes
         assert waits_first(kernel.code) == (arch in (90, 100, 120))
         tuned = kernel.name in ("few_kernel", "many_kernel", "attention_kernel", "paged_kernel")
+        tuned |= kernel.name.endswith("_grads_kernel")
         if arch == "gfx942":  # its matrix cores also have a full float32 mode, and a rounding one
             assert "v_mfma" in kernel.code or not tuned
             assert "xf32" not in kernel.code

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import FallbackWarning, FusedAttention, KVCache, generate
 from nf4fuse.cli import main
 from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
@@ -20,7 +21,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("problem", EVERY_KERNEL, ids=str)
+@pytest.mark.parametrize("problem", EVERY_KERNEL | EVERY_BACKWARD_KERNEL, ids=str)
 def test_each_kernel_on_the_device(problem):
     problem.check(None, "cuda")
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.profiler import ProfilerActivity
 
 import contract
 from contract import assert_gradients, gradients
@@ -55,12 +54,12 @@ def test_addends(backend, layout, dtype):
     assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
 
 
-@pytest.mark.parametrize(("layout", "weights"), [("triple", 3), ("concat", 1), ("grouped", 1)])
-def test_a_weight_is_dequantized_once(layout, weights):
+@pytest.mark.parametrize("layout", ["triple", "concat", "grouped"])
+def test_a_cpu_makes_no_float_copy_of_a_weight(layout):
     x, weight, options = QKV(layout=layout).inputs()
-    with mock.patch.object(cpu, "dequantize", wraps=cpu.dequantize) as dequantize:
-        gradients(run_qkv(x.requires_grad_(), weight, options, "cpu"), [x])
-    assert dequantize.call_count == weights
+    with mock.patch.object(cpu, "dequantize", side_effect=AssertionError):
+        outputs = run_qkv(x.requires_grad_(), weight, options, "cpu")
+        assert_gradients(outputs, lambda dtype: unfused_qkv(x, weight, options, dtype), [x])
 
 
 @pytest.mark.parametrize("problem", [QKV(), QKV(layout="grouped"), Epilogue(norm="rms")], ids=str)
@@ -85,25 +84,25 @@ def test_compiled_gradients(problem):
     assert_gradients(compiled(x), lambda dtype: unfused_qkv(x, weight, options, dtype), leaves)
 
 
-FOR_SDPA = [
+ATTENTIONS = [
     Attention(9, batch=2),
     Attention(9, dtype=torch.bfloat16, head_dim=64),
     Attention(4, 9, torch.float16, causal=False, spare=2),
     Attention(9, batch=2, mask="padding", garbage=True),
     Attention(4, 9, torch.bfloat16, mask="random", window=5),
+    Attention(6, 70, alibi=True, softcap=2.0, bias="keys", window=66),
+    Attention(9, 4, bias="full"),
 ]
 
 
-@pytest.mark.parametrize("problem", FOR_SDPA, ids=str)
-def test_attention_is_computed_once_and_accurately(backend, problem):
+@pytest.mark.parametrize("problem", ATTENTIONS, ids=str)
+def test_attention_has_the_same_bits_with_gradients_and_those_are_accurate(backend, problem):
     *leaves, options = problem.inputs()
     leaves = [leaf.requires_grad_() for leaf in leaves]
-    kernel = mock.patch("nf4fuse.ops.autograd.attention._forward", side_effect=AssertionError)
-    with kernel, torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
-        out = run_attention(*leaves, options, *backend)
-        found = gradients([out], leaves)
-    names = [event.name for event in profile.events()]
-    assert names.count("aten::scaled_dot_product_attention") == 1
+    out = run_attention(*leaves, options, *backend)
+    found = gradients([out], leaves)
+    with torch.no_grad():
+        assert torch.equal(out, run_attention(*leaves, options, *backend))
     contract.assert_accurate(out, lambda dtype: contract.attention(*leaves, dtype, **options))
     exact = gradients([contract.attention(*leaves, torch.float64, **options)], leaves)
     limit = 1e-5 if problem.dtype is torch.float32 else 2e-2
@@ -111,8 +110,8 @@ def test_attention_is_computed_once_and_accurately(backend, problem):
         assert (ours - wanted).norm() <= limit * wanted.norm()
 
 
-@pytest.mark.parametrize("problem", FOR_SDPA, ids=str)
-def test_a_second_derivative_goes_around_sdpa(backend, problem):
+@pytest.mark.parametrize("problem", ATTENTIONS, ids=str)
+def test_a_second_derivative_of_attention(backend, problem):
     def second(out):
         firsts = torch.autograd.grad(out.float().square().sum(), leaves, create_graph=True)
         return torch.autograd.grad(sum(first.float().square().sum() for first in firsts), leaves)
@@ -123,18 +122,6 @@ def test_a_second_derivative_goes_around_sdpa(backend, problem):
     limit = 1e-4 if problem.dtype is torch.float32 else 3e-2
     for ours, wanted in zip(second(run_attention(*leaves, options, *backend)), exact, strict=True):
         assert (ours - wanted).norm() <= limit * wanted.norm()
-
-
-def test_sdpa_never_gets_an_undefined_gradient():
-    """On a GPU it may run cuDNN's kernel, which does not check for one."""
-    q, k, v, _ = Attention().inputs()
-    out, seen = attention(q.requires_grad_(), k, v), []
-    node = out.grad_fn
-    while "ScaledDotProduct" not in node.name():
-        node = node.next_functions[0][0]
-    node.register_prehook(lambda grads: seen.append(grads[0] is not None))
-    torch.autograd.grad(out.sum(), q, create_graph=True)
-    assert seen == [True]
 
 
 def test_attentions_output_may_be_changed_in_place():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import nf4fuse
+from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import patch
 from problems import DTYPES, EVERY_KERNEL, QKV, Gated
 
@@ -23,12 +24,15 @@ import emulator
 
 FP32, BF16, FP16 = DTYPES
 ONE_TOKEN = QKV(1, 2048, BF16)
+PROBLEMS = EVERY_KERNEL | EVERY_BACKWARD_KERNEL
 
 
-def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80):
-    """Checks a problem, with a substitution made in its PTX. Returns the kernels' names."""
+def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80, kernel=""):
+    """Checks a problem, with a substitution in its kernels' PTX or in one's. Gives their names."""
 
     def edit(ptx):
+        if f".entry {kernel}" not in ptx:
+            return ptx
         edited, changes = re.subn(pattern, replacement, ptx)
         if not changes:
             raise LookupError(f"the PTX has no {pattern}")
@@ -39,13 +43,13 @@ def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80):
     return {kernel.name for kernel in launched}
 
 
-@pytest.mark.parametrize(("problem", "kernels"), EVERY_KERNEL.items(), ids=map(str, EVERY_KERNEL))
+@pytest.mark.parametrize(("problem", "kernels"), PROBLEMS.items(), ids=map(str, PROBLEMS))
 @pytest.mark.compiles(function=emulate)
 def test_compiled_code_matches_float64(outcome, problem, kernels):
     assert outcome.result() == kernels
 
 
-@pytest.mark.parametrize("problem", EVERY_KERNEL, ids=str)
+@pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 @pytest.mark.parametrize("arch", [90])
 @pytest.mark.compiles(function=emulate)
 @pytest.mark.slow
@@ -151,11 +155,10 @@ def test_the_launches_of_one_decode_step_give_the_logits_of_the_next_ones(outcom
 
 
 def test_no_kernel_is_left_out():
-    from nf4fuse.kernels import attention, paged, product, prologue, routing, scratch
-
-    modules = attention, paged, product, prologue, routing, scratch
-    defined = {name for module in modules for name in vars(module) if "_kernel" in name}
-    assert defined == set().union(*EVERY_KERNEL.values())
+    files = (Path(nf4fuse.__file__).parent / "kernels").glob("*.py")
+    sources = "".join(path.read_text() for path in files)
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+_kernel)\(", sources)
+    assert set(defined) == set().union(*PROBLEMS.values())
 
 
 @pytest.mark.parametrize(
@@ -176,6 +179,37 @@ def test_no_kernel_is_left_out():
 @pytest.mark.compiles(function=emulate)
 def test_a_planted_fault_is_found(outcome, pattern, replacement, symptom):
     with pytest.raises(AssertionError, match=symptom):
+        outcome.result()
+
+
+BACKWARD_FAULTS = {
+    "drop_kernel": (r"xor\.b32", "or.b32"),
+    "norm_backward_kernel": (r"rsqrt\.approx\S*", "ex2.approx.f32"),
+    "activation_backward_kernel": (r"fma\.rn\.f32\s+(%\w+), [^,]+, [^,]+,", r"mov.b32 \1,"),
+    "rotary_backward_kernel": (
+        r"selp\.(f32|b32)\s+(%\w+), (%\w+), (%\w+),",
+        r"selp.\1 \2, \4, \3,",
+    ),
+    "query_grads_kernel": (r"max\.f32", "min.f32"),
+    "key_grads_kernel": (r"sub(\.rn)?\.f32", "add.f32"),
+}
+
+
+@pytest.mark.parametrize(
+    ("problem", "pattern", "replacement", "kernel"),
+    [
+        pytest.param(
+            next(p for p, kernels in PROBLEMS.items() if name in kernels), *fault, name, id=name
+        )
+        for name, fault in BACKWARD_FAULTS.items()
+    ],
+)
+@pytest.mark.compiles(function=emulate)
+@pytest.mark.slow
+def test_a_planted_fault_in_a_backward_kernel_is_found(
+    outcome, problem, pattern, replacement, kernel
+):
+    with pytest.raises(AssertionError, match="error"):
         outcome.result()
 
 

@@ -17,6 +17,7 @@ import torch
 
 import nf4fuse
 import tiny
+from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import FallbackWarning, NF4Weight, backends, features, generate, load, patch
 from nf4fuse.backends import cases, choice, cpu, ground, reference, trust
 from nf4fuse.backends.program import Angles
@@ -387,7 +388,7 @@ def run_on_a_sound_card():
 @pytest.mark.compiles(function=run_on_a_sound_card)
 def test_a_sound_card_passes_a_check_of_every_kernel(outcome):
     checked, error, launches, messages = outcome.result()
-    assert checked == set().union(*EVERY_KERNEL.values())
+    assert checked == set().union(*EVERY_KERNEL.values(), *EVERY_BACKWARD_KERNEL.values())
     assert error < 1e-2 and launches and not messages
 
 

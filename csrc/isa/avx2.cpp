@@ -65,6 +65,16 @@ struct Avx2 {
     }
   }
 
+  // vpermps reads three bits of each lane, and the fourth picks a half of the table.
+  static NF4FUSE_INLINE Float decode_floats(const uint8_t* packed, int64_t first) {
+    int32_t word;
+    __builtin_memcpy(&word, packed + (first >> 1), sizeof(word));
+    const Int codes = broadcast(word) >> Int{4, 0, 12, 8, 20, 16, 28, 24};
+    const Float low = _mm256_permutevar8x32_ps(load(kCodes), codes);
+    const Float high = _mm256_permutevar8x32_ps(load(kCodes + 8), codes);
+    return _mm256_blendv_ps(low, high, Float(_mm256_slli_epi32(codes, 28)));
+  }
+
   static void widen_bytes(Int bytes, Int pairs[2]) {
     pairs[0] = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8);
     pairs[1] = _mm256_srai_epi16(bytes, 8);

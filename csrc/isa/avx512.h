@@ -62,6 +62,14 @@ struct Avx512 {
     pairs[3] = _mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 8), table);
   }
 
+  // vpermps reads four bits of each lane.
+  static NF4FUSE_INLINE Float decode_floats(const uint8_t* packed, int64_t first) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(packed + (first >> 1)));
+    const Int doubled = _mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes));
+    const Int shifts = {4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0};
+    return _mm512_permutexvar_ps(doubled >> shifts, load(kCodes));
+  }
+
   static void widen_bytes(Int bytes, Int pairs[2]) {
     pairs[0] = _mm512_srai_epi16(_mm512_slli_epi16(bytes, 8), 8);
     pairs[1] = _mm512_srai_epi16(bytes, 8);

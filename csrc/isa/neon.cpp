@@ -56,6 +56,11 @@ struct Neon {
     }
   }
 
+  static Float decode_floats(const uint8_t* packed, int64_t first) {
+    const uint8_t a = packed[first / 2], b = packed[first / 2 + 1];
+    return Float{kCodes[a >> 4], kCodes[a & 15], kCodes[b >> 4], kCodes[b & 15]};
+  }
+
   static void widen_bytes(Int bytes, Int pairs[2]) {
     const auto halves = int16x8_t(in_halves(bytes));
     pairs[0] = Int(vshrq_n_s16(vshlq_n_s16(halves, 8), 8));

@@ -41,6 +41,11 @@ struct Scalar {
     }
   }
 
+  // The kCodes of kLanes consecutive weights, from weight `first`, a multiple of kLanes.
+  static Float decode_floats(const uint8_t* packed, int64_t first) {
+    return kCodes[packed[first / 2] >> (first % 2 ? 0 : 4) & 15];
+  }
+
   // Four int8 to two pairs: bytes 0 and 2, and bytes 1 and 3.
   static void widen_bytes(Int bytes, Int pairs[2]) {
     for (int p = 0; p < 2; p++, bytes >>= 8) pairs[p] = pair(int8_t(bytes), int8_t(bytes >> 16));

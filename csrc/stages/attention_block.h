@@ -3,7 +3,7 @@
 // The query heads of a group are rows of one product, so a key is read once for all of them.
 #pragma once
 
-#include "stages/attention_products.h"
+#include "stages/attention_operands.h"
 #include "stages/softmax.h"
 
 namespace nf4fuse {
@@ -88,8 +88,8 @@ void score_tile(const AttentionJob& job, const Block& block, const Tile& tile,
   const Tensor& k = a.k;
   for (int key = tile.of_block.first / kStrip * kStrip; key < tile.of_block.end; key += kStrip) {
     const int64_t offset = key_offset(a, k, block, tile.base + key);
-    transpose_keys<Isa>({k, offset, least(kStrip, tile.of_block.end - key)}, job.width, scratch,
-                        run_of_rows(a, a.v, block, tile.base + key));
+    transpose_keys<Isa>({k, offset, least(kStrip, tile.of_block.end - key)}, job.width,
+                        scratch.strip, scratch.staged, run_of_rows(a, a.v, block, tile.base + key));
     for (int r = 0, s = 0; r < tile.rows; r += tile.step, s++) {
       const Range range = tile.of_step[s];
       if (range.end <= key || range.first >= key + kStrip) continue;

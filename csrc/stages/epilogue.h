@@ -23,12 +23,15 @@ NF4FUSE_INLINE void rotate(float* __restrict first, float* __restrict second,
   }
 }
 
-void rotate_head(const Projection& p, int64_t b, int64_t t, float* head, float* buffer) {
+// `buffer` has room for a head.
+void rotate_head(const Projection& p, int64_t b, int64_t t, float* head, float* buffer,
+                 bool is_backward = false) {
   const int64_t pairs = p.cos.shape[2];
   float* cos = buffer;
   float* sin = buffer + pairs;
   read(p.cos, b * p.cos.stride[0] + t * p.cos.stride[1], p.cos.stride[2], pairs, cos);
   read(p.sin, b * p.sin.stride[0] + t * p.sin.stride[1], p.sin.stride[2], pairs, sin);
+  for (int64_t j = 0; j < pairs && is_backward; j++) sin[j] = -sin[j];
   if (p.interleaved) {
     rotate<2>(head, head + 1, cos, sin, pairs);
   } else {
@@ -68,6 +71,7 @@ NF4FUSE_INLINE void rotate_and_store(const Projection& p, const Segment& segment
         y);
 }
 
+template <class Isa>
 void finish(const Job& job, const Item& item, const Scratch& scratch) {
   const Segment& segment = *item.segment;
   const Tensor &out = segment.out, &addend = segment.addend;
@@ -94,8 +98,11 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
     for (int64_t r = 0; r < rows; r++) y[r] = y[r] * gain + bias[r];
     if (segment.num_loras) {
       round_to(out.dtype, rows, y);
-      project_up(job, item, scratch, token, buffer);
-      for (int64_t r = 0; r < rows; r++) y[r] += buffer[r];
+      if (i % kTermTokens == 0) {
+        project_up<Isa>(job, item, scratch, token, least<int64_t>(kTermTokens, item.tokens - i));
+      }
+      const float* __restrict term = scratch.terms + i % kTermTokens * scratch.tile_stride;
+      for (int64_t r = 0; r < rows; r++) y[r] += term[r];
     }
     if (addend.data) {
       round_to(out.dtype, rows, y);
@@ -104,6 +111,10 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
     }
     if (const float clip = segment.clip; clip > 0) {
       for (int64_t r = 0; r < rows; r++) y[r] = y[r] > clip ? clip : y[r] < -clip ? -clip : y[r];
+    }
+    if (const Tensor& raw = segment.raw; raw.data) {
+      const int64_t column = item.head * out.shape[3] + item.first_dim;
+      write(raw, offset_of(raw, b, t, column), raw.stride[2], rows, y);
     }
     if (segment.norm.weight.data) {
       round_to(out.dtype, rows, y);

@@ -8,16 +8,23 @@
 namespace nf4fuse {
 namespace {
 
-void apply_norm(const Norm& norm, DType dtype, int64_t K, float* __restrict x,
-                float* __restrict buffer) {
+// The norm without its weight and bias. Returns what x was multiplied by.
+NF4FUSE_INLINE float standardise(const Norm& norm, int64_t K, float* __restrict x,
+                                 float* __restrict buffer) {
   if (norm.centers) {
     for (int64_t k = 0; k < K; k++) buffer[k] = 1;
     const float mean = dot_floats(x, buffer, K) / K;
     for (int64_t k = 0; k < K; k++) x[k] -= mean;
   }
   const float factor = 1 / __builtin_sqrtf(dot_floats(x, x, K) / K + norm.eps);
-  const float offset = norm.offset;
   for (int64_t k = 0; k < K; k++) x[k] *= factor;
+  return factor;
+}
+
+void apply_norm(const Norm& norm, DType dtype, int64_t K, float* __restrict x,
+                float* __restrict buffer) {
+  standardise(norm, K, x, buffer);
+  const float offset = norm.offset;
   if (!norm.centers && offset == 0) round_to(dtype, K, x);  // only Llama's kind rounds twice
   read(norm.weight, 0, norm.weight.stride[0], K, buffer);
   for (int64_t k = 0; k < K; k++) x[k] *= offset + buffer[k];
@@ -35,15 +42,16 @@ NF4FUSE_INLINE Float times_sigmoid(Float x, Float u) {
   return (u < 0.0f ? x * e : x) / (1.0f + e);
 }
 
-// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, within 1e-7.
+// The normal distribution's function. Its tail is formula 26.2.17 of Abramowitz and Stegun, within
+// 1e-7.
 template <class Isa, class Float = typename Isa::Float>
-NF4FUSE_INLINE Float gelu(Float x) {
+NF4FUSE_INLINE Float normal_cdf(Float x) {
   constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
   const Float t = 1.0f / (1.0f + 0.2316419f * (x < 0.0f ? -x : x));
   Float series = t * 1.330274429f;
   for (const float term : kTerms) series = (series + term) * t;
   const Float tail = series * 0.39894228f * exponential<Isa>(x * x * -0.5f);
-  return x * (x < 0.0f ? tail : 1.0f - tail);
+  return x < 0.0f ? tail : 1.0f - tail;
 }
 
 // `values` has room for whole vectors.
@@ -59,7 +67,7 @@ void activate(Activation activation, DType dtype, int64_t K, float* values) {
   if (activation == Activation::kSilu) {
     apply([](Float x) { return times_sigmoid<Isa>(x, x); });
   } else if (activation == Activation::kGelu) {
-    apply([](Float x) { return gelu<Isa>(x); });
+    apply([](Float x) { return x * normal_cdf<Isa>(x); });
   } else {  // (1 + tanh(u)) / 2 is sigmoid(2u)
     apply([](Float x) { return times_sigmoid<Isa>(x, (x + 0.044715f * x * x * x) * 1.5957691f); });
   }

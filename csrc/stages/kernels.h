@@ -1,6 +1,7 @@
 // Joins the stages into one instruction set's Kernels. isa/scalar.cpp documents the traits.
 #pragma once
 
+#include "stages/attention_backward.h"
 #include "stages/attention_block.h"
 #include "stages/epilogue.h"
 #include "stages/map_row.h"
@@ -8,8 +9,10 @@
 #include "stages/product_ragged.h"
 #include "stages/product_row.h"
 #include "stages/product_tiled.h"
+#include "stages/projection_backward.h"
 #include "stages/prologue.h"
 #include "stages/routing.h"
+#include "stages/row_backward.h"
 #include "stages/screen_bounds.h"
 
 namespace nf4fuse {
@@ -36,15 +39,34 @@ void compute(const Job& job, const Item& item, const Scratch& scratch) {
   if (!job.in_floats) prefetch_after_jump(item.segment->weight, item.first_row, item.rows);
   prefetch_ups(item);
   (job.chunk == 64 ? product<Isa, 64> : product<Isa, 32>)(job, item, scratch);
-  finish(job, item, scratch);
+  finish<Isa>(job, item, scratch);
 }
 
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
-  return {name,         convert<Isa>,      compute<Isa>,     dequantize_row,
-          finish_heads, route<Isa>,        combine,          map_row<Isa>,
-          scan_mask,    attend_block<Isa>, merge_block<Isa>, copy_rows<Isa>,
-          round_token,  bound_rows<Isa>};
+  return {name,
+          convert<Isa>,
+          compute<Isa>,
+          dequantize_row,
+          finish_heads,
+          route<Isa>,
+          combine,
+          map_row<Isa>,
+          scan_mask,
+          attend_block<Isa>,
+          merge_block<Isa>,
+          head_backward<Isa>,
+          read_token,
+          write_token,
+          row_size,
+          prepare_gradients<Isa>,
+          input_gradients<Isa>,
+          lora_gradient<Isa>,
+          prologue_backward<Isa>,
+          unrotate,
+          copy_rows<Isa>,
+          round_token,
+          bound_rows<Isa>};
 }
 
 }  // namespace

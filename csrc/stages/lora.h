@@ -1,22 +1,54 @@
 // LoRA's two small products, in float32: x @ down.T once a token, and then @ up.T once an item.
 #pragma once
 
-#include "stages/numbers.h"
+#include "stages/product_dense.h"
+#include "stages/product_floats.h"
 
 namespace nf4fuse {
 namespace {
 
-// Fills a token's row of job.lows from its input x.
-void project_down(const Job& job, int64_t token, const float* x, float* buffer) {
-  const Projection& p = *job.projection;
-  float* low = job.lows + token * job.first_rank[p.num_segments];
+NF4FUSE_INLINE uint32_t scramble(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+// Copies `count` values of a token, which start at column `first`, with 0 for the dropped ones.
+void drop(const Lora& lora, int64_t token, int64_t first, int64_t count, const float* from,
+          float* to) {
+  constexpr uint32_t kStride = 0x9e3779b9u;
+  const uint32_t threshold = lora.threshold;
+  uint32_t counter = scramble(lora.seed + uint32_t(token) * kStride) + uint32_t(first) * kStride;
+  for (int64_t k = 0; k < count; k++, counter += kStride) {
+    // As in torch, a dropped NaN stays one.
+    to[k] = from[k] * (scramble(counter) >> 8 >= threshold ? 1.0f : 0.0f);
+  }
+}
+
+// Fills `low`, a row of job.lows, from that token's input x.
+template <class Isa>
+void project_down(const Projection& p, int64_t token, const float* x, float* buffer, float* low) {
+  constexpr int kRows = Isa::kLanes == kClasses ? 8 : 4;  // enough sums to hide their latency
+  const int64_t K = p.x.shape[2];
   for (const Segment* segment = p.segments; segment != p.segments + p.num_segments; segment++) {
     for (const Lora* lora = segment->loras; lora != segment->loras + segment->num_loras; lora++) {
+      if (lora->threshold) drop(*lora, token, 0, K, x, buffer);
+      const float* kept = lora->threshold ? buffer : x;
       const Tensor& down = lora->down;
-      for (int64_t j = 0; j < down.shape[0]; j++) {
-        read(down, j * down.stride[0], down.stride[1], job.K, buffer);
-        *low++ = dot_floats(x, buffer, job.K) * lora->scale;
-      }
+      const int64_t rank = down.shape[0];
+      with_format(down.dtype, [&](auto format) {
+        using Stored = typename decltype(format)::Stored;
+        for (int64_t j = 0; j < rank; j += kRows) {
+          const Stored* rows[kRows];
+          float sums[kRows];
+          for (int r = 0; r < kRows; r++) {
+            rows[r] =
+                static_cast<const Stored*>(down.data) + least(j + r, rank - 1) * down.stride[0];
+          }
+          multiply_dense<Isa, decltype(format), 1>(format, rows, kept, K, false, sums, 0);
+          for (int r = 0; r < least<int64_t>(kRows, rank - j); r++) *low++ = sums[r] * lora->scale;
+        }
+      });
     }
   }
 }
@@ -38,21 +70,22 @@ void stage_ups(const Item& item, const Scratch& scratch) {
     const Tensor& up = item.segment->loras[i].up;
     for (int64_t j = 0; j < up.shape[1]; j++, to += scratch.tile_stride) {
       read(up, item.first_row * up.stride[0] + j * up.stride[1], up.stride[0], item.rows, to);
+      for (int64_t r = item.rows; r % kClasses; r++) to[r] = 0;
     }
   }
 }
 
-// What the LoRAs add to the item's rows of one token.
-void project_up(const Job& job, const Item& item, const Scratch& scratch, int64_t token,
-                float* __restrict term) {
+// Fills scratch.terms with what the LoRAs add to the item's rows, for some tokens.
+template <class Isa>
+void project_up(const Job& job, const Item& item, const Scratch& scratch, int64_t first_token,
+                int64_t tokens) {
   const Projection& p = *job.projection;
   const int64_t* first_rank = job.first_rank + (item.segment - p.segments);
-  const float* low = job.lows + token * job.first_rank[p.num_segments] + first_rank[0];
-  for (int64_t r = 0; r < item.rows; r++) term[r] = 0;
-  for (int64_t j = 0; j < first_rank[1] - first_rank[0]; j++) {
-    const float* __restrict up = scratch.ups + j * scratch.tile_stride;
-    for (int64_t r = 0; r < item.rows; r++) term[r] += low[j] * up[r];
-  }
+  const int64_t all_ranks = job.first_rank[p.num_segments];
+  const float* lows = job.lows + first_token * all_ranks + first_rank[0];
+  const int64_t ranks = first_rank[1] - first_rank[0];
+  const Product product{lows, all_ranks, scratch.terms, scratch.tile_stride, 0, ranks};
+  multiply_all<Isa>(product, {scratch.ups, scratch.tile_stride}, tokens, item.rows);
 }
 
 }  // namespace

@@ -108,6 +108,17 @@ void write(const Tensor& tensor, int64_t offset, int64_t stride, int64_t count,
   });
 }
 
+// One token of [B, T, width].
+void read_token(const Tensor& x, int64_t token, float* values) {
+  const int64_t offset = offset_of(x, token / x.shape[1], token % x.shape[1], 0);
+  read(x, offset, x.stride[2], x.shape[2], values);
+}
+
+void write_token(const Tensor& x, int64_t token, const float* values) {
+  const int64_t offset = offset_of(x, token / x.shape[1], token % x.shape[1], 0);
+  write(x, offset, x.stride[2], x.shape[2], values);
+}
+
 void round_to(DType dtype, int64_t count, float* values) {
   with_format(dtype, [&](auto format) {
     for (int64_t i = 0; i < count; i++) values[i] = format.widen(format.narrow(values[i]));

@@ -114,9 +114,10 @@ struct TileAt {
   int64_t totals_stride;
 };
 
-template <class Isa, int Chunk, bool Winograd, int Vectors, int Tokens = Isa::kTileTokens>
+template <class Isa, int Chunk, bool Winograd, int Vectors, int Tokens = Isa::kTileTokens,
+          class Fetcher>
 void multiply_tile(const Job& job, const DecodedChunk<Isa, Chunk, Vectors>* panel, int chunks,
-                   int64_t tokens, TileAt at, Prefetcher& prefetcher) {
+                   int64_t tokens, TileAt at, Fetcher& prefetcher) {
   if constexpr (Tokens > 1) {
     if (tokens < Tokens) {
       return multiply_tile<Isa, Chunk, Winograd, Vectors, Tokens - 1>(job, panel, chunks, tokens,

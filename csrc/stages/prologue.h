@@ -142,7 +142,8 @@ void convert(const Job& job, int64_t token, float* row) {
   float* buffer = row + (job.K + kClasses - 1) / kClasses * kClasses;
   if (job.in_floats) row = job.floats + token * job.K;
   read_input<Isa>(*job.projection, token, row, buffer);
-  project_down(job, token, row, buffer);
+  float* low = job.lows + token * job.first_rank[job.projection->num_segments];
+  project_down<Isa>(*job.projection, token, row, buffer, low);
   job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
   if (job.in_floats) return;
   (job.chunk == 64 ? convert_chunks<Isa, 64> : convert_chunks<Isa, 32>)(job, token, row, buffer);

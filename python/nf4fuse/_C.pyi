@@ -4,8 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from .backends.attention import AttentionOptions
+from .backends.backward import Gradients, Linear, Sequences
 from .backends.experts import Stack
-from .backends.projection import Rotary, Segment
+from .backends.projection import Norm, Prologue, Rotary, Segment
 from .nf4 import NF4Weight
 
 class Program:
@@ -62,6 +63,28 @@ def project_experts(
 def dequantize(weight: NF4Weight, out: Tensor, threads: int, /) -> None: ...
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor, threads: int, /
+) -> None: ...
+def project_backward(
+    x: Tensor,
+    prologue: Prologue,
+    linears: Sequence[Linear],
+    out: Gradients,
+    threads: int,
+    winograd: bool,
+    /,
+) -> None: ...
+def norm_backward(x: Tensor, norm: Norm, grad: Tensor, out: Tensor, threads: int, /) -> None: ...
+def rotary_backward(grad: Tensor, rotary: Rotary, out: Tensor, threads: int, /) -> None: ...
+def attend_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: AttentionOptions,
+    sequences: Sequences | None,
+    grad: Tensor,
+    outs: tuple[Tensor, ...],
+    threads: int,
+    /,
 ) -> None: ...
 def snapshot(objects: tuple[object, ...], ignored: tuple[str, ...], /) -> list[object]: ...
 def matches(

@@ -20,6 +20,12 @@ def allocate(like: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -
         _raise_explained(error, like, shape)
 
 
+def allocate_tokens(like: torch.Tensor, width: int) -> torch.Tensor:
+    """A contiguous [B, T, width], with the first two sizes of `like`."""
+    B, T, _ = like.shape
+    return allocate(like, (B, T, width), (T * width, width, 1))
+
+
 def free_storage(tensor: torch.Tensor) -> None:
     """Frees the memory of a tensor and its views. Nothing may read them until it is restored."""
     tensor.untyped_storage().resize_(0)

@@ -114,6 +114,12 @@ def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
     return [module._modules, module._parameters, module._buffers, *hooks]
 
 
+def backward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """Those of the modules, and the global ones."""
+    own = [table for m in modules for table in (m._backward_hooks, m._backward_pre_hooks)]
+    return [*own, _module._global_backward_hooks, _module._global_backward_pre_hooks]
+
+
 def global_hook_tables() -> list[dict[Any, Any]]:
     return [_module._global_forward_hooks, _module._global_forward_pre_hooks]
 

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "backward.h"
 #include "dispatch.h"
 #include "parallel.h"
 #include "program.h"
@@ -69,7 +70,9 @@ class Problem {
 
   const Lora* lora(int64_t N, int64_t K) {
     const int64_t rank = among({1, 8, 19});
-    return &loras_.emplace_back(Lora{floats({rank, K}), floats({N, rank}), 0.1f});
+    const uint32_t threshold = among({0, 0, 1 << 22});
+    const uint32_t seed = random_();
+    return &loras_.emplace_back(Lora{floats({rank, K}), floats({N, rank}), 0.1f, threshold, seed});
   }
 
   Weight weight(int64_t rows, int64_t columns) {
@@ -134,6 +137,7 @@ Run projection(Problem& draw) {
     s.addend = draw.maybe({B, T, N});
     s.out = draw.output({B, s.run, T, D});
     s.clip = draw.among({0, 0, 9});
+    if (draw.below(2)) s.raw = draw.output({B, T, s.run * D});
     s.norm = draw.norm(D);
     s.loras = draw.lora(N, K);
     s.num_loras = draw.below(2);
@@ -147,7 +151,7 @@ Run projection(Problem& draw) {
   };
 }
 
-Run attention(Problem& draw) {
+Attention attention_of(Problem& draw) {
   const int64_t B = 1 + draw.below(2), G = 1 + draw.below(2), H = G * draw.among({1, 3, 4});
   const int64_t T = draw.among({1, 1, 2, 7, 19}), S = draw.among({1, 15, 17, 128, 129, 400});
   const int64_t D = draw.among({1, 6, 16, 24, 64, 80});
@@ -164,7 +168,63 @@ Run attention(Problem& draw) {
   a.window = a.causal ? draw.among({0, 0, 5, 130}) : 0;
   a.softcap = draw.among({0, 0, 3});
   a.scale = 0.3f;
+  return a;
+}
+
+Run attention(Problem& draw) {
+  const Attention a = attention_of(draw);
   return [=](const Machine& machine) { attend({a}, machine); };
+}
+
+Run attention_gradients(Problem& draw) {
+  Attention a = attention_of(draw);
+  const int64_t B = a.q.shape[0], H = a.q.shape[1], T = a.q.shape[2], D = a.q.shape[3];
+  const Tensor q_grad = a.out;
+  a.out = draw.floats({B, H, T, D});
+  a.masked_rows_attend_uniformly = a.mask.data && !a.causal && draw.below(2);
+  const AttentionBackward backward{a, q_grad, draw.output({B, H, a.length, D}),
+                                   draw.output({B, H, a.length, D})};
+  return [=](const Machine& machine) { attend_backward({backward}, machine); };
+}
+
+// Those of a projection, and of its norm and its rotary tables alone.
+Run projection_gradients(Problem& draw) {
+  const int64_t B = 1 + draw.below(2), T = draw.among({1, 2, 5, 13, 33, 270});
+  const int64_t K = T > 100 ? 32 : draw.among({32, 64, 96, 192});
+  ProjectionBackward backward{};
+  Projection& p = backward.forward;
+  p.x = draw.floats({B, T, K});
+  p.activation = static_cast<Activation>(draw.below(4));
+  if (p.activation == Activation::kNone) p.norm = draw.norm(K);
+  if (p.activation != Activation::kNone) p.gate = draw.maybe({B, T, K});
+  if (draw.below(4)) backward.x_grad = draw.output({B, T, K});
+  if (backward.x_grad.data && p.gate.data) backward.gate_grad = draw.output({B, T, K});
+  p.num_segments = 1 + draw.below(kMaxSegments);
+  for (int i = 0; i < p.num_segments; i++) {
+    Segment& s = p.segments[i];
+    const int64_t N = draw.among({1, 17, 64, 65, 400});
+    s.weight = draw.weight(N, K);
+    s.out = draw.floats({B, 1, T, N});
+    s.loras = draw.lora(N, K);
+    s.num_loras = draw.below(2);
+    const int64_t rank = s.loras->down.shape[0];
+    if (s.num_loras) backward.loras.push_back({draw.output({rank, K}), draw.output({N, rank})});
+  }
+
+  const int64_t D = draw.among({2, 7, 16, 33});
+  Projection alone{};
+  alone.x = draw.floats({B, T, D});
+  alone.norm = draw.norm(D);
+  alone.cos = draw.floats({B, T, 1 + draw.below(D / 2)});
+  alone.sin = draw.floats({B, T, alone.cos.shape[2]});
+  alone.interleaved = draw.below(2);
+  const Tensor grad = draw.floats({B, T, D}), x_grad = draw.output({B, T, D});
+  const Tensor heads = draw.floats({B, 2, T, D}), turned = draw.output({B, 2, T, D});
+  return [=](const Machine& machine) {
+    project_backward(backward, machine);
+    norm_backward(alone, grad, x_grad, machine);
+    rotary_backward(alone, heads, turned, machine);
+  };
 }
 
 // A flat batch of two sequences, from their ids through a paged cache to capped logits.
@@ -257,9 +317,11 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 420; seed++) {
+  for (int seed = 0; seed < 500; seed++) {
     Problem problem(seed);
-    const auto kind = seed >= 400   ? mixture
+    const auto kind = seed >= 460   ? attention_gradients
+                      : seed >= 420 ? projection_gradients
+                      : seed >= 400 ? mixture
                       : seed >= 360 ? screen
                       : seed >= 300 ? step
                       : seed % 3    ? projection

@@ -29,6 +29,12 @@ class AttentionOptions(NamedTuple):
     masked_rows_attend_uniformly: bool = False
 
 
+def of_sequence(options: AttentionOptions, keys: slice) -> AttentionOptions:
+    """Those of one of the Sequences of backward.py."""
+    bias = None if options.bias is None else options.bias[..., keys]
+    return options._replace(length=keys.stop - keys.start, bias=bias)
+
+
 def new_output(q: Tensor) -> Tensor:
     """[B, heads, T, D], with a token's heads side by side for the output projection."""
     B, H, T, D = q.shape

@@ -14,9 +14,10 @@ from ..nf4 import NestedScales, NF4Weight
 from ..positions import alibi_slopes
 from . import reference
 from .attention import AttentionOptions
+from .backward import Gradients, Linear, Sequences
 from .experts import Stack
 from .program import PAGE_TOKENS, Angles, Attention, Mixture, Normalize, Op, Pages, Projection
-from .projection import LoRA, Norm, Rotary, Segment, qkv_segments, whole_segment
+from .projection import LoRA, Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
 
 # RMS difference over the result's RMS. In 16 bits, each side has rounded a few times.
 LIMITS = {torch.float32: 5e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -46,7 +47,8 @@ def rounding_of(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def every_case(device: torch.device, dtype: torch.dtype) -> list[Case]:
     make = _Inputs(device, dtype)
-    return [*_products(make), *_blocks(make), *_experts(make), *_attention(make), *_paged(make)]
+    groups = _products, _blocks, _experts, _attention, _paged, _backward, _attention_backward
+    return [case for group in groups for case in group(make)]
 
 
 class _Inputs:
@@ -192,6 +194,60 @@ def _paged(make: _Inputs) -> Iterator[Case]:
             tables=make.indices([tables]),
             slots=make.indices([slots]),
         )
+
+
+def _backward(make: _Inputs) -> Iterator[Case]:
+    x, gate = make.floats(2, 1, 20, 96)
+    lora = LoRA(make.floats(4, 96) / 10, make.floats(40, 4), 0.5, 0.25, make.indices([7]))
+    linears = [
+        Linear(make.weight(40, 96), (lora,), make.floats(1, 20, 40)),
+        Linear(make.weight(64, 96, nested=True), (), make.floats(1, 20, 64)),
+    ]
+    for name, prologue in (
+        ("norm", Prologue(make.norm(96, centers=True))),
+        ("gate", Prologue(None, "silu", gate)),
+    ):
+        run = functools.partial(_project_backward, x, prologue, linears)
+        yield Case(f"gradients, {name}, LoRA with dropout", run)
+    grad = make.floats(2, 3, 2, 32).transpose(1, 2)
+    angles = 7 * make.floats(1, 3, 12)
+
+    def turn_back(backend: Any) -> Tensor:
+        out = torch.full_like(grad, torch.nan)
+        backend.rotary_backward(grad, Rotary(angles.cos(), angles.sin(), False), out)
+        return out
+
+    yield Case("gradients, rotary", turn_back)
+
+
+def _attention_backward(make: _Inputs) -> Iterator[Case]:
+    """The flat batch has two sequences, of which the second has keys before its queries."""
+    starts = [0, 30, 70], [0, 30, 90]
+    sequences = Sequences(*starts, *map(make.indices, starts))
+    flat = {"slopes": alibi_slopes(2).to(make.like.device), "window": 40, "softcap": 3.0}
+    masked = {"mask": make.floats(1, 1, 1, 90) > -1, "bias": make.floats(1, 2, 1, 90)}
+    settings: dict[str, Any]
+    for name, D, settings, cuts in (
+        ("flat", 128, flat, sequences),
+        ("mask, bias", 64, masked, None),
+    ):
+        q, grad = make.floats(2, 1, 2, 70, D)
+        k, v = make.floats(2, 1, 1, 90, D)
+        arguments = q, k, v, AttentionOptions(D**-0.5, 90, True, **settings), grad, cuts
+        yield Case(f"gradients, attention, {name}", functools.partial(_attend_backward, arguments))
+
+
+def _project_backward(x: Tensor, prologue: Prologue, linears: list[Linear], backend: Any) -> Tensor:
+    likes = [x, *linears[0].loras[0][:2], *([] if prologue.gate is None else [x])]
+    x_grad, down, up, *gate = outs = [torch.full_like(like, torch.nan) for like in likes]
+    backend.project_backward(
+        x, prologue, linears, Gradients(x_grad, next(iter(gate), None), [(down, up)])
+    )
+    return torch.cat([out.flatten() for out in outs])
+
+
+def _attend_backward(arguments: tuple[Any, ...], backend: Any) -> Tensor:
+    return torch.cat([grad.flatten().float() for grad in backend.attend_backward(*arguments)])
 
 
 def _project(x: Tensor, segments: list[Segment], rotary: Rotary | None, backend: Any) -> Tensor:

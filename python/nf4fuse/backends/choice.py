@@ -1,7 +1,7 @@
 """Chooses the back end for a call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -12,9 +12,10 @@ from ..errors import warn_of_reference
 from ..nf4 import NF4Weight
 from . import cpu, reference, trust
 from .attention import AttentionOptions
+from .backward import Gradients, Linear, Sequences
 from .experts import Stack
 from .program import Op, Program
-from .projection import Rotary, Segment
+from .projection import Norm, Prologue, Rotary, Segment
 from .step import Step, StepSpec
 from .traits import Traits
 
@@ -41,6 +42,28 @@ class Backend(Protocol):
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
     ) -> None:
         """Fills an output of q's shape."""
+
+    def project_backward(
+        self, x: Tensor, prologue: Prologue, linears: Sequence[Linear], out: Gradients
+    ) -> None:
+        """x is read only for a prologue or a LoRA."""
+
+    def norm_backward(self, x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:
+        """Fills x's gradient, which is contiguous. All three are [B, T, the norm's width]."""
+
+    def rotary_backward(self, grad: Tensor, rotary: Rotary, out: Tensor) -> None:
+        """Turns a gradient back. Both are [B, heads, T, head_dim]."""
+
+    def attend_backward(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, grad: Tensor,
+        sequences: Sequences | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        """The gradients of q, k and v, in their dtype or float32. `options.length` is all keys."""
+
+    def run(
+        self, ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]
+    ) -> None:
+        """Runs the ops once, and keeps nothing."""
 
     def prepare(self, ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
         """Makes the ops ready to run many times, on tensors that are bound to those names."""

@@ -1,7 +1,7 @@
 """The C++ back end. The binding reads the descriptions by their fields' names, and checks them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from .. import _C, threads
 from ..allocation import allocate
 from ..nf4 import NF4Weight
 from ..torch_compat import without_subclasses
-from .attention import AttentionOptions, checked_length
+from . import reference
+from .attention import AttentionOptions, checked_length, new_output
+from .backward import Gradients, Linear, Sequences
 from .experts import Stack
 from .program import AllReduce, Op
-from .projection import Rotary, Segment
+from .projection import Norm, Prologue, Rotary, Segment
 from .step import DirectStep, Inputs, Step, StepSpec
 from .traits import Traits
 
@@ -45,6 +47,39 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tens
     if type(options.length) is not int:
         options = options._replace(length=checked_length(options.length, k.shape[2]))
     _C.attend(q, k, v, options, out, threads.count())
+
+
+def project_backward(
+    x: Tensor, prologue: Prologue, linears: Sequence[Linear], out: Gradients
+) -> None:
+    if x.shape[2] % 32 or any([isinstance(linear.weight, Tensor) for linear in linears]):
+        return reference.project_backward(x, prologue, linears, out, dequantize)
+    return _C.project_backward(x, prologue, linears, out, threads.count(), WINOGRAD)
+
+
+def norm_backward(x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:
+    _C.norm_backward(x, norm, grad, out, threads.count())
+
+
+def rotary_backward(grad: Tensor, rotary: Rotary, out: Tensor) -> None:
+    _C.rotary_backward(grad, rotary, out, threads.count())
+
+
+def attend_backward(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, grad: Tensor,
+    sequences: Sequences | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    B, H, _, D = q.shape
+    _, G, S, _ = k.shape
+    q_grad = new_output(q)
+    # Each query head has its own share, so that threads need not wait for each other.
+    like = q.new_empty(0, dtype=torch.float32)
+    shares = [allocate(like, (B, H, S, D), (S * H * D, D, H * D, 1)) for _ in "kv"]
+    _C.attend_backward(q, k, v, options, sequences, grad, (q_grad, *shares), threads.count())
+    if H > G:
+        by_token = [share.transpose(1, 2).unflatten(2, (G, H // G)) for share in shares]
+        shares = [share.sum(3).transpose(1, 2) for share in by_token]
+    return q_grad, shares[0], shares[1]
 
 
 class Program:
@@ -99,6 +134,10 @@ class Screen:
     def argmax(self, x: Tensor) -> list[int]:
         """The best token for each row of x, or -1 for a row that needs the whole product."""
         return self._native.argmax(x[None], threads.count())
+
+
+def run(ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+    Program(ops, list(inputs), list(outputs)).run(tuple(inputs.values()), tuple(outputs.values()))
 
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:

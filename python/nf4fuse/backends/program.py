@@ -103,6 +103,7 @@ class Gather(NamedTuple):
     out: str
     rows: str  # int32
     scale: float = 1.0
+    padding_row: int | None = None  # of a table. It gets no gradient.
 
 
 class Softcap(NamedTuple):

@@ -24,11 +24,23 @@ class Norm(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """A low-rank adapter, which adds x @ down.T @ up.T * scale."""
+    """A low-rank adapter, which adds dropout(x) @ down.T @ up.T * scale. See dropout.py."""
 
     down: Tensor  # [rank, K]
     up: Tensor  # [the weight's rows, rank], in the same dtype
     scale: float
+    dropout: float = 0.0  # the share of x that is dropped
+    seed: Tensor | None = None  # [1], int32. With dropout, each run needs a new one.
+
+    @property
+    def gain(self) -> float:
+        """The scale, with the factor that makes up for what is dropped."""
+        return self.scale / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    @property
+    def threshold(self) -> int:
+        """The dropout rate, in units of 2^-24."""
+        return round(self.dropout * 2**24)
 
 
 class Segment(NamedTuple):
@@ -49,13 +61,18 @@ class Segment(NamedTuple):
     addend: Tensor | None = None  # [B, T, weight.shape[0]], such as a LoRA's term
     clip: float | None = None
     norm: Norm | None = None  # over each head or, if its weight is that long, over all of them
-    loras: tuple[LoRA, ...] = ()  # in a program only, like the next
+    loras: tuple[LoRA, ...] = ()  # in a program only, like the next two
     slots: Tensor | None = None  # [B * T]. The output is then pages: see program.py.
+    raw: Tensor | None = None  # [B, T, heads * head_dim]. It gets the values after the clip.
 
     @property
     def nf4(self) -> NF4Weight:
         assert isinstance(self.weight, NF4Weight)
         return self.weight
+
+    @property
+    def shares_its_weight(self) -> bool:
+        return self.heads * self.head_dim != self.weight.shape[0]
 
     @property
     def normalises_all_heads(self) -> bool:

@@ -20,6 +20,7 @@ class Traits(NamedTuple):
     is_on_trial: bool = False  # our tests have not run on its hardware, so first use checks it
     checks_attention: bool = False  # it validates any 4-D tensors that `attend` is given
     compiles: bool = False  # its kernels, for each size of step; so it pads steps and warms up
+    is_faster_in_16_bits: bool = False  # so training follows autocast there
     widest_head: int | None = None
     # Given a dense head, its bias and its softcap or 0. None if the head is too wide.
     new_screen: Callable[[Tensor, Tensor | None, float], Screen | None] | None = None

@@ -2,8 +2,9 @@
 
 from ..traits import Traits
 from .attention import attend
+from .backward import attend_backward, norm_backward, project_backward, rotary_backward
 from .experts import project_experts
-from .program import prepare, prepare_step
+from .program import prepare, prepare_step, run
 from .projection import dequantize, project
 
 TRAITS = Traits("reference", is_plain_torch=True)
@@ -11,9 +12,14 @@ TRAITS = Traits("reference", is_plain_torch=True)
 __all__ = [
     "TRAITS",
     "attend",
+    "attend_backward",
     "dequantize",
+    "norm_backward",
     "prepare",
     "prepare_step",
     "project",
+    "project_backward",
     "project_experts",
+    "rotary_backward",
+    "run",
 ]

@@ -1,5 +1,7 @@
 """The grouped product and a mixture of experts. They decode one expert at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -16,15 +18,26 @@ def project_experts(x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> No
             out[pairs] = (x[pairs // (len(choices) // len(x))].float() @ weight.T).to(out.dtype)
 
 
-def mix(x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
+def multiply_experts(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
+    """[tokens, top_k, N], from x, [tokens, K], and each token's experts, [tokens, top_k]."""
+    out = x.new_zeros(choices.numel(), stack.rows)
+    project_experts(x, stack, choices.flatten(), out)
+    return out.view(*choices.shape, stack.rows)
+
+
+def mix(
+    x: Tensor,
+    logits: Tensor,
+    op: Mixture,
+    multiply: Callable[[Tensor, Stack, Tensor], Tensor] = multiply_experts,
+) -> Tensor:
+    """The weighted sum of the experts' results, without the residual."""
     choices = logits.argsort(dim=-1, descending=True, stable=True)[..., : op.top_k]
     weights = logits.float().softmax(-1).gather(-1, choices)
     if op.renormalizes:
-        weights /= weights.sum(-1, keepdim=True)
-    hidden, results = (x.new_empty(choices.numel(), stack.rows) for stack in (op.gate_up, op.down))
-    project_experts(x.flatten(0, 1), op.gate_up, choices.flatten(), hidden)
-    gate, up = hidden.chunk(2, 1)
+        weights = weights / weights.sum(-1, keepdim=True)
+    gate, up = multiply(x.flatten(0, 1), op.gate_up, choices.flatten(0, 1)).chunk(2, 2)
     hidden = apply_prologue(up, Prologue(None, op.activation, gate))
-    project_experts(hidden, op.down, choices.flatten(), results)
+    results = multiply(hidden.flatten(0, 1), op.down, choices.reshape(-1, 1))
     total = (results.view(*choices.shape, x.shape[2]) * weights[..., None]).sum(2)
-    out.copy_(total.to(x.dtype) + residual)
+    return total.to(x.dtype)

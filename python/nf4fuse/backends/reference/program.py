@@ -1,7 +1,7 @@
 """Prepared ops in PyTorch. It is their definition."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,11 +21,16 @@ class Program:
         self._inputs = inputs
         self._outputs = outputs
 
-    @torch.no_grad()
     def run(self, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
         given = dict(zip(self._inputs, inputs, strict=True))
         wanted = dict(zip(self._outputs, outputs, strict=True))
-        Walk(_Kernels(outputs[0].device), given, wanted).run(self.ops)
+        run(self.ops, given, wanted)
+
+
+@torch.no_grad()
+def run(ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+    device = next(iter(outputs.values())).device
+    Walk(_Kernels(device), inputs, outputs).run(ops)
 
 
 def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) -> Program:
@@ -61,7 +66,7 @@ class _Kernels:
         out.copy_(y if residual is None else y + residual)
 
     def mix(self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
-        experts.mix(x, logits, op, residual, out)
+        out.copy_(experts.mix(x, logits, op) + residual)
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         runs = itertools.pairwise(batch.starts.tolist())

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...nf4 import NF4Weight
 from ...torch_compat import without_autocast
-from ..projection import Norm, Prologue, Rotary, Segment
+from ..dropout import drop
+from ..projection import LoRA, Norm, Prologue, Rotary, Segment
 
 _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
@@ -23,7 +24,7 @@ def project(
     for segment, out in zip(segments, outs, strict=True):
         with without_autocast(x.device):
             y = _product(x.float().contiguous(), segment, out.dtype)
-        y = finish(_by_head(y, segment), segment, rotary)
+        y = finish(by_head(y, segment), segment, rotary)
         if segment.slots is None:
             out.copy_(y)
         else:
@@ -37,8 +38,13 @@ def _product(x: Tensor, segment: Segment, dtype: torch.dtype) -> Tensor:
     rows = segment.rows()
     y = x @ (weight.float() if isinstance(weight, Tensor) else weight.dequantize())[rows].T
     y = (y if segment.bias is None else y + segment.bias[rows]).to(dtype)
-    terms = [x @ a.down.float().T @ a.up[rows].float().T * a.scale for a in segment.loras]
+    terms = [lora_term(x, lora._replace(up=lora.up[rows])) for lora in segment.loras]
     return sum(terms, y).to(dtype)
+
+
+def lora_term(x: Tensor, lora: LoRA) -> Tensor:
+    """What it adds to the product, in float32."""
+    return drop(x.float(), lora) @ lora.down.float().T @ lora.up.float().T * lora.gain
 
 
 def apply_prologue(x: Tensor, prologue: Prologue) -> Tensor:
@@ -60,11 +66,13 @@ def finish(y: Tensor, segment: Segment, rotary: Rotary | None) -> Tensor:
     if segment.addend is not None:
         whole = segment.addend.shape[2] == segment.heads * segment.head_dim
         addend = segment.addend if whole else segment.addend[..., segment.rows()]
-        y = (y + _by_head(addend, segment)).to(y.dtype)
+        y = (y + by_head(addend, segment)).to(y.dtype)
     if segment.clip:
         y = y.float().clamp(-segment.clip, segment.clip).to(y.dtype)
+    if segment.raw is not None:
+        segment.raw.copy_(y.transpose(1, 2).flatten(2))
     if segment.norm and segment.normalises_all_heads:
-        y = _by_head(normalise(y.transpose(1, 2).flatten(2).float(), segment.norm), segment).to(
+        y = by_head(normalise(y.transpose(1, 2).flatten(2).float(), segment.norm), segment).to(
             y.dtype
         )
     elif segment.norm:
@@ -101,5 +109,5 @@ def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:
     return weight.dequantize(dtype)
 
 
-def _by_head(y: Tensor, segment: Segment) -> Tensor:
+def by_head(y: Tensor, segment: Segment) -> Tensor:
     return torch.unflatten(y, -1, (segment.heads, segment.head_dim)).transpose(1, 2)

@@ -1,7 +1,8 @@
-"""With gradients, attention is torch's fused kernel (SDPA), which has a fast backward pass.
+"""Attention with gradients: our kernel computes the result, and another one the gradients.
 
-Where that does not suit, our kernel computes the result, and the backward pass computes it again in
-PyTorch, a few queries at a time. So does a backward pass that must itself be differentiable.
+Where no kernel serves, the backward pass computes the result again in PyTorch, a few queries at a
+time: for a mask, a bias or slopes that are trained, and for a second derivative. Under
+torch.compile, attention with gradients is all torch's own.
 """
 
 import math
@@ -30,20 +31,21 @@ def attend(
 ) -> Tensor:
     """Attention with gradients.
 
-    With `stands_for_sdpa`, SDPA gets a mask as it is, unguarded against NaN in the padding.
+    With `stands_for_sdpa`, torch.compile's SDPA gets a mask as it is, unguarded against NaN in the
+    padding.
     """
     transform = active_transform()
     backend = choose(backend_name, q, transform)
     inputs = q, k, v, options.mask, options.bias, options.slopes
     if transform or not q.numel() or not needs_grad(inputs):
         return _forward(backend, q, k, v, options)
+    if not torch.compiler.is_compiling():
+        out: Tensor = _Attention.apply(backend, options, *inputs)
+        return out
     if _suits_sdpa(k, options):
         is_direct = stands_for_sdpa or _needs_no_mask(q, options)
         return (_sdpa if is_direct else _guarded_sdpa)(q, k, v, options)
-    if torch.compiler.is_compiling():  # it cannot trace a backward pass that calls autograd
-        return torch.cat([part for _, part in _in_slices(q, k, v, options)], 2)
-    out: Tensor = _Attention.apply(backend, options, *inputs)
-    return out
+    return torch.cat([part for _, part in _in_slices(q, k, v, options)], 2)
 
 
 def _forward(backend: Chosen, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -88,15 +90,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
     is_flash = mask is None and (q.is_cpu or (q.itemsize == 2 and D <= _MOST_FLASH_HEAD_DIM))
     if k.shape[1] != H and not is_flash:
         k, v = (x.repeat_interleave(H // x.shape[1], 1) for x in (k, v))
-    is_eager = not torch.compiler.is_compiling()
-    inputs: tuple[Tensor, Tensor, Tensor] = _FirstOrder.apply(q, k, v) if is_eager else (q, k, v)
     with without_autocast(q.device):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            *inputs, mask, is_causal=options.causal, scale=options.scale, enable_gqa=k.shape[1] != H
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=options.causal, scale=options.scale, enable_gqa=k.shape[1] != H
         )
-    if is_eager:
-        out = _SecondOrder.apply(out, options, q, k, v, mask, None, None)
-    return out
 
 
 def _guarded_sdpa(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -125,68 +122,50 @@ def _in_slices(
         yield queries, twin.weigh(twin.weights(q, k, options, queries), v).to(q.dtype)
 
 
-def _save(ctx: Any, options: AttentionOptions, inputs: Sequence[Tensor]) -> None:
-    """The inputs are q, k, v, the mask, the bias and the slopes."""
-    ctx.save_for_backward(*inputs)
-    # A cache moves its length on in place. The tensors are autograd's alone to keep.
-    length = options.length.clone() if isinstance(options.length, Tensor) else options.length
-    ctx.options = options._replace(length=length, mask=None, bias=None, slopes=None)
+class _Attention(torch.autograd.Function):
+    """Its inputs are q, k, v, the mask, the bias and the slopes."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Chosen, options: AttentionOptions, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.backend = backend
+        # A cache moves its length on in place. The tensors are autograd's alone to keep.
+        length = options.length.clone() if isinstance(options.length, Tensor) else options.length
+        ctx.options = options._replace(length=length, mask=None, bias=None, slopes=None)
+        return _forward(backend, inputs[0], inputs[1], inputs[2], options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors  # checkpointing allows one look
+        q, k, v, mask, bias, slopes = inputs
+        needs = ctx.needs_input_grad[2:]
+        length = ctx.options.length
+        has_kernel = isinstance(length, int) and length > 0 and not any(needs[3:])
+        if torch.is_grad_enabled() or active_transform() or not has_kernel:
+            return None, None, *_composed_gradients(inputs, needs, ctx.options, grad)
+        k, v = (x[:, :, :length] for x in (k, v))
+        mask, bias = (x if x is None else x[..., :length] for x in (mask, bias))
+        options = ctx.options._replace(mask=mask, bias=bias, slopes=slopes)
+        q_grad, *others = ctx.backend.attend_backward(q, k, v, options, grad)
+        if unread := inputs[1].shape[2] - length:
+            others = [torch.nn.functional.pad(each, (0, 0, 0, unread)) for each in others]
+        return None, None, q_grad, *others, None, None, None
 
 
-def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    """The gradients of the saved inputs, which follow two other arguments."""
-    wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
+def _composed_gradients(
+    saved: Sequence[Tensor | None], needs: Sequence[bool], options: AttentionOptions, grad: Tensor
+) -> list[Tensor | None]:
+    wanted = [i for i, needed in enumerate(needs) if needed]
     twice = torch.is_grad_enabled()
     totals: dict[int, Tensor] = {}
     with torch.enable_grad():
         # Views, so that a tensor that was passed twice gets each of its gradients once.
-        inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
         q, k, v, mask, bias, slopes = inputs
-        options = ctx.options._replace(mask=mask, bias=bias, slopes=slopes)
+        options = options._replace(mask=mask, bias=bias, slopes=slopes)
         for queries, out in _in_slices(q, k, v, options):
             sources = [inputs[i] for i in wanted]
             parts = torch.autograd.grad(out, sources, grad[:, :, queries], create_graph=twice)
             for i, part in zip(wanted, parts, strict=True):
                 totals[i] = totals[i] + part.float() if i in totals else part
     return [totals.get(i) for i in range(len(inputs))]
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: Chosen, options: AttentionOptions, *inputs: Tensor) -> Tensor:
-        _save(ctx, options, inputs)
-        return _forward(backend, inputs[0], inputs[1], inputs[2], options)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, grad)
-
-
-class _FirstOrder(torch.autograd.Function):
-    """Passes on SDPA's inputs. With `create_graph`, it drops what SDPA sends back."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return inputs
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, None) if torch.is_grad_enabled() else grads
-
-
-class _SecondOrder(torch.autograd.Function):
-    """Passes on SDPA's result. That has no second derivative, so `create_graph` goes around it.
-
-    It saves the tensors that SDPA has saved, which takes no memory.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, options: AttentionOptions, *inputs: Tensor) -> Tensor:
-        _save(ctx, options, inputs)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # SDPA's backward runs all the same, and cuDNN's takes no None
-            return grad.detach(), None, *_gradients(ctx, grad)
-        return grad, *[None] * 7

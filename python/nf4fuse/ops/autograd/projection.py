@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.projection import Rotary, Segment, new_outputs
+from ...allocation import allocate_tokens
+from ...backends.backward import Gradients, Linear
+from ...backends.projection import Prologue, Rotary, Segment, new_outputs
 from ...backends.reference.projection import finish
 from ...nf4 import NF4Weight
 from ...torch_compat import (
     active_transform,
-    is_any_autocast_on,
     is_traced,
     needs_grad,
     without_autocast,
@@ -35,7 +36,9 @@ def project(
     if unsupported or not needs_grad(_inputs(x, segments)):
         return _forward(backend, x, segments, rotary, last_outs)
 
-    has_one_addend = not _is_merged(segments) or len(_distinct([s.addend for s in segments])) == 1
+    has_one_addend = (
+        not segments[0].shares_its_weight or len(_distinct([s.addend for s in segments])) == 1
+    )
     if has_one_addend and all(not s.clip and s.norm is None for s in segments):
         return _linear_part(backend, x, segments, rotary)
     bare = [s._replace(rotates=False, addend=None, clip=None, norm=None) for s in segments]
@@ -64,11 +67,6 @@ def _inputs(x: Tensor, segments: Sequence[Segment]) -> list[Tensor | None]:
     for segment in segments:
         inputs += [segment.bias, segment.addend, *(segment.norm or ())[:2]]
     return inputs
-
-
-def _is_merged(segments: Sequence[Segment]) -> bool:
-    """Whether they share out the rows of one weight. Otherwise each has a whole one."""
-    return segments[0].heads * segments[0].head_dim != segments[0].weight.shape[0]
 
 
 def _distinct(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -132,7 +130,7 @@ class _Projection(torch.autograd.Function):
         dtype = grads[0].dtype
         rotary = Rotary(tables[0], tables[1], ctx.interleaved) if tables else None
         needs_x, *needs_terms = ctx.needs_input_grad[3:]
-        x_grad = None
+        linears = []
         term_grads = [None] * len(needs_terms)
         # Autograd casts each gradient to its input's dtype.
         for segment, (bias, addend), grad in zip(
@@ -143,9 +141,8 @@ class _Projection(torch.autograd.Function):
             if needs_terms[addend]:
                 term_grads[addend] = _add(term_grads[addend], grad)
             if needs_x:
-                x_grad = _add_product(x_grad, grad.to(dtype), segment.weight, ctx.backend)
-        if x_grad is not None:
-            x_grad = x_grad.view(grads[0].shape[0], grads[0].shape[2], x_grad.shape[1])
+                linears.append((segment.weight, grad.to(dtype)))
+        x_grad = _transposed_product(linears, ctx.backend) if needs_x else None
         return None, None, None, x_grad, *term_grads
 
 
@@ -172,7 +169,7 @@ def _by_weight(
         (_rotate(grad, rotary, -1) if rotary and segment.rotates else grad).transpose(1, 2)
         for grad, segment in zip(grads, segments, strict=True)
     ]
-    if not _is_merged(segments):
+    if not segments[0].shares_its_weight:
         return [grad.flatten(2) for grad in grads]
     # The weight's rows have a run of each segment in turn.
     runs = [
@@ -206,14 +203,20 @@ def _add(total: Any, part: Tensor) -> Any:
     return part if total is None else total + part
 
 
-def _add_product(total: Tensor | None, grad: Tensor, weight: NF4Weight, backend: Chosen) -> Tensor:
-    """total + grad @ weight, as [B * T, K]. The float copy of the weight ends with the call."""
-    weight._check_intact()
-    dense = backend.dequantize(weight, grad.dtype)
-    grad = grad.flatten(0, 1)
-    if total is not None:
-        return total.addmm_(grad, dense)  # autocast leaves it alone
-    if not torch.compiler.is_compiling() and not is_any_autocast_on():  # quicker than the context
-        return grad @ dense
+def _transposed_product(pairs: Sequence[tuple[NF4Weight, Tensor]], backend: Chosen) -> Tensor:
+    """The sum of grad @ weight, for pairs of the two."""
+    for weight, _ in pairs:
+        weight._check_intact()
+    weight, grad = pairs[0]
+    is_followed = torch.is_grad_enabled() or is_traced()
+    if not (is_followed or isinstance(backend, Deferred)) and grad.numel():
+        out = allocate_tokens(grad, weight.shape[1])
+        linears = [Linear(weight, (), grad) for weight, grad in pairs]
+        backend.project_backward(out, Prologue(), linears, Gradients(out))
+        return out
+    total: Any = None
     with without_autocast(grad.device):
-        return grad @ dense
+        for weight, grad in pairs:
+            total = _add(total, grad @ backend.dequantize(weight, grad.dtype))
+    summed: Tensor = total
+    return summed

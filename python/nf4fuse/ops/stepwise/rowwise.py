@@ -1,0 +1,81 @@
+"""A norm, a softcap and a mixture of experts as autograd nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...allocation import allocate_tokens
+from ...backends import Backend
+from ...backends.program import Mixture, Normalize, Softcap
+from ...backends.projection import Norm, Prologue
+from ...backends.reference.experts import mix
+from ...backends.reference.projection import apply_prologue
+from ..experts import project_experts
+from .node import Found
+
+
+class NormalizeCall(NamedTuple):
+    x: Tensor
+    norm: Norm
+    residual: Tensor | None = None
+
+    def new_outputs(self) -> list[Tensor]:
+        return [allocate_tokens(self.x, self.x.shape[2])]
+
+    def forward(self, backend: Backend, outs: Sequence[Tensor]) -> None:
+        inputs = {"x": self.x}
+        if self.residual is not None:
+            inputs["residual"] = self.residual
+        op = Normalize("x", "out", self.norm, None if self.residual is None else "residual")
+        backend.run([op], inputs, {"out": outs[0]})
+
+    def composed(self) -> list[Tensor]:
+        y = apply_prologue(self.x, Prologue(self.norm))
+        return [y if self.residual is None else y + self.residual]
+
+    def served(self) -> list[Tensor | None]:
+        return [self.x, self.residual]
+
+    def backward(
+        self, backend: Backend, grads: Sequence[Tensor], wants: Callable[[Tensor | None], bool]
+    ) -> Found:
+        (x_grad,) = self.new_outputs()
+        backend.norm_backward(self.x, self.norm, grads[0], x_grad)
+        found = [(self.x, x_grad), (self.residual, grads[0])]
+        return [(tensor, grad) for tensor, grad in found if tensor is not None and wants(tensor)]
+
+
+class SoftcapCall(NamedTuple):
+    x: Tensor
+    cap: float
+
+    def new_outputs(self) -> list[Tensor]:
+        return [allocate_tokens(self.x, self.x.shape[2])]
+
+    def forward(self, backend: Backend, outs: Sequence[Tensor]) -> None:
+        backend.run([Softcap("x", "out", self.cap)], {"x": self.x}, {"out": outs[0]})
+
+    def composed(self) -> list[Tensor]:
+        return [torch.tanh(self.x / self.cap) * self.cap]
+
+
+class MixtureCall(NamedTuple):
+    """Its backward pass computes the experts again, and so keeps none of their values."""
+
+    x: Tensor
+    logits: Tensor
+    residual: Tensor
+    op: Mixture
+
+    def new_outputs(self) -> list[Tensor]:
+        return [allocate_tokens(self.x, self.x.shape[2])]
+
+    def forward(self, backend: Backend, outs: Sequence[Tensor]) -> None:
+        op = self.op._replace(x="x", logits="logits", residual="residual", out="out")
+        inputs = {"x": self.x.contiguous(), "logits": self.logits, "residual": self.residual}
+        backend.run([op], inputs, {"out": outs[0]})
+
+    def composed(self) -> list[Tensor]:
+        return [mix(self.x, self.logits, self.op, project_experts) + self.residual]

@@ -1,0 +1,144 @@
+"""Gives each op its values, its dtype and its dropout seeds."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ...allocation import allocate_tokens
+from ...backends import Backend
+from ...backends.program import (
+    Angles,
+    Attention,
+    Gather,
+    Mixture,
+    Normalize,
+    Op,
+    Projection,
+    Scale,
+    Softcap,
+)
+from ...backends.projection import LoRA, Prologue, Rotary, Segment
+from ...torch_compat import without_autocast
+from .attention import AttentionCall, FlatKeys
+from .node import apply
+from .projection import ProjectionCall
+from .rowwise import MixtureCall, NormalizeCall, SoftcapCall
+
+_KEYS = "k"
+_VALUES = "v"
+
+
+def with_keys_as_outputs(op: Projection) -> Projection:
+    """The projection, with "k" and "v" as its last two outputs in place of a cache."""
+    return op._replace(outs=(*op.outs, _KEYS, _VALUES), cache=None)
+
+
+class Stepwise:
+    """Runs ops on values of the model's dtype.
+
+    Args:
+        narrow: a dtype of 16 bits for NF4 products, LoRAs and attention, as autocast would have
+            it. The residual stream keeps the model's dtype.
+        keys: of a flat batch, for ops with attention.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        like: Tensor,
+        narrow: torch.dtype | None = None,
+        keys: FlatKeys | None = None,
+    ) -> None:
+        self.backend = backend
+        self.narrow = narrow
+        self._dtype = like.dtype
+        self._device = like.device
+        self._keys = keys
+
+    def run(self, ops: Sequence[Op], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inputs, and the last value of each name that the ops write."""
+        values = dict(inputs)
+        with without_autocast(self._device):
+            for op in ops:
+                if isinstance(op, Projection):
+                    op = with_keys_as_outputs(op) if op.cache else op
+                    values.update(zip(op.outs, self._project(op, values), strict=True))
+                else:
+                    values[op.out] = self._run_other(op, values)
+        return values
+
+    def _project(self, op: Projection, values: dict[str, Tensor]) -> Sequence[Tensor]:
+        dense = [each.weight for each in op.segments if isinstance(each.weight, Tensor)]
+        dtype = dense[0].dtype if dense else self.narrow or self._dtype
+        x = values[op.x].to(dtype)
+        gate = None if op.gate is None else values[op.gate].to(dtype)
+        residual = None if op.residual is None else values[op.residual]
+        segments = self._for_this_run(op.segments)
+        fills_raw = torch.is_grad_enabled() and any([s.norm or s.clip for s in segments])
+        if fills_raw:
+            segments = tuple([_with_raw(segment, x) for segment in segments])
+        prologue = Prologue(op.norm, op.activation, gate)
+        rotary = _rotary(op.rotary, values) if op.rotary else None
+        return apply(
+            ProjectionCall(x, segments, prologue, residual, rotary), self.backend, fills_raw
+        )
+
+    def _for_this_run(self, segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+        found: dict[int, tuple[LoRA, ...]] = {}  # the segments of one weight share their LoRAs
+        for segment in segments:
+            if id(segment.loras) not in found:
+                found[id(segment.loras)] = tuple(map(self._lora_for_this_run, segment.loras))
+        return tuple([segment._replace(loras=found[id(segment.loras)]) for segment in segments])
+
+    def _lora_for_this_run(self, lora: LoRA) -> LoRA:
+        if lora.dropout:  # from torch's generator, which checkpointing and resuming restore
+            seed = torch.randint(2**31, (1,), dtype=torch.int32, device=self._device)
+            lora = lora._replace(seed=seed)
+        if self.narrow:
+            lora = lora._replace(down=lora.down.to(self.narrow), up=lora.up.to(self.narrow))
+        return lora
+
+    def _run_other(self, op: Op, values: dict[str, Tensor]) -> Tensor:
+        if isinstance(op, Gather):
+            assert isinstance(op.x, Tensor)
+            rows = torch.nn.functional.embedding(values[op.rows], op.x, op.padding_row)[None]
+            return rows if op.scale == 1 else rows * op.scale
+        if isinstance(op, Attention):
+            assert self._keys
+            q, k, v = (values[name] for name in (op.q, _KEYS, _VALUES))
+            return apply(AttentionCall(q, k, v, op, self._keys), self.backend)[0]
+        if isinstance(op, Softcap):
+            return apply(SoftcapCall(values[op.x], op.cap), self.backend)[0]
+        if isinstance(op, Mixture):
+            return self._mix(op, values)
+        assert isinstance(op, Normalize | Scale), "a split model does not train"
+        x = values[op.x]
+        residual = None if op.residual is None else values[op.residual]
+        if isinstance(op, Normalize):
+            return apply(NormalizeCall(x.to(self._dtype), op.norm, residual), self.backend)[0]
+        y = (x * (op.scale if op.factors is None else values[op.factors] * op.scale)).to(x.dtype)
+        return y if residual is None else y + residual
+
+    def _mix(self, op: Mixture, values: dict[str, Tensor]) -> Tensor:
+        x = values[op.x]
+        logits = values[op.logits]
+        residual = values[op.residual]
+        if self.narrow in (None, x.dtype):
+            return apply(MixtureCall(x, logits, residual, op), self.backend)[0]
+        x = x.to(self.narrow)
+        return apply(MixtureCall(x, logits, torch.zeros_like(x), op), self.backend)[0] + residual
+
+
+def _with_raw(segment: Segment, x: Tensor) -> Segment:
+    """The backward pass of a norm or a clip needs its input."""
+    if not (segment.norm or segment.clip):
+        return segment
+    return segment._replace(raw=allocate_tokens(x, segment.heads * segment.head_dim))
+
+
+def _rotary(angles: Angles, values: dict[str, Tensor]) -> Rotary:
+    cos = values[angles.cos]
+    sin = values[angles.sin]
+    pairs = cos.shape[2] // (2 if angles.doubled else 1)
+    return Rotary(cos[..., :pairs], sin[..., :pairs], angles.interleaved)
