@@ -67,7 +67,7 @@ measure() {
   bench products 100
   bench qkv 50 --shapes "$shape" --tokens 1 8 64 --seconds 0.03
   bench attention 50 --shapes "$shape" --parts kernel --seconds 0.02 "${keys[@]}"
-  bench training 80 "${model[@]}" "${tokens[@]}"
+  bench training 80 "${model[@]}" "${tokens[@]}" --works trainer --checkpointing off on
 }
 
 tune() { bench tiles 460; }

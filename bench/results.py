@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from contenders import Contender, Inputs, Workload
-from timing import SAMPLE_SECONDS, Call, measure
+from timing import SAMPLE_SECONDS, Call, Timing, measure
 
 Row = dict[str, Any]
 # Ours must be within these, or its speed means nothing. They include rounding the input.
@@ -72,15 +72,23 @@ def race(
         calls = [entry.calls for entry in entries]
         timings = measure(calls, device, seconds, mode == "graph", sample_seconds)
         timings = [timing.per(e.repeats) for timing, e in zip(timings, entries, strict=True)]
-        for entry, timing in zip(entries, timings, strict=True):
-            median = timing.quantile(0.5)
-            rows.append({
-                "tokens": tokens, "mode": mode, "contender": entry.name,
-                "seconds": median, "p20": timing.quantile(0.2), "p80": timing.quantile(0.8),
-                "runs": len(timing.samples), "tokens_per_second": tokens / median,
-                "gigabytes_per_second": entry.bytes_read / median / 1e9,
-                "our_lead": timing.times_slower_than(timings[0]), "error": entry.error,
-            })  # fmt: skip
+        rows += rows_of(entries, timings, tokens, mode)
+    return rows
+
+
+def rows_of(
+    entries: Sequence[Entry], timings: Sequence[Timing], tokens: int, mode: str
+) -> list[Row]:
+    rows = []
+    for entry, timing in zip(entries, timings, strict=True):
+        median = timing.quantile(0.5)
+        rows.append({
+            "tokens": tokens, "mode": mode, "contender": entry.name,
+            "seconds": median, "p20": timing.quantile(0.2), "p80": timing.quantile(0.8),
+            "runs": len(timing.samples), "tokens_per_second": tokens / median,
+            "gigabytes_per_second": entry.bytes_read / median / 1e9,
+            "our_lead": timing.times_slower_than(timings[0]), "error": entry.error,
+        })  # fmt: skip
     return rows
 
 

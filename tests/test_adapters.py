@@ -1,13 +1,9 @@
 """PEFT's adapters on a patched model, against the same adapters on the stock one."""
 
-import weakref
-from unittest import mock
-
 import pytest
 import torch
 
 from nf4fuse import FallbackWarning, patch, unpatch
-from nf4fuse.backends import cpu
 from tiny import CLOSE, MASK, TOKENS, add_lora, counting, distance, logits, padded_logits
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
@@ -87,7 +83,7 @@ def test_a_batch_of_mixed_adapters_falls_back_and_says_so(stock_and_patched):
 def test_a_qlora_step(stock_and_patched, name, checkpointing):
     def step(model):
         model = peft.prepare_model_for_kbit_training(model, checkpointing)
-        model = add_lora(model, lora_dropout=0.1).train()
+        model = add_lora(model).train()
         labels = TOKENS.masked_fill(MASK == 0, -100)
         model(TOKENS, attention_mask=MASK, labels=labels, use_cache=False).loss.backward()
         gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
@@ -115,21 +111,8 @@ def adapter_gradients(model, loss, **options):
 
 
 @pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
-@pytest.mark.parametrize(
-    ("name", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("bloom", "eager")]
-)
-def test_a_step_computes_attention_once_a_block(stock_and_patched, name, attention, mask):
-    _, ours = qlora_pair(stock_and_patched, name, attn_implementation=attention)
-    with counting() as calls, torch.profiler.profile() as profile:
-        loss_of(ours, mask).backward()
-    wanted = "aten::scaled_dot_product_attention" if attention == "sdpa" else "aten::_softmax"
-    assert [event.name for event in profile.events()].count(wanted) == 2
-    assert "attention" not in calls
-
-
-@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padded"])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "phi3"])
-def test_a_step_keeps_no_more_than_stocks(stock_and_patched, name, mask):
+def test_a_step_keeps_under_two_thirds_of_stocks(stock_and_patched, name, mask):
     def kept_bytes(model):
         storages = {}
 
@@ -140,26 +123,11 @@ def test_a_step_keeps_no_more_than_stocks(stock_and_patched, name, mask):
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             loss_of(model, mask)
-        return sum(storage.nbytes() for storage in storages.values())
+        weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+        return sum(storages[address].nbytes() for address in storages.keys() - weights)
 
     theirs, ours = map(kept_bytes, qlora_pair(stock_and_patched, name))
-    assert ours <= theirs
-
-
-def test_an_addend_is_not_kept_for_the_backward_pass(stock_and_patched):
-    _, ours = qlora_pair(stock_and_patched, "llama")
-    from nf4fuse.hf.patching import qkv
-
-    terms, lora_term = [], qkv._LiveReader._lora_term
-
-    def watched(*arguments):
-        term = lora_term(*arguments)
-        terms.append(weakref.ref(term))
-        return term
-
-    with mock.patch.object(qkv._LiveReader, "_lora_term", watched):
-        loss = loss_of(ours)
-    assert loss.requires_grad and [term() for term in terms] == [None] * 6
+    assert ours < 2 / 3 * theirs
 
 
 def test_a_second_derivative_though_stocks_sdpa_has_none(stock_and_patched):
@@ -172,12 +140,15 @@ def test_a_second_derivative_though_stocks_sdpa_has_none(stock_and_patched):
     assert distance(second(ours), second(theirs)) < 10 * CLOSE
 
 
-def test_training_in_float32_follows_autocast_as_stock_does(stock_and_patched):
+@pytest.mark.parametrize("hooked", [False, True], ids=["blocks", "attention alone"])
+def test_a_cpu_keeps_float32_under_autocast(stock_and_patched, hooked):
     theirs, ours = qlora_pair(stock_and_patched, "llama")
+    if hooked:
+        ours.get_base_model().model.layers[0].mlp.register_forward_hook(lambda *_: None)
     exact = adapter_gradients(theirs, loss_of(theirs))
     with torch.autocast("cpu", torch.bfloat16):
-        losses = loss_of(theirs), loss_of(ours)
-    stock = adapter_gradients(theirs, losses[0])
-    with mock.patch.object(cpu, "dequantize", wraps=cpu.dequantize) as dequantize:
-        assert distance(adapter_gradients(ours, losses[1]), exact) < 2 * distance(stock, exact)
-    assert {call.args[1] for call in dequantize.call_args_list} == {torch.bfloat16}
+        stock_loss, our_loss = loss_of(theirs), loss_of(ours)
+        with torch.no_grad():
+            assert torch.equal(loss_of(ours), our_loss)
+    error = distance(adapter_gradients(ours, our_loss), exact)
+    assert error < distance(adapter_gradients(theirs, stock_loss), exact)

@@ -200,22 +200,30 @@ def _losing_the_last_page(pool, tables, *_, **__):
     pool._copy.__self__.memory._memory[tables[0, -1]] = 0
 
 
-TRAINING = "--tokens 12 --no-memory"
+TRAINING = "--tokens 12 --shrink 16 --rounds 1 --no-memory"
 
 
-@pytest.mark.parametrize("flags", ["--dtypes float32 --padding 3", "--autocast"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dtypes float32 --works sft packed dpo grpo long plain",
+        "--autocast --works trainer --checkpointing off reentrant",
+    ],
+)
 def test_a_qlora_step_has_the_gradients_of_stock(on_random_model, flags):
-    pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
+    pytest.importorskip("trl", reason="needs trl: install nf4fuse[dev]")
     rows = on_random_model("training", f"{TRAINING} {flags}")
-    assert [row["contender"] for row in rows] == ["nf4fuse", "bitsandbytes"] * 2
+    assert {row["contender"] for row in rows[1::2]} == {"bitsandbytes"}
     assert all(0 < row["error"] < 0.02 for row in rows[::2])
 
 
 def test_wrong_gradients_are_not_timed(on_random_model, monkeypatch):
     pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
-    monkeypatch.setattr("nf4fuse.ops.autograd.projection._rotate", lambda grad, *_: grad)
+    monkeypatch.setattr(
+        "nf4fuse.backends.cpu.rotary_backward", lambda grad, _, out: out.copy_(grad)
+    )
     with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
-        on_random_model("training", f"{TRAINING} --dtypes float32")
+        on_random_model("training", f"{TRAINING} --dtypes float32 --works trainer")
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ PACKAGE = Path(nf4fuse.__file__).parent
 # A module may import from its own part, and from those after it.
 ORDER = [
     "__main__", "cli", "server", "jobs", "__init__", "chat", "hf.loading", "hf.splitting",
-    "hf.patching", "hf.weights", "engine", "packing", "hf.trial", "hf.description", "hf.families",
-    "hf", "distributed", "layer", "quantized", "cache", "ops", "backends", "positions", "nf4",
-    "bnb", "allocation", "checks", "errors", "resources", "features", "threads", "torch_compat",
-    "old_pickles", "_C",
+    "hf.patching", "hf.weights", "training", "engine", "packing", "hf.trial", "hf.description",
+    "hf.families", "hf", "distributed", "layer", "quantized", "cache", "ops", "backends",
+    "positions", "nf4", "bnb", "allocation", "checks", "errors", "resources", "features", "threads",
+    "torch_compat", "old_pickles", "_C",
 ]  # fmt: skip
 PATHS = {*PACKAGE.glob("*.py"), *PACKAGE.glob("*/**/*.py")}
 

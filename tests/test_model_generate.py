@@ -359,9 +359,10 @@ def test_the_user_hears_once_that_a_fused_model_left_the_engine(llamas):
 
 
 def test_active_dropout_stays_active(llamas):
-    theirs, ours = (add_lora(model, ["up_proj"], lora_dropout=0.5).train() for model in llamas)
+    ours = add_lora(llamas[1], ["up_proj"], lora_dropout=0.5, lora_alpha=400).train()
     with pytest.warns(FallbackWarning, match="is training with dropout"):
-        assert outcome(ours) == outcome(theirs)
+        dropped = outcome(ours)
+    assert dropped == outcome(ours) != outcome(ours.eval())
 
 
 def test_copies_pickles_saved_files_and_unpatch(llamas, tmp_path):

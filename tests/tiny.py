@@ -287,8 +287,25 @@ def with_nf4_experts(model):
 def add_lora(model, targets="all-linear", **options):
     peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options)
+    config = peft.LoraConfig(r=4, target_modules=targets, **{"init_lora_weights": False} | options)
     return peft.get_peft_model(model, config).eval()
+
+
+def checkpointing(model, reentrant):
+    with warnings.catch_warnings(action="ignore"):  # the name that all versions know
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
+
+
+def dequantized(model):
+    """Puts float layers with the same values in place of the NF4 ones."""
+    for name, layer in list(model.named_modules()):
+        if type(layer).__name__ == "Linear4bit" and hasattr(layer, "compute_dtype"):
+            floats = torch.nn.Linear(layer.in_features, layer.out_features).requires_grad_(False)
+            floats.weight.copy_(NF4Weight.from_bitsandbytes(layer).dequantize())
+            floats.bias = layer.bias
+            model.set_submodule(name, floats)
+    return model
 
 
 def logits(model, tokens=TOKENS, **options):

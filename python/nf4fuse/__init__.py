@@ -9,7 +9,8 @@ from .old_pickles import MovedModules as _MovedModules
 __version__ = "0.2.0"
 __all__ = [
     "FallbackWarning", "FusedAttention", "KVCache", "NF4Weight", "alibi_slopes", "attention",
-    "fused_qkv", "generate", "linear", "load", "pack", "patch", "run_batched", "score", "unpatch",
+    "fused_qkv", "generate", "linear", "load", "pack", "patch", "run_batched", "score",
+    "token_logprobs", "unpatch",
 ]  # fmt: skip
 
 if _typing.TYPE_CHECKING:
@@ -24,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from .ops.projection import fused_qkv, linear
     from .packing import pack, run_batched
     from .positions import alibi_slopes
+    from .training.api import token_logprobs
 
 _HOMES = {
     "KVCache": "cache", "generate": "engine.api", "score": "engine.api",
@@ -31,6 +33,7 @@ _HOMES = {
     "patch": "hf.patching", "unpatch": "hf.patching",
     "FusedAttention": "layer", "NF4Weight": "nf4", "attention": "ops", "fused_qkv": "ops",
     "linear": "ops", "pack": "packing", "run_batched": "packing", "alibi_slopes": "positions",
+    "token_logprobs": "training.api",
 }  # fmt: skip
 
 _sys.meta_path.append(_MovedModules())

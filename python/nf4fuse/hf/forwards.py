@@ -1,6 +1,7 @@
 """Sees through the forwards that trainers put around a whole model's own.
 
-TRL's only takes a further argument, and accelerate's turn autocast on and widen the outputs.
+TRL's and ours only take further kinds of calls, and accelerate's turn autocast on and widen the
+outputs.
 """
 
 import inspect
@@ -10,9 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+_TRLS = "trl.trainer.utils", "_fused_forward"
+_OURS = "nf4fuse.training.forward", "forward_with_loss"
 # By a function's module and name, the variable of its closure that it calls.
 _WRAPPERS = {
-    ("trl.trainer.utils", "_fused_forward"): "original_forward",
+    _TRLS: "original_forward",
+    _OURS: "wrapped",
     ("accelerate.utils.operations", "forward"): "model_forward",
     ("torch.amp.autocast_mode", "decorate_autocast"): "func",
 }
@@ -38,6 +42,31 @@ def autocast_in_forward(module: nn.Module) -> torch.dtype | None:
     return None
 
 
+def settings_of_trl(module: nn.Module) -> dict[str, Any] | None:
+    """The variables of the forward that TRL has given it, if any."""
+    found = (function for function in _functions(module) if _name_of(function) == _TRLS)
+    return next(map(_closure, found), None)
+
+
+def has_our_loss(module: nn.Module) -> bool:
+    return _OURS in map(_name_of, _functions(module))
+
+
+def remove_our_loss(module: nn.Module) -> None:
+    """Within another wrapper it stays, and leaves every call of a stock model to that model."""
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    if _name_of(function) == _OURS:
+        wrapped = _closure(function)["wrapped"]
+        module.forward = wrapped.__get__(module) if _closure(function)["is_method"] else wrapped
+
+
+def _name_of(function: Any) -> tuple[str, str]:
+    """Its own module and name, which functools.wraps does not change."""
+    if not inspect.isfunction(function):
+        return "", ""
+    return function.__globals__["__name__"], function.__code__.co_name
+
+
 def _functions(module: nn.Module) -> Iterator[Any]:
     """Its forward, and each function that a known wrapper calls, from the outside in."""
     forward: Any = module.forward
@@ -48,8 +77,7 @@ def _functions(module: nn.Module) -> Iterator[Any]:
         if (type(function).__module__, type(function).__name__) == _WIDENER:
             forward = function.model_forward
         elif inspect.isfunction(function):
-            name = _WRAPPERS.get((function.__globals__["__name__"], function.__code__.co_name), "")
-            forward = _closure(function).get(name)
+            forward = _closure(function).get(_WRAPPERS.get(_name_of(function), ""))
         else:
             return
 

@@ -125,6 +125,13 @@ def distance(
     return float(torch.stack([phase.quantile(share) for phase in phases]).max())
 
 
+def limit_of(model: Any) -> float:
+    """That of the coarsest dtype which a transformers model computes in, as it is called now."""
+    device = model.get_input_embeddings().weight.device
+    dtypes = {cases.rounding_of(torch.float32, device), *_dtypes_of(model)}
+    return max(LIMITS.get(dtype, 0) for dtype in dtypes)
+
+
 def _try(model: Any, subject: str, ours: Outputs, length: int | None, key: str) -> str:
     weight = model.get_input_embeddings().weight
     vocabulary = min(len(weight), getattr(model.config.get_text_config(), "vocab_size", 2**63))
@@ -151,8 +158,7 @@ def _try(model: Any, subject: str, ours: Outputs, length: int | None, key: str) 
         return trust.verdict_on(error, f"{subject} fails {where}", weight.device, key)
     if isinstance(withdrawn := backends.find(None, weight), str):  # a kernel has just failed
         return withdrawn
-    dtypes = {cases.rounding_of(torch.float32, weight.device), *_dtypes_of(model)}
-    if not difference <= max(LIMITS.get(dtype, 0) for dtype in dtypes):
+    if not difference <= limit_of(model):
         return f"{subject} is {difference:.1e} from stock {where}; {trust.HOW_TO_REPORT}"
     ground.remember(key)
     return ""

@@ -74,6 +74,7 @@ class LayerReader:
     Args:
         widest_head: the back end's limit, if it has one.
         widens: among float32, a layer that bitsandbytes computes in 16 bits may take float32.
+        trains: it gives the parameters themselves, for their gradients, and LoRAs' dropout.
     """
 
     def __init__(
@@ -82,7 +83,9 @@ class LayerReader:
         device: torch.device,
         widest_head: int | None = None,
         widens: bool = False,
+        trains: bool = False,
     ) -> None:
+        self.trains = trains
         self.dtype = dtype
         self.device = device
         self.widest_head = widest_head
@@ -107,6 +110,7 @@ class LayerReader:
     def stack(self, experts: Any, name: str) -> Stack:
         parameter = getattr(experts, name)
         if not isinstance(experts, NF4Experts):
+            refuse_if(experts, "are dense, and have no backward pass" if self.trains else None)
             floats = self._in_own_dtype(experts, self._floats(experts, parameter, 3))
             return Stack(floats.flatten(0, 1), len(floats))
         refuse_if(experts, bnb.why_not_nf4(parameter) and f"has a {name} that is not NF4")
@@ -161,7 +165,9 @@ class LayerReader:
             if class_name(layer) != _LINEAR or layer.bias is not None:
                 raise UnsupportedError(layer, "is no plain matrix")
         matrices = (self._floats(layer, layer.weight, 2) for layer in (down, up))
-        return LoRA(next(matrices), next(matrices), float(wrapper.scaling[name]))
+        dropout = wrapper.lora_dropout[name]
+        rate = float(getattr(dropout, "p", 0)) if self.trains and dropout.training else 0.0
+        return LoRA(next(matrices), next(matrices), float(wrapper.scaling[name]), rate)
 
     def _bias(self, module: Any, size: int) -> Tensor | None:
         bias = None if module.bias is None else self._floats(module, module.bias, 1)
@@ -177,8 +183,8 @@ class LayerReader:
         if not tensor.is_contiguous() or tensor.is_neg() or not tensor.numel():
             raise UnsupportedError(module, "has a tensor in an unusual layout")
         check_storage(f"a tensor of a {type(module).__name__}", tensor)
-        detached: Tensor = tensor.detach()
-        return detached
+        floats: Tensor = tensor if self.trains else tensor.detach()
+        return floats
 
     def _check_device(self, module: Any, tensor: Tensor) -> None:
         if tensor.device != self.device:

@@ -34,7 +34,7 @@ def describe_model(model: Any, layers: LayerReader, context: int) -> Description
         raise UnsupportedError(model, "has no blocks, or no weights")
     for block in language.blocks:
         _check_patched(block, language)
-    check_unwatched(text_modules(model))
+    check_unwatched(text_modules(model), layers.trains)
 
     share = share_of(model)
     positions = PositionReader(language, like, share)

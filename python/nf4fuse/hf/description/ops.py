@@ -88,7 +88,8 @@ class OpBuilder:
             scale *= float(module.embed_scale.to(self._layers.dtype))
         elif kind is not nn.Embedding or module.max_norm is not None:
             raise UnsupportedError(module, unknown(module))
-        self.ops.append(Gather(self._layers.weight(module), "embedded", "ids", float(scale)))
+        table = self._layers.weight(module)
+        self.ops.append(Gather(table, "embedded", "ids", float(scale), module.padding_idx))
         return Value("embedded")
 
     def norm(self, module: nn.Module, x: Value) -> Value:

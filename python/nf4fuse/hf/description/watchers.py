@@ -15,19 +15,24 @@ _PEFT_WRAPPERS = (
 )
 
 
-def check_unwatched(modules: Iterable[nn.Module]) -> None:
+def check_unwatched(modules: Iterable[nn.Module], trains: bool = False) -> None:
+    """Parents come before their children. Ops that train apply LoRAs' dropout, and no other."""
+    of_loras: set[nn.Module] = set()
     for module in modules:
         kind = type(module)
         # transformers leaves hooks on blocks, attention and routers.
         is_captured = hasattr(kind, "why_code_differs") or kind.__name__.endswith("TopKRouter")
         refuse_if(module, "is compiled" if is_compiled(module) else None)
-        refuse_if(module, reasons.why_watched(module, is_captured) or reasons.why_random(module))
+        refuse_if(module, reasons.why_watched(module, is_captured))
+        refuse_if(module, None if module in of_loras else reasons.why_random(module))
         if reason := reasons.why_replaced(stock_forward(module)):
             raise UnsupportedError(module, f"runs other code: {reason}")
         for name, part in children_of(module).items():
             if "drop" not in name:
                 continue
             parts = part.values() if isinstance(part, nn.ModuleDict) else [part]
+            if trains and name == "lora_dropout":
+                of_loras.update(parts)
             if any(type(each) not in (nn.Dropout, nn.Identity) for each in parts):
                 raise UnsupportedError(part, reasons.unknown(part))
 

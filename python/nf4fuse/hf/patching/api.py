@@ -14,9 +14,11 @@ from ...checks import require_extra
 from ...distributed.share import share_of
 from ...errors import FallbackWarning
 from ...torch_compat import children_of
+from ...training import trainers
 from .. import trial
 from ..description.layers import HALVES
 from ..experts import NF4Experts, dense_bytes
+from ..forwards import remove_our_loss
 from ..multimodal import text_uses
 from ..reasons import class_forward_runs, stock_class, why_not_nf4, why_not_plain_lora
 from ..snapshot import SLOT
@@ -40,24 +42,37 @@ class Report:
     linears: list[str] = field(default_factory=list)  # NF4 layers that our kernels compute
     skipped: dict[str, str] = field(default_factory=dict)  # what runs stock code, and why
     blocks: list[str] = field(default_factory=list)  # decoder blocks that are fused as a whole
+    losses: tuple[str, ...] = ()  # a trainer's models whose loss needs no logits
+
+    def include(self, other: "Report", prefix: str) -> None:
+        self.fused += [prefix + name for name in other.fused]
+        self.linears += [prefix + name for name in other.linears]
+        self.skipped |= {prefix + name: reason for name, reason in other.skipped.items()}
+        self.blocks += [prefix + name for name in other.blocks]
 
     def __str__(self) -> str:
         text = f"{len(self.fused)} attention modules fused, {len(self.linears)} NF4 layers patched"
+        if self.losses:
+            text += f", and the loss of {' and '.join(self.losses)}"
         if not self.skipped:
             return text
         name, reason = next(iter(self.skipped.items()))
         return f"{text}; {len(self.skipped)} modules skipped, such as {name}: {reason}"
 
 
-def patch(model: nn.Module, strict: bool = False) -> Report:
+def patch(model: Any, strict: bool = False) -> Report:
     """Makes the model's NF4 layers and attention modules run on our kernels, in place.
 
     On a GPU, or with a library newer than our tests, it first checks them against stock. If that
     fails, or the device has no kernels, the model stays stock, with a FallbackWarning.
 
     Args:
+        model: or a trainer of transformers or TRL. Its models are patched, and its loss is then
+            computed as by `token_logprobs`.
         strict: if anything would be skipped, raise ValueError and change nothing.
     """
+    if trainers.is_trainer(model):
+        return _patch_trainer(model, strict)
     _check_model(model)
     try:
         from . import generation, modules  # noqa: F401, which import the other libraries' names
@@ -87,8 +102,42 @@ def patch(model: nn.Module, strict: bool = False) -> Report:
     return report
 
 
-def unpatch(model: nn.Module) -> None:
-    """Undoes `patch`. A model that is not patched stays as it is."""
+def _patch_trainer(trainer: Any, strict: bool) -> Report:
+    models = trainers.models_of(trainer)
+    scored = [name for name in ("model", "ref_model") if name in models]
+    reasons = {name: trainers.why_stock_loss(trainer, models[name]) for name in scored}
+    stock_models = [each for each in models.values() if not _is_patched(each)]
+    report = Report()
+    try:
+        for name, model in models.items():
+            report.include(patch(model, strict), "" if name == "model" else f"{name}.")
+        for name, reason in reasons.items():
+            if reason := reason or trainers.why_not_flat(models[name]):
+                report.skipped = {f"the loss of {name}": reason} | report.skipped
+            else:
+                report.losses += (name,)
+        if strict and report.skipped:
+            raise ValueError(f"strict=True, but the trainer cannot be fully patched: {report}")
+    except ValueError:
+        for model in stock_models:
+            unpatch(model)
+        raise
+    for name in report.losses:
+        trainers.fuse_loss(trainer, models[name])
+    return report
+
+
+def _is_patched(model: nn.Module) -> bool:
+    return any(type(module) is not stock_class(type(module)) for module in model.modules())
+
+
+def unpatch(model: Any) -> None:
+    """Undoes `patch`, for a model or a trainer. One that is not patched stays as it is."""
+    if trainers.is_trainer(model):
+        trainers.restore_methods(model)
+        for each in trainers.models_of(model).values():
+            unpatch(each)
+        return
     _check_model(model)
     if any(map(share_of, model.modules())):
         raise ValueError("a model that tensor_parallel has split cannot be unpatched")
@@ -107,6 +156,7 @@ def unpatch(model: nn.Module) -> None:
             state.pop("_nf4fuse_skipped", None)
             forget(module)
         state.pop(SLOT, None)
+        remove_our_loss(module)
 
 
 def _swap_classes(model: nn.Module, report: Report) -> None:
@@ -180,7 +230,7 @@ def _leave_stock(model: nn.Module, names: list[str], reason: str, strict: bool) 
 
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        raise TypeError(f"model must be a torch.nn.Module or a trainer, got {type(model).__name__}")
     require_extra("hf", "transformers", "bitsandbytes")
 
 

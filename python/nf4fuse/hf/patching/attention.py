@@ -14,7 +14,7 @@ from ...checks import FLOAT_DTYPES
 from ...errors import FallbackWarning
 from ...ops.attention import describe_options
 from ...ops.autograd import attend
-from ...torch_compat import children_of, is_any_autocast_on, needs_grad
+from ...torch_compat import children_of, needs_grad
 from .. import reasons
 from ..description.attention import AttentionFunction, function_of, has_kernel, softcap_of
 from ..description.layers import autocast_dtype, cast, is_known_norm
@@ -101,8 +101,13 @@ def heads_of(
     B, H, T, D = q.shape
     options = _options(module, function, arguments, T, k.shape[2])
     with_weights = function.is_eager and wants_weights(module, arguments)
-    if not program or with_weights or _needs_checks(program.backend, options, is_foreign):
-        heads, weights = _attend_checked(q, k, v, options, function.is_eager, with_weights)
+    is_direct = program and not (program.is_stepwise or with_weights)
+    if not (program and is_direct) or _needs_checks(program.backend, options, is_foreign):
+        # A program has already given q, k and v the dtype to attend in.
+        dtype = (
+            q.dtype if program or q.dtype is torch.float64 else autocast_dtype(q.device) or q.dtype
+        )
+        heads, weights = _attend_checked(q, k, v, options, dtype, function.is_eager, with_weights)
         return heads.transpose(1, 2).flatten(2), weights
     heads = new_output(q)
     program.backend.attend(q, k, v, options, heads)
@@ -128,13 +133,19 @@ def _takes_our_kernel(
         return False
     if not has_kernel(module, function):
         return False
-    if function.is_eager:  # it keeps the softmax for the backward pass, which we compute again
-        return not needs_grad(tensors)
+    is_compiling = torch.compiler.is_compiling()  # then attention's gradients are torch's anyway
+    if function.is_eager:
+        return not (is_compiling and needs_grad(tensors))
     # Under a float mask, SDPA has gradients of its own for a query that sees no key.
     mask = arguments.get("attention_mask")
-    if mask is not None and mask.is_floating_point() and needs_grad(tensors):
+    has_float_mask = mask is not None and mask.is_floating_point()
+    if has_float_mask and needs_grad(tensors) and (is_compiling or _hides_a_row(mask)):
         return False
     return arguments.get("position_bias") is None
+
+
+def _hides_a_row(mask: Any) -> bool:
+    return bool((mask.amax(-1) <= torch.finfo(mask.dtype).min).any())
 
 
 def _options(
@@ -167,8 +178,6 @@ def _options(
 
 def _needs_checks(backend: Backend, options: AttentionOptions, is_foreign: bool) -> bool:
     """Whether attention has operands that neither we made nor the back end checks."""
-    if is_any_autocast_on():
-        return True
     given = [tensor for tensor in (options.mask, options.bias) if tensor is not None]
     if backend.TRAITS.checks_attention:
         return any([tensor.ndim != 4 for tensor in given])
@@ -176,16 +185,20 @@ def _needs_checks(backend: Backend, options: AttentionOptions, is_foreign: bool)
 
 
 def _attend_checked(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, eager: bool, with_weights: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: AttentionOptions,
+    dtype: torch.dtype,
+    eager: bool,
+    with_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    dtype = q.dtype
     bias = options.bias
     if dtype is torch.float64:
         q, k, v = (tensor.float() for tensor in (q, k, v))
         bias = None if bias is None else bias.float()
-    elif torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
+    else:
+        q, k, v = (cast(tensor, dtype) for tensor in (q, k, v))
     settings = options.causal, None, None, options.softcap, options.scale, options.length
     checked = describe_options(q, k, v, options.mask, bias, *settings)
     checked = checked._replace(masked_rows_attend_uniformly=options.masked_rows_attend_uniformly)

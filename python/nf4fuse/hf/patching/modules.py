@@ -14,17 +14,16 @@ from bitsandbytes.nn import Linear4bit, LinearNF4
 from torch import Tensor, nn
 
 from ... import bnb
-from ...backends import Backend
 from ...backends.attention import WIDEST_GPU_HEAD
 from ...backends.program import HIDDEN, Op
 from ...distributed.share import SHARE
 from ...errors import FallbackWarning
 from ...nf4 import NF4Weight
 from ...ops.projection import linear, to_kernel_dtype
-from ...torch_compat import SeesMoves, children_of, is_any_autocast_on, needs_grad
+from ...torch_compat import SeesMoves, children_of, needs_grad
 from .. import reasons
 from ..description.attention import function_of
-from ..description.layers import LayerReader, cast
+from ..description.layers import LayerReader, autocast_dtype, cast
 from ..description.ops import OpBuilder, Value, describe_block
 from ..description.watchers import check_unwatched
 from ..families.record import Arguments, Family
@@ -32,8 +31,9 @@ from ..families.registry import FAMILIES, attention_of, family_of
 from ..gate import has_kernels
 from ..reasons import UnsupportedError, refuse_if
 from . import attention, qkv
+from .maker import Maker
 from .prepared import forget
-from .programs import BlockProgram, LinearProgram, QKVProgram, place_of
+from .programs import BlockProgram, QKVProgram, place_of
 from .route import Route, choose
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -47,7 +47,7 @@ class Fused(SeesMoves):
 
     stock_class: ClassVar[type]
     has_checked_route: ClassVar[bool] = True
-    is_prepared_under_autocast: ClassVar[bool] = True
+    has_stepwise_route: ClassVar[bool] = True
     replaces: ClassVar[Sequence[tuple[Any, str]]] = ()  # the stock functions that it never calls
     _nf4fuse_skipped: str | None = None  # the reason that the user has been given
 
@@ -56,11 +56,11 @@ class Fused(SeesMoves):
         """None if our kernels can run a module of the stock class, or of this one."""
         raise NotImplementedError
 
-    def prepare(self, layers: LayerReader, backend: Backend, rotates: bool) -> Any:
-        """The program of the prepared route. Raises UnsupportedError if there is none."""
+    def prepare(self, layers: LayerReader, maker: Maker, rotates: bool) -> Any:
+        """The program of its described ops. Raises UnsupportedError if there is none."""
         raise NotImplementedError
 
-    def why_not_prepared(self, program: Any, x: Tensor, arguments: Arguments) -> str | None:
+    def why_not_described(self, program: Any, arguments: Arguments) -> str | None:
         """Why this call may not take that program."""
         return None
 
@@ -90,14 +90,15 @@ class Fused(SeesMoves):
 
 class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
     stock_class = Linear4bit
+    has_stepwise_route = False  # alone it is one op, which the checked route has too
 
     @classmethod
     def why_stock(cls, module: Any) -> str | None:
         reason = reasons.why_not_nf4(module)
         return reason and f"it {reason}"
 
-    def prepare(self, layers: LayerReader, backend: Backend, rotates: bool) -> LinearProgram:
-        return LinearProgram(layers.linear(self), backend)
+    def prepare(self, layers: LayerReader, maker: Maker, rotates: bool) -> Any:
+        return maker.linear(layers.linear(self))
 
     def why_not_checked(self, x: Tensor, arguments: Arguments) -> str | None:
         if reason := self._why_stock_aloud():
@@ -115,7 +116,7 @@ class FusedLinear4bit(Fused, Linear4bit):  # type: ignore[misc]
             stock: Tensor = super().forward(x)
             return stock
         if route is Route.PREPARED:
-            return cast(program.run(inputs), x.dtype)
+            return cast(program(inputs), x.dtype)
         backend = None if has_kernels(inputs.device, inputs.dtype) else "reference"
         weight = NF4Weight.from_bitsandbytes(self)
         y = linear(inputs, weight, to_kernel_dtype(inputs, self.bias), backend=backend)
@@ -131,15 +132,15 @@ class FusedHead(Fused, nn.Linear):
 
     stock_class = nn.Linear
     has_checked_route = False
-    is_prepared_under_autocast = False
 
-    def prepare(self, layers: LayerReader, backend: Backend, rotates: bool) -> LinearProgram:
-        return LinearProgram(layers.linear(self), backend)
+    def prepare(self, layers: LayerReader, maker: Maker, rotates: bool) -> Any:
+        return maker.linear(layers.linear(self))
 
     def forward(self, input: Tensor) -> Tensor:
         self._check_whole()
-        program = choose(self, input, {}).program if input.is_cpu else None
-        out: Tensor = program.run(input) if program else super().forward(input)
+        is_ours = input.is_cpu and autocast_dtype(input.device) in (None, input.dtype)
+        program = choose(self, input, {}).program if is_ours else None
+        out: Tensor = program(input) if program else super().forward(input)
         return out
 
 
@@ -166,25 +167,22 @@ class FusedAttentionModule(_StandsIn):
         """For snapshots to watch."""
         return function_of(self).function
 
-    def prepare(self: Any, layers: LayerReader, backend: Backend, rotates: bool) -> QKVProgram:
+    def prepare(self: Any, layers: LayerReader, maker: Maker, rotates: bool) -> QKVProgram:
         refuse_if(self, self._why_stock_aloud() and "runs stock code")
         found = children_of(self)
         for name in (*self.family.attention.qkv, *self.family.attention.norms):
-            check_unwatched(found[name].modules() if name in found else ())
+            check_unwatched(found[name].modules() if name in found else (), layers.trains)
         builder = OpBuilder(self.family, layers, place_of(rotates))
         builder.qkv(self, Value(HIDDEN))
-        return QKVProgram(builder.ops, backend, self)
-
-    def why_not_prepared(self, program: QKVProgram, x: Tensor, arguments: Arguments) -> str | None:
-        return self.why_not_checked(x, arguments) if is_any_autocast_on() else None
+        return QKVProgram(builder.ops, maker, self)
 
     def why_not_checked(self: Any, x: Tensor, arguments: Arguments) -> str | None:
         reason: str | None = self._why_stock_aloud()
         if reason:
             return reason
-        is_always_eager = self.family.attention.is_always_eager
-        if is_always_eager and torch.is_grad_enabled() and needs_grad((x, *self.parameters())):
-            return "its own eager attention is the faster with gradients"
+        is_compiled_eager = self.family.attention.is_always_eager and torch.compiler.is_compiling()
+        if is_compiled_eager and needs_grad((x, *self.parameters())):
+            return "torch.compile has the faster gradients of its own eager attention"
         return None if attention.has_kernels_for(self, x) else "there are no kernels for its input"
 
     def _forward(self: Any, arguments: Arguments, cache: Any) -> Any:
@@ -203,7 +201,6 @@ class FusedAttentionModule(_StandsIn):
 
 class FusedBlock(_StandsIn):
     has_checked_route = False
-    is_prepared_under_autocast = False
 
     def is_fusable(self: Any) -> bool:
         """Whether ops can compute it, for input like the weight of its first norm."""
@@ -218,13 +215,11 @@ class FusedBlock(_StandsIn):
             return False
         return True
 
-    def prepare(self: Any, layers: LayerReader, backend: Backend, rotates: bool) -> BlockProgram:
+    def prepare(self: Any, layers: LayerReader, maker: Maker, rotates: bool) -> BlockProgram:
         ops = self._describe(layers, rotates)
-        return BlockProgram(ops, backend, attention_of(self, self.family))
+        return BlockProgram(ops, maker, attention_of(self, self.family))
 
-    def why_not_prepared(
-        self: Any, program: BlockProgram, x: Tensor, arguments: Arguments
-    ) -> str | None:
+    def why_not_described(self: Any, program: BlockProgram, arguments: Arguments) -> str | None:
         module = program.attention
         # transformers takes these two from hooks on the block's parts.
         config = vars(module).get("config")
@@ -237,7 +232,7 @@ class FusedBlock(_StandsIn):
         return None
 
     def _describe(self: Any, layers: LayerReader, rotates: bool) -> list[Op]:
-        check_unwatched(list(self.modules())[1:])  # the block itself has been called
+        check_unwatched(list(self.modules())[1:], layers.trains)  # the block has been called
         refuse_if(self, self.why_code_differs() or reasons.why_random(self))
         return describe_block(self, layers, place_of(rotates))
 

@@ -1,4 +1,4 @@
-"""The programs of the prepared route.
+"""The programs of the prepared and the stepwise route.
 
 A block's ops are cut at attention, since what runs there depends on the caller's cache, mask and
 attention function.
@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from ...allocation import allocate
-from ...backends import Backend
 from ...backends.program import HIDDEN, Attention, Op, Projection, Scale
-from ...backends.projection import Segment, new_outputs
+from ...backends.projection import new_outputs
+from ...ops.stepwise import with_keys_as_outputs
 from ..description.ops import QUERY_FACTORS, Place
 from .caches import ModelCache
+from .maker import Maker
 
 _TABLES = "cos", "sin"
 
@@ -24,35 +25,27 @@ def place_of(rotates: bool) -> Place:
     return Place(_TABLES if rotates else None)
 
 
-class LinearProgram:
-    def __init__(self, segment: Segment, backend: Backend) -> None:
-        self._program = backend.prepare([Projection("x", (segment,), ("y",))], ["x"], ["y"])
-        self._width = segment.head_dim
-
-    def run(self, x: Tensor) -> Tensor:
-        B, T, _ = x.shape
-        N = self._width
-        out = allocate(x, (B, T, N), (T * N, N, 1))
-        self._program.run((x,), (out,))
-        return out
-
-
 class QKVProgram:
     """The ops before attention, with their keys and values as outputs."""
 
-    def __init__(self, ops: Sequence[Op], backend: Backend, module: Any) -> None:
+    def __init__(self, ops: Sequence[Op], maker: Maker, module: Any) -> None:
         projection, *others = ops
         assert isinstance(projection, Projection)
         inputs = [HIDDEN, *(_TABLES if projection.rotary else ())]
         (q,) = projection.outs
-        uncached = projection._replace(outs=(q, "k", "v"), cache=None)
+        uncached = with_keys_as_outputs(projection)
         for op in others:
             assert isinstance(op, Scale)
             inputs.append(QUERY_FACTORS)
             q = op.out
-        self._program = backend.prepare([uncached, *others], inputs, [q, "k", "v"])
+        described = [uncached, *others], inputs, [q, *uncached.outs[1:]]
+        self.is_stepwise = maker.precision is not None
+        if self.is_stepwise:
+            self._run_stepwise = maker.stepwise(*described)
+        else:
+            self._program = maker.backend.prepare(*described)
         self._heads = [(segment.heads, segment.head_dim) for segment in projection.segments]
-        self.backend = backend
+        self.backend = maker.backend
         self.implementation = getattr(vars(module).get("config"), "_attn_implementation", None)
 
     def run(
@@ -64,6 +57,13 @@ class QKVProgram:
         """
         B, T, _ = x.shape
         (H, D), (G, _), _ = self._heads
+        if self.is_stepwise:
+            q, k, v = (
+                y.unflatten(2, (-1, D)).transpose(1, 2) for y in self._run_stepwise(x, *tables)
+            )
+            if cache is not None:
+                k, v, _ = cache._append(k, v)
+            return q, k.to(q.dtype), v.to(q.dtype), True
         q = allocate(x, (B, T, H * D), (T * H * D, H * D, 1))
         places = () if cache is None else cache.extend((B, G, T, D), x)
         k, v = places or new_outputs(x, self._heads[1:])
@@ -76,16 +76,10 @@ class QKVProgram:
 
 
 class BlockProgram:
-    def __init__(self, ops: Sequence[Op], backend: Backend, module: Any) -> None:
+    def __init__(self, ops: Sequence[Op], maker: Maker, module: Any) -> None:
         ((cut, attention),) = [each for each in enumerate(ops) if isinstance(each[1], Attention)]
         assert isinstance(attention, Attention)
         self.attention = module
-        self.qkv = QKVProgram(ops[:cut], backend, module)
-        self._rest = backend.prepare(ops[cut + 1 :], [HIDDEN, attention.out], [HIDDEN])
-
-    def finish(self, x: Tensor, heads: Tensor) -> Tensor:
-        """The block's output, from its input and attention's."""
-        _, T, K = x.shape
-        out = allocate(x, x.shape, (T * K, K, 1))
-        self._rest.run((x, heads), (out,))
-        return out
+        self.qkv = QKVProgram(ops[:cut], maker, module)
+        # The block's output, from its input and attention's.
+        self.finish = maker.function(ops[cut + 1 :], [HIDDEN, attention.out], HIDDEN)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ...checks import FLOAT_DTYPES
 from ...torch_compat import active_transform, is_any_autocast_on
+from ..description.layers import autocast_dtype
+from ..description.precision import precision_of
 from ..families.record import Arguments
 from ..gate import backend_for
 from .prepared import forget, prepared
@@ -19,7 +21,9 @@ _log = logging.getLogger("nf4fuse.route")
 class Route(enum.Enum):
     # Ops that were described once. Each call checks that nothing has changed since.
     PREPARED = "prepared"
-    # The public ops, on what the module holds now. Autograd and torch.compile can follow them.
+    # The same ops one by one, each with its backward pass. They also take dropout and autocast.
+    STEPWISE = "stepwise"
+    # The public ops, on what the module holds now. torch.compile and transforms can follow them.
     CHECKED = "checked"
     # The stock class's forward. Its patched children choose their own routes.
     STOCK = "stock"
@@ -28,14 +32,14 @@ class Route(enum.Enum):
 class Choice(NamedTuple):
     route: Route
     reason: str | None = None  # why it is no faster one
-    program: Any = None  # of the prepared route
+    program: Any = None  # of the first two routes
 
 
 def choose(module: Any, x: Tensor, arguments: Arguments, rotates: bool = False) -> Choice:
     """The fastest route that computes what stock would, for a call on x with those arguments."""
     found = _program(module, x, arguments, rotates)
     if not isinstance(found, str):
-        return Choice(Route.PREPARED, program=found)
+        return found
     reason = module.why_not_checked(x, arguments) if module.has_checked_route else found
     choice = Choice(Route.STOCK, reason) if reason else Choice(Route.CHECKED, found)
     if not torch.compiler.is_compiling():
@@ -44,20 +48,35 @@ def choose(module: Any, x: Tensor, arguments: Arguments, rotates: bool = False) 
     return choice
 
 
-def _program(module: Any, x: Tensor, arguments: Arguments, rotates: bool) -> Any:
-    """The prepared route's program; or, as a string, why this call may not take it."""
+def _program(module: Any, x: Tensor, arguments: Arguments, rotates: bool) -> Choice | str:
+    """One of the routes that run described ops; or, as a string, why this call may take neither."""
     if torch.compiler.is_compiling():  # which would guard on the kept ops
         return "it is being compiled"
-    if torch.is_grad_enabled() or active_transform():
+    if transform := active_transform():
+        return f"{transform} follows the call"
+    is_stepwise = torch.is_grad_enabled()
+    if is_stepwise and not module.has_stepwise_route:
         forget(module)  # training may replace the weights
-        return "autograd or a transform follows the call"
+        return "autograd follows the call"
     if x.ndim != 3 or x.dtype not in FLOAT_DTYPES or 0 in x.shape:
         return "its input is no batch of tokens in 16 or 32 bits"
-    if not module.is_prepared_under_autocast and is_any_autocast_on():
-        return "it is called under autocast"
     if (backend := backend_for(x)) is None:
         return "there are no kernels for its input"
-    program = prepared(module, x, backend, rotates)
+    autocast = autocast_dtype(x.device) if is_any_autocast_on() else None
+    is_stepwise |= module.has_stepwise_route and autocast is not None
+
+    if not is_stepwise:
+        program = prepared(module, x, backend, rotates)
+        if not isinstance(program, str):
+            return module.why_not_described(program, arguments) or Choice(
+                Route.PREPARED, None, program
+            )
+        if not (module.training and module.has_stepwise_route):  # or it may be LoRAs' dropout
+            return program
+    precision = precision_of(x, backend, autocast)
+    if isinstance(precision, str):
+        return f"it {precision}"
+    program = prepared(module, x, backend, rotates, precision)
     if isinstance(program, str):
         return program
-    return module.why_not_prepared(program, x, arguments) or program
+    return module.why_not_described(program, arguments) or Choice(Route.STEPWISE, None, program)

@@ -1,0 +1,42 @@
+"""Runs steps of bench/training_work.py on Unsloth, for `bench/training.py --unsloth`.
+
+It runs in Unsloth's own environment. Its arguments are a checkpoint, a dtype, a dropout rate and
+the Options as JSON. For each line that it reads, it writes one with a step's seconds.
+"""
+
+import json
+import os
+import sys
+
+os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"
+answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # where its banners go
+
+import torch  # noqa: E402
+from unsloth import FastLanguageModel  # noqa: E402, which must come before transformers
+
+import training_work  # noqa: E402
+
+
+def main() -> None:
+    name, dtype, dropout, settings = sys.argv[1:]
+    options = training_work.Options(*json.loads(settings))
+    # On a CPU it then loads floats if they fit, which is its fastest.
+    model, _ = FastLanguageModel.from_pretrained(
+        name, dtype=getattr(torch, dtype), load_in_4bit=True
+    )
+    model = FastLanguageModel.get_peft_model(
+        model,
+        r=training_work.RANK,
+        lora_alpha=training_work.RANK,
+        lora_dropout=float(dropout),
+        use_gradient_checkpointing=options.checkpointing != "off" and "unsloth",
+    )
+    training_work.randomise_loras(model)
+    step = training_work.Step(model, options)
+    for _ in sys.stdin:
+        print(step(), file=answers)
+
+
+if __name__ == "__main__":
+    main()
