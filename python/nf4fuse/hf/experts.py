@@ -53,6 +53,12 @@ def quantize_parameter(floats: Tensor, nested: bool) -> Any:
     return as_parameter(weight, floats.shape, floats.dtype, nested)
 
 
+def as_weight(parameter: Any) -> NF4Weight:
+    """The matrix on a Params4bit's bytes. A stack's experts are ranges of its rows."""
+    shape = parameter.quant_state.shape
+    return NF4Weight._of_parameter(parameter, (shape[:-1].numel(), shape[-1]))
+
+
 def as_parameter(
     weight: NF4Weight, shape: tuple[int, ...], dtype: torch.dtype, nests: bool = False
 ) -> Any:

@@ -38,6 +38,7 @@ def load(
 
     A float checkpoint is quantized on the way in, with plain scales. The model keeps the
     checkpoint's dtype and computes in it, unless `dtype` or `quantization_config` says otherwise.
+    Weights that hold a merged QLoRA are rounded without bias, since the nearest levels lack it.
     If the files lack a tensor that text needs, or an adapter's has no place, it raises ValueError.
 
     Args:

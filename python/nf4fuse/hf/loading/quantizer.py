@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.integrations.bitsandbytes import Bnb4bitQuantize, replace_with_bnb_linear
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -19,6 +20,7 @@ from ..splitting.splitter import Splitter, shrink
 from ..weights.fitting import check_model
 from ..weights.floats import float_layers
 from ..weights.mapped import give_back
+from ..weights.rounding import keep_fine_tune
 from .faults import some_of, wrong_shape
 from .stored import Stored
 
@@ -149,12 +151,14 @@ class _Quantize(Bnb4bitQuantize):
                 if floats.shape != (needed := model.get_parameter(name).shape):
                     raise ValueError(wrong_shape(name, floats.shape, needed))
                 nested = self.hf_quantizer.quantization_config.bnb_4bit_use_double_quant
-                found[name] = quantize_parameter(
-                    floats.mT if module.is_transposed else floats, nested
-                )
+                weight = floats.mT if module.is_transposed else floats
+                found[name] = quantize_parameter(weight, nested)
             else:
                 kwargs["full_layer_name"] = name
                 found |= super().convert({name: value}, model=model, **kwargs)
+                layer = model.get_submodule(name.rpartition(".")[0])
+                weight = floats.T if issubclass(layer.source_cls, Conv1D) else floats
+            keep_fine_tune(found[name], weight)
             if found[name].data_ptr() != floats.data_ptr():
                 give_back(floats)
         return found

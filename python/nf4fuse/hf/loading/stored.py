@@ -20,8 +20,9 @@ from transformers.modeling_utils import load_state_dict
 
 from ... import bnb
 from ...nf4 import NF4Weight
-from ..experts import NF4Experts, as_parameter, quantize_parameter, stack_names
+from ..experts import NF4Experts, as_parameter, as_weight, quantize_parameter, stack_names
 from ..splitting.shares import Cut
+from ..weights.rounding import holds_fine_tune, keep_fine_tune
 from .faults import wrong_shape
 
 _PARTS = re.compile(r"\.(quant_state\.bitsandbytes__\w+|(nested_)?(absmax|quant_map))$")
@@ -117,14 +118,16 @@ class Stored(loading.WeightConverter):
         if isinstance(stored, Params4bit):
             if reason := bnb.why_not_nf4(stored):
                 raise ValueError(f"{key} cannot be split: {reason}")
-            own = cut.of_nf4(_weight(stored))
-        elif cut.blocksize(K, 64) == 64 and not self._nests:
+            own = cut.of_nf4(as_weight(stored))
+        elif cut.blocksize(K, 64) == 64 and not self._nests and not holds_fine_tune(stored, dtype):
             with _naming(f"this rank's share of {key}"):
                 own = NF4Weight.quantize(cut.of_floats(stored).to(self._device, dtype))
-        else:  # its scales depend on values outside the share
+        else:  # its scales, or its random rounding, depend on values outside the share
+            floats = stored.to(self._device, dtype)
             with _naming(key):
-                whole = quantize_parameter(stored.to(self._device, dtype), self._nests)
-            own = cut.of_nf4(_weight(whole))
+                whole = quantize_parameter(floats, self._nests)
+            keep_fine_tune(whole, floats)
+            own = cut.of_nf4(as_weight(whole))
         return as_parameter(own, own.shape, dtype)  # type: ignore[no-any-return]
 
     def _find_sources(self, model: Any) -> None:
@@ -183,7 +186,7 @@ class Stored(loading.WeightConverter):
             try:
                 found = Params4bit.from_prequantized(found, state, device="cpu", module=module)
                 if not bnb.why_not_nf4(found):
-                    _weight(found)  # checks the sizes
+                    as_weight(found)  # checks the sizes
             except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 cause = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ValueError(f"{key} is no whole 4-bit tensor: {cause}") from error
@@ -212,18 +215,13 @@ def _expert_of(key: str) -> int:
     return int(found[1]) if found else -1
 
 
-def _weight(parameter: Any) -> NF4Weight:
-    shape = parameter.quant_state.shape
-    return NF4Weight._of_parameter(parameter, (shape[:-1].numel(), shape[-1]))
-
-
 def _floats(tensor: Any, dtype: torch.dtype) -> Tensor:
     if not isinstance(tensor, Params4bit):
         found: Tensor = tensor
     elif bnb.why_not_nf4(tensor):
         found = functional.dequantize_4bit(tensor.data, tensor.quant_state)
     else:
-        found = _weight(tensor).dequantize()
+        found = as_weight(tensor).dequantize()
     return found.to(dtype)
 
 
@@ -232,7 +230,7 @@ def _joined(target: str, parts: Sequence[Any], shape: Sequence[int]) -> Any:
 
     Nested scales belong to one tensor, so they are expanded, which is exact.
     """
-    weights = list(map(_weight, parts))
+    weights = list(map(as_weight, parts))
     sizes = {weight.blocksize for weight in weights}
     N, K = weights[0].shape
     if len(sizes) > 1 or N * K % max(sizes):
