@@ -3,19 +3,20 @@
 import argparse
 import contextlib
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import backends
+from .. import backends, bnb
 from ..checks import positive_int, require_extra
 from ..engine.api import generate
 from ..engine.model import Model
 from ..engine.params import checked_count
 from ..engine.runner import Runner
-from ..errors import ModelTooLargeError, is_out_of_memory
+from ..errors import FallbackWarning, ModelTooLargeError, is_out_of_memory
 from ..hf.gate import has_kernels
 from ..hf.loading.api import load
 from ..hf.loading.sources import Source, locate
@@ -65,6 +66,19 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
             is_overflow = isinstance(error, FloatingPointError) and not must_be_finite
             if not (is_overflow or is_out_of_memory(error)):
                 raise
+    return model
+
+
+def load_to_save(args: argparse.Namespace) -> Any:
+    """Loads the model for a command that has --nested, and refuses one with nothing in NF4."""
+    from transformers import BitsAndBytesConfig
+
+    nested = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    settings = BitsAndBytesConfig(load_in_4bit=True, **nested) if args.nested else None
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # no matter to files
+        model = load_model(args, quantization_config=settings)
+    if all(map(bnb.why_not_nf4, model.parameters())):
+        raise ValueError(f"{args.model} has no layer that can become NF4; is it in another format?")
     return model
 
 
