@@ -13,6 +13,7 @@ REQUEST_LIMITS = {
     "max_text_bytes": (2**21, "of one text to tokenize"),
     "max_reply_tokens": (3_000_000, "new or scored, with their alternatives"),
 }
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,6 +25,7 @@ def parser() -> argparse.ArgumentParser:
     _score(commands.add_parser("score", help="give prompts' log-probabilities"))
     _serve(commands.add_parser("serve", help="answer over HTTP"))
     _quantize(commands.add_parser("quantize", help="save a model in NF4"))
+    _merge(commands.add_parser("merge", help="save an adapter merged into its NF4 base"))
     _throughput(commands.add_parser("throughput", help="time one block, from the config alone"))
     _model(commands.add_parser("check", help="test the kernels on this machine"), optional=True)
     return root
@@ -106,6 +108,19 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(adapter=None, no_quantize=False, quantize_experts=True)
 
 
+def _merge(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="ADAPTER", help="a hub name or a folder; with --adapter, the base model's")
+    add("folder", metavar="FOLDER", help="a new one, for the model and its tokenizer")
+    add("--nf4", action="store_true", help="save NF4, rounded without bias; default: floats")
+    add("--dtype", choices=_DTYPES, help="to save in; default: float32, or the base's with --nf4")
+    add("--adapter", action=_Adapter, help="for another base model than its config names")
+    add("--nested", action="store_true", help="a float base had nested scales in training")
+    add("--quantize-experts", action="store_true", help="its float experts were NF4 in training")
+    _device_flag(parser)
+    parser.set_defaults(no_quantize=False)
+
+
 def _throughput(parser: argparse.ArgumentParser) -> None:
     _config(parser)
     _tensor_parallel(parser, "also give the memory on each of N devices; default: 2, 4 and 8")
@@ -145,8 +160,12 @@ def _checkpoint(parser: argparse.ArgumentParser, optional: bool = False) -> None
     add = parser.add_argument
     count = "?" if optional else None
     add("model", metavar="MODEL", nargs=count, help="a hub name or a folder, or an adapter's")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the checkpoint's")
-    add("--device", type=_device, help="default: the GPU, if there is one")
+    add("--dtype", choices=_DTYPES, help="default: the checkpoint's")
+    _device_flag(parser)
+
+
+def _device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=_device, help="default: the GPU, if there is one")
 
 
 def _batches(parser: argparse.ArgumentParser) -> None:
