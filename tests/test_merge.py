@@ -239,6 +239,12 @@ def test_load_keeps_a_fine_tune_that_was_saved_in_bfloat16(weak, tmp_path, dtype
     found = nf4_values(load(rounded, device_map="cpu", dtype=dtype))
     assert kept_share(found, nf4_values(stock), merged) == pytest.approx(1, abs=0.05)
 
+    stored = float_values(plain(rounded), stock)
+    nearest = NF4Weight.quantize(stored[None]).dequantize()[0]
+    is_level = nearest.bfloat16() == stored
+    assert 0.1 < is_level.float().mean() < 0.9
+    assert torch.equal(found[is_level], nearest[is_level])
+
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "olmoe"])
 def test_load_keeps_a_fine_tune_in_transposed_layers_and_experts(tmp_path, family):
