@@ -12,7 +12,7 @@ namespace nf4fuse {
 namespace {
 
 constexpr int64_t kSlabTokens = 512;          // bounds the scratch memory
-constexpr int64_t kPatchTokens = 256;         // keeps a patch's sums in L2
+constexpr int64_t kFewTokens = 128;           // that still repay the decoding of a patch's weights
 constexpr int64_t kParallelValues = 1 << 13;  // for fewer, waking the other threads takes longer
 
 // The size of the fewest equal parts, of about `most` at most, that cover `count`.
@@ -39,6 +39,7 @@ class Backward {
         K_(forward_.x.shape[2]),
         slab_(even_part(tokens_, kSlabTokens)),
         threads_(threads_for(K_ * std::max(tokens_, forward_.segments[0].weight.rows), machine)) {
+    job_.slab = slab_;
     Job& product = job_.product;
     product.projection = &forward_;
     product.method = machine.winograd ? Method::kWinograd : Method::kTiled;
@@ -53,7 +54,7 @@ class Backward {
     if (backward.x_grad.data) add_product();
     const int64_t ranks = round_up(product.first_rank[forward_.num_segments], 16);
     scratch_size_ =
-        std::max({2 * product.K, 3 * K_, (slab_ + kTermTokens) * kItemRows, kGroupTokens * ranks});
+        std::max({2 * product.K, 4 * K_, (slab_ + kTermTokens) * kItemRows, kGroupTokens * ranks});
     scratch_ = floats(scratch_size_ * threads_);
   }
 
@@ -62,7 +63,7 @@ class Backward {
       job_.product.tokens = std::min(slab_, tokens_ - job_.first_token);
       run_slab(job_.product.tokens);
     }
-    for (size_t i = 0; i < loras_.size(); i++) store_gradients(loras_[i], backward_.loras[i]);
+    for (size_t i = 0; i < loras_.size(); i++) store_lora(loras_[i], backward_.loras[i]);
   }
 
  private:
@@ -100,7 +101,7 @@ class Backward {
     if (loras_.empty()) return;
     job_.loras = loras_.data();
     job_.num_loras = loras_.size();
-    job_.inputs = floats(slab_ * K_);
+    job_.inputs = floats(slab_ * round_up(K_, kItemRows));
     job_.grads = floats(slab_ * job_.product.K);
     job_.product.lows = floats(slab_ * ranks);
     job_.low_grads = floats(slab_ * ranks);
@@ -113,7 +114,7 @@ class Backward {
     product.crosses = integers_.emplace_back(chunks).data();
     product.steps = floats(chunks);
     product.gains = floats(slab_);
-    job_.input_grads = floats(slab_ * K_);
+    job_.input_grads = floats(slab_ * round_up(K_, kItemRows));
     float* sizes = floats(product.K);
     job_.row_sizes = sizes;
     parallel_chunks(product.K, kRowChunk, threads_, [&](int64_t first, int64_t end) {
@@ -140,8 +141,7 @@ class Backward {
     });
     if (!job_.input_grads) return;
     parallel_for(tokens, threads_, [&](int64_t t, int thread) {
-      kernels_.prologue_backward(forward_, job_.first_token + t, job_.input_grads + t * K_,
-                                 backward_.x_grad, backward_.gate_grad, scratch(thread));
+      kernels_.store_gradients(job_, t, backward_.x_grad, backward_.gate_grad, scratch(thread));
     });
   }
 
@@ -155,7 +155,8 @@ class Backward {
             {{first, count, k, std::min<int64_t>(kItemRows, width - k)}, lora, is_down});
       }
     };
-    const int64_t step = even_part(tokens, kPatchTokens);
+    const bool has_enough_strips = K_ / kItemRows >= 4 * threads_;
+    const int64_t step = has_enough_strips ? tokens : even_part(tokens, kFewTokens);
     for (int64_t first = 0; first < tokens && job_.input_grads; first += step) {
       add(first, std::min(step, tokens - first), K_, nullptr, false);
     }
@@ -166,7 +167,7 @@ class Backward {
     return tasks;
   }
 
-  void store_gradients(const LoraJob& lora, const LoraGradients& to) const {
+  void store_lora(const LoraJob& lora, const LoraGradients& to) const {
     const int64_t stride = job_.first_row[lora.segment + 1] - job_.first_row[lora.segment];
     const Tensor& up = to.up;
     const Tensor up_by_rank{

@@ -32,10 +32,12 @@ struct BackwardJob {
   const LoraJob* loras;
   int num_loras;
 
-  float* inputs;       // [tokens, K]: x after the prologue. With LoRAs only, like the next two.
-  float* grads;        // [tokens, rows]
+  // Matrices of `strips` are [width / kItemRows, slab, kItemRows], so that a patch is contiguous.
+  int64_t slab;        // the most tokens
+  float* inputs;       // strips of x after the prologue. With LoRAs only, like the next two.
+  float* grads;        // strips of the gradients, along the long axis
   float* low_grads;    // [tokens, all ranks]: grad @ up * scale
-  float* input_grads;  // [tokens, K]: the gradient of `inputs`, or null if none is wanted
+  float* input_grads;  // strips of the gradient of `inputs`, or null if none is wanted
 };
 
 // Some of a slab's tokens by at most kItemRows columns.

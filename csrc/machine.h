@@ -56,6 +56,8 @@ struct Kernels {
   void (*input_gradients)(const BackwardJob& job, const Patch& patch, float* scratch);
   void (*lora_gradient)(const BackwardJob& job, const LoraJob& lora, bool is_down,
                         const Patch& patch, float* scratch);
+  void (*store_gradients)(const BackwardJob& job, int64_t t, const Tensor& x_grad,
+                          const Tensor& gate_grad, float* scratch);
   void (*prologue_backward)(const Projection& forward, int64_t token, float* grad,
                             const Tensor& x_grad, const Tensor& gate_grad, float* scratch);
   void (*unrotate)(const Projection& forward, int64_t token, const Tensor& grad, const Tensor& out,

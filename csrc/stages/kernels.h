@@ -62,6 +62,7 @@ constexpr Kernels make_kernels(const char* name) {
           prepare_gradients<Isa>,
           input_gradients<Isa>,
           lora_gradient<Isa>,
+          store_gradients<Isa>,
           prologue_backward<Isa>,
           unrotate,
           copy_rows<Isa>,
