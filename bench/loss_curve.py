@@ -111,7 +111,7 @@ def main() -> None:
         print(f"{name}: {curve['seconds'][-1]:.0f} s")
     difference = (ours - stock).abs()
     print(
-        f"the losses differ by {difference.mean():.4f} on average, and {difference.max():.4f} at most"
+        f"the losses differ by {difference.mean():.4f} on average, {difference.max():.4f} at most"
     )
     if args.json:
         args.json.write_text(json.dumps({"machine": machine, "results": curves}, indent=1) + "\n")
