@@ -100,7 +100,7 @@ def race(
     steps = {kind: setting.step(kind, stock, options) for kind in _KINDS}
     calls: dict[str, Callable[[], float]] = dict(steps)
     with contextlib.ExitStack() as stack:
-        if args.unsloth and options.work != "plain":
+        if args.unsloth and options.work in ("sft", "packed", "long"):  # all that it has for a CPU
             calls["Unsloth"] = stack.enter_context(unsloth(args.unsloth, setting, options))
         for call in calls.values():  # the first step compiles and checks
             call()

@@ -21,9 +21,10 @@ import training_work  # noqa: E402
 def main() -> None:
     name, dtype, dropout, settings = sys.argv[1:]
     options = training_work.Options(*json.loads(settings))
-    # On a CPU it then loads floats if they fit, which is its fastest.
+    # On a CPU it loads floats if they fit, and recomputes no layer if rows of this length do.
+    length = options.long_row if options.work == "long" else 512
     model, _ = FastLanguageModel.from_pretrained(
-        name, dtype=getattr(torch, dtype), load_in_4bit=True
+        name, dtype=getattr(torch, dtype), load_in_4bit=True, max_seq_length=length
     )
     model = FastLanguageModel.get_peft_model(
         model,

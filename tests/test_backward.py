@@ -33,6 +33,7 @@ CASES = [
     Projected(N=16, layout="grouped", rotary="partial", head_norm="layer", ranks=(4,), dropout=0.2),
     Projected(N=8, layout="concat", rotary="interleaved", clip=1.0, bias=True),
     Projected(N=8, layout="triple", rotary="halves", head_norm="all", dtype=BF16),
+    Projected(N=66, layout="triple", clip=1.0),
     Normalized(),
     Normalized(64, BF16, "layer"),
     FlatAttention(((7, 0), (3, 5), (1, 0)), alibi="slopes", softcap=2.0),
@@ -162,7 +163,7 @@ def test_a_second_derivative_of_described_ops():
             ]
         )
 
-    for case in (Projected(prologue="silu", gated=True, ranks=(2,)), CASES[9], CASES[15]):
+    for case in (Projected(prologue="silu", gated=True, ranks=(2,)), CASES[9], CASES[16]):
         leaves, constants = case.make()
         exact = {name: leaf.double().requires_grad_() for name, leaf in leaves.items()}
         ours = {name: leaf.clone().requires_grad_() for name, leaf in leaves.items()}

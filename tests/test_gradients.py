@@ -124,6 +124,21 @@ def test_a_second_derivative_of_attention(backend, problem):
         assert (ours - wanted).norm() <= limit * wanted.norm()
 
 
+def test_what_a_mask_hides_reaches_no_gradient(backend):
+    """The hidden key lies between others, and the hidden query beside others."""
+    q, k, v, _ = Attention(6).inputs()
+    mask = (torch.arange(6) != 2) & (torch.arange(6) != 4)[:, None]
+
+    def found(filling):
+        leaves = [
+            x.index_fill(2, torch.tensor(place), filling).requires_grad_()
+            for x, place in ((q, 4), (k, 2), (v, 2))
+        ]
+        return gradients([run_attention(*leaves, {"mask": mask}, *backend)], leaves)
+
+    assert all(map(torch.equal, found(torch.nan), found(0.0)))
+
+
 def test_attentions_output_may_be_changed_in_place():
     q, k, v, _ = Attention().inputs()
     out = attention(q, k, v.requires_grad_()).mul_(2)

@@ -175,10 +175,11 @@ def test_a_float32_model_under_autocast(pair, name, backend, triton_device):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["qwen3", "bloom"])
+@pytest.mark.parametrize("name", ["qwen3", "bloom", "mpt"])
 def test_tritons_blocks_have_stocks_gradients_and_their_own_bits(pair, name, triton_device):
     stock, ours = pair(name, device=triton_device)
     batch = {key: value[1:2, :8].to(triton_device) for key, value in BATCHES["left"].items()}
+    batch["labels"] = batch["input_ids"]  # so that queries which see no key count too
     with tiny.on_backend("triton"):
         actual, expected = (expected_logprobs(model, **batch) for model in (ours, stock))
         assert distance(gradients_of(ours, actual), gradients_of(stock, expected)) < 3 * CLOSE
