@@ -1,6 +1,7 @@
 """`token_logprobs`, and a patched model's own backward pass, against stock's."""
 
 import copy
+import functools
 import os
 from unittest import mock
 
@@ -328,3 +329,47 @@ def test_overflow_reaches_a_gradient_scaler(pair):
         assert (
             gradients_of(ours, scale * token_logprobs(ours, **RIGHT)).isfinite().all() == is_finite
         )
+
+
+def test_a_trained_scaling_gets_its_gradient(pair):
+    gradients = []
+    with tiny.fallbacks() as messages:
+        for model in pair():
+            scaling = torch.tensor(1.5, requires_grad=True)
+            model.get_base_model().model.layers[0].self_attn.v_proj.scaling["default"] = scaling
+            gradients += torch.autograd.grad(token_logprobs(model, **RIGHT).sum(), scaling)
+    assert distance(*gradients) < 0.03 and "scaling is a tensor" in messages[0]
+
+
+def test_an_embedding_keeps_its_own_rule_for_gradients(stock_and_patched):
+    stock, ours = stock_and_patched("llama")
+    stock.model.embed_tokens.scale_grad_by_freq = ours.model.embed_tokens.scale_grad_by_freq = True
+    with pytest.warns(FallbackWarning, match="scale_grad_by_freq"):
+        assert_like_stock(stock, ours, BATCHES["shared"])
+
+
+def test_equal_rows_have_their_own_dropout_in_the_head(pair):
+    _, ours = pair(lora={"targets": ["lm_head"], "lora_dropout": 0.5})
+    first, second, *_ = token_logprobs(ours.train(), **BATCHES["shared"])
+    assert first[-1] != second[-1]
+
+
+def test_dynamic_rotary_scaling_past_the_context_is_stocks(tmp_path):
+    rope = {"rope_type": "dynamic", "rope_theta": 10.0, "factor": 8.0}
+    stock = tiny.stock(tiny.save_llama(tmp_path, rope_parameters=rope, max_position_embeddings=8))
+    nf4fuse.patch(ours := copy.deepcopy(stock))
+    with pytest.warns(FallbackWarning, match="longest row so far"):
+        for width in (12, 9, 7):
+            assert_like_stock(stock, ours, {key: value[:, :width] for key, value in RIGHT.items()})
+
+
+def test_vmap_over_a_backward_pass(pair):
+    def jacobian(model):
+        values = expected_logprobs(model, **RIGHT)[0, 3:5]
+        matrix = trained(model)[0]
+        row = functools.partial(torch.autograd.grad, values, matrix, retain_graph=True)
+        return torch.vmap(row)(torch.eye(2))[0]
+
+    stock, ours = pair(attn_implementation="eager")
+    with pytest.warns(FallbackWarning, match="torch.func"):
+        assert distance(jacobian(ours), jacobian(tiny.dequantized(stock))) < 3 * CLOSE

@@ -34,7 +34,8 @@ def test_the_projection_and_its_gradients(problem):
     assert all(map(torch.equal, whole(function)(x), function(x)))
     leaves = [x.requires_grad_(), *([options["bias"].requires_grad_()] if problem.bias else [])]
     gradients = [contract.gradients(f(x), leaves) for f in (whole(function), function)]
-    torch.testing.assert_close(*gradients)
+    for compiled, eager in zip(*gradients, strict=True):  # a float product, and our kernel
+        assert contract.errors(compiled, eager.double())[0] < contract.RMS_LIMIT
 
 
 def test_attention_with_changing_sizes_and_a_length_in_a_tensor():

@@ -1,11 +1,13 @@
 """`patch(trainer)` on the real trainers, against the same ones unpatched."""
 
 import copy
+import importlib
 import json
 import os
 import subprocess
 import sys
 import textwrap
+import weakref
 from unittest import mock
 
 import pytest
@@ -244,7 +246,7 @@ def test_evaluation_and_other_callers_get_whole_logits(make, name):
 
 
 def test_a_trl_that_computes_something_else_is_noticed(make, monkeypatch):
-    function = sys.modules["trl.trainer.utils"]._ChunkedLogProbFunction
+    function = importlib.import_module("trl.trainer.utils")._ChunkedLogProbFunction
     apply = function.apply
     monkeypatch.setattr(function, "apply", lambda x, *others: apply(30 * x, *others))
     expected = trained(make("SFT"))
@@ -326,3 +328,65 @@ def test_ddp_under_torchrun(folders, tmp_path):
     )
     assert first[1] == second[1]
     assert_alike(*((logs, torch.tensor(weights)) for logs, weights in (first, stock)))
+
+
+def smoothed(logits, labels, **_):
+    return torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.01)
+
+
+def with_z_loss(_, __, output):
+    output["loss"] = output.loss + output.logits.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda model: setattr(model.get_base_model(), "loss_function", smoothed), "loss_function"),
+        (lambda model: model.register_forward_hook(with_z_loss), "has a hook"),
+    ],
+)
+def test_what_reads_logits_after_the_first_batch_gets_them(make, change, cause):
+    stock, ours = make(""), make("")
+    nf4fuse.patch(ours)
+    ours.evaluate()
+    change(stock.model), change(ours.model)
+    expected = stock.evaluate()["eval_loss"]
+    with pytest.warns(FallbackWarning, match=cause):
+        assert ours.evaluate()["eval_loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_packed_rows_stay_stocks_beside_a_cache(make):
+    def packed(use_cache):
+        trainer = make("", use_cache=use_cache, bf16=True)
+        trainer.data_collator = transformers.DataCollatorWithFlattening()
+        nf4fuse.patch(trainer)
+        with tiny.fallbacks() as messages, flat_passes() as passes:
+            trainer.train()
+        return passes.called, ["see each other" in message for message in messages]
+
+    assert packed(use_cache=False) == (True, [])
+    assert packed(use_cache=True) == (False, [True])
+
+
+def test_a_slightly_other_loss_is_noticed_in_bfloat16_too(make, monkeypatch):
+    function = importlib.import_module("trl.trainer.utils")._ChunkedLogProbFunction
+    apply = function.apply
+
+    def scaled(*arguments):
+        logprobs, *others = apply(*arguments)
+        return 1.04 * logprobs, *others
+
+    monkeypatch.setattr(function, "apply", scaled)
+    nf4fuse.patch(trainer := make("SFT", bf16=True, per_device_train_batch_size=4))
+    with pytest.warns(FallbackWarning, match="our loss is"):
+        trainer.train()
+
+
+def test_a_patched_trainer_is_freed_at_once_and_can_be_unpatched(make):
+    nf4fuse.patch(trainer := make(""))
+    nf4fuse.patch(other := make(""))
+    nf4fuse.unpatch(other)
+    assert "compute_loss" in vars(trainer) and "compute_loss" not in vars(other)
+    reference = weakref.ref(trainer)
+    del trainer
+    assert reference() is None

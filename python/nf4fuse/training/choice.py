@@ -37,20 +37,25 @@ def fuse(model: Model, length: int) -> "FusedModel | str":
 
 def choose(model: Model, batch: Batch) -> "FusedModel | None":
     """The model's ops, if they can score this batch. Otherwise the user is told why."""
-    is_far = batch.positions.min() < 0 or batch.positions.max() > max(
-        _LAST_POSITION, batch.ids.shape[1]
-    )
     if is_traced():
         return None
     if reason := batch.why_not_flat():
-        tell(model, reason, "a batch that is not flat")
-    elif is_far:
-        tell(model, f"a position is negative, or past {_LAST_POSITION}")
-    elif isinstance(found := fuse(model, batch.ids.shape[1]), str):
+        tell(model, reason, kind="a batch that is not flat")
+        return None
+    found = _why_other_positions(model, batch) or fuse(model, batch.ids.shape[1])
+    if isinstance(found, str):
         tell(model, found)
-    else:
-        _log.debug("the batch runs flat")
-        return found
+        return None
+    _log.debug("the batch runs flat")
+    return found
+
+
+def _why_other_positions(model: Model, batch: Batch) -> str | None:
+    last = batch.positions.max()
+    if batch.positions.min() < 0 or last > max(_LAST_POSITION, batch.ids.shape[1]):
+        return f"a position is negative, or past {_LAST_POSITION}"
+    if model.rope.dynamic_from is not None and last + 1 >= model.rope.dynamic_from:
+        return "its rotary table depends on the longest row so far"
     return None
 
 

@@ -1,6 +1,7 @@
 """Runs a described model on a flat batch, with gradients."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,9 +119,8 @@ class FusedModel:
         return hidden, router_logits
 
     def _has_dropout(self) -> bool:
-        projections = [
-            op for ops in self._description.blocks for op in ops if isinstance(op, Projection)
-        ]
+        ops = itertools.chain(*self._description.blocks, self._description.end)
+        projections = [op for op in ops if isinstance(op, Projection)]
         segments = [segment for op in projections for segment in op.segments]
         return any([lora.dropout for segment in segments for lora in segment.loras])
 

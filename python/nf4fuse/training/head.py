@@ -26,7 +26,7 @@ class Head:
         projection, *self._transform = end
         assert isinstance(projection, Projection) and projection.norm
         (segment,) = projection.segments
-        if stepwise.narrow and isinstance(segment.weight, Tensor) and not request.keeps_head_wide:
+        if stepwise.narrow and isinstance(segment.weight, Tensor):
             segment = segment._replace(weight=segment.weight.to(stepwise.narrow))
         self._norm = Normalize(HIDDEN, HIDDEN, projection.norm)
         self._segment = segment

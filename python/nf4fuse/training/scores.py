@@ -18,7 +18,6 @@ class Request(NamedTuple):
     names: Collection[str] = (LOG_PROBS,)
     temperature: float = 1.0
     router_logits: bool = False  # also those of each mixture, for every real token
-    keeps_head_wide: bool = False  # autocast leaves the head alone
 
 
 def read_scores(logits: Tensor, labels: Tensor, request: Request) -> tuple[Scores, Tensor]:

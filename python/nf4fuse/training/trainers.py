@@ -2,20 +2,23 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+import weakref
 from contextvars import ContextVar
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..engine.model import Model
+from ..hf.description.watchers import check_wrappers
 from ..hf.forwards import has_our_loss, settings_of_trl
-from ..hf.reasons import why_not_nf4
-from .choice import fuse
-from .forward import Caller, FusedLoss, Outcome
+from ..hf.reasons import UnsupportedError, why_not_nf4
+from .choice import fuse, tell
+from .forward import Caller, FusedLoss
 from .scores import LOG_PROBS, NAMES, Request
 
 _TRL_SETTINGS = "temperature", "outputs", "cast_lm_head_to_fp32"
+_TRL_MARK = "fused_lm_head"
+_OWN_LOSS = "the trainer has a loss of its own, which gets whole logits"
 # By a trainer's method, the argument and its value which say that only the loss is read.
 _METHODS = {
     "compute_loss": ("return_outputs", False),
@@ -44,8 +47,6 @@ def _has_nf4_layers(model: object) -> bool:
 
 def why_stock_loss(trainer: Any, module: nn.Module) -> str | None:
     """What keeps the trainer from our loss for that model of its own, patched or not."""
-    from transformers import Trainer
-
     try:
         model = Model(module)
     except (TypeError, ValueError):
@@ -57,19 +58,11 @@ def why_stock_loss(trainer: Any, module: nn.Module) -> str | None:
     if trainer.args.torch_compile:
         return "the trainer compiles the model"
     if callable(trainer.compute_loss_func):  # GRPO and RLOO put a string there
-        return "the trainer has a loss of its own, which gets whole logits"
+        return _OWN_LOSS
     if trainer.label_smoother is not None:
         return "label smoothing needs whole logits"
-    if (settings := settings_of_trl(model.inner)) is not None:
-        is_known = settings.keys() >= set(_TRL_SETTINGS) and set(settings["outputs"]) <= set(NAMES)
-        has_output = hasattr(sys.modules["trl.trainer.utils"], "FusedCausalLMOutput")
-        return (
-            None if is_known and has_output else "this version of TRL scores labels in another way"
-        )
-    method = getattr(trainer.compute_loss, "stock", trainer.compute_loss)
-    if getattr(method, "__func__", None) is not Trainer.compute_loss:
-        return "the trainer has a loss of its own, which gets whole logits"
-    return _why_other_loss(model.inner)
+    settings = settings_of_trl(model.inner)
+    return _why_not_plain(trainer, model) if settings is None else _why_not_trl(settings)
 
 
 def why_not_flat(module: nn.Module) -> str | None:
@@ -86,41 +79,53 @@ def fuse_loss(trainer: Any, module: nn.Module) -> None:
             inner.forward = FusedLoss(_trl_caller(settings)).around(inner)
         return
     restore_methods(trainer)
-    loss = FusedLoss(Caller(Request(), _is_loss_only, (), _loss_output))
+    loss = FusedLoss(Caller(Request(), _is_loss_only, _loss_output))
     for name in _METHODS:
-        setattr(trainer, name, _LossOnly(getattr(trainer, name), _METHODS[name], inner, loss))
+        setattr(trainer, name, _LossOnly(trainer, name, loss))
 
 
 def restore_methods(trainer: Any) -> None:
     for name in _METHODS:
         if isinstance(method := vars(trainer).get(name), _LossOnly):
-            setattr(trainer, name, method.stock)
+            delattr(trainer, name)
+            if method.replaced is not None:
+                setattr(trainer, name, method.replaced)
 
 
-def _why_other_loss(model: Any) -> str | None:
+def _why_not_trl(settings: dict[str, Any]) -> str | None:
+    is_known = settings.keys() >= set(_TRL_SETTINGS) and set(settings["outputs"]) <= set(NAMES)
+    if not is_known or not hasattr(sys.modules["trl.trainer.utils"], "FusedCausalLMOutput"):
+        return "this version of TRL scores labels in another way"
+    return "cast_lm_head_to_fp32 is set" if settings["cast_lm_head_to_fp32"] else None
+
+
+def _why_not_plain(trainer: Any, model: Model) -> str | None:
+    """Whether anything but transformers' own loss could read the logits."""
+    from transformers import Trainer
     from transformers.loss.loss_utils import ForCausalLMLoss
 
-    if getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+    own = vars(trainer).get("compute_loss")
+    own = own.replaced if isinstance(own, _LossOnly) else own
+    if own is not None or type(trainer).compute_loss is not Trainer.compute_loss:
+        return _OWN_LOSS
+    if model.inner.loss_function is not ForCausalLMLoss:
         return "the model has a loss_function of its own"
+    try:
+        check_wrappers(model.module, model.inner)
+    except UnsupportedError as error:
+        return error.explain(model.module)
     return None
 
 
 def _trl_caller(settings: dict[str, Any]) -> Caller:
-    """TRL asks for the labels' scores with `fused_lm_head=True`."""
-    kind = sys.modules["trl.trainer.utils"].FusedCausalLMOutput
-
-    def output(loss: Tensor, outcome: Outcome) -> Any:
-        return kind(
-            loss=loss, label_mask=outcome.is_labelled, aux_loss=outcome.aux_loss, **outcome.scores
-        )
-
-    request = Request(
-        names={LOG_PROBS, *settings["outputs"]},
-        temperature=settings["temperature"],
-        keeps_head_wide=settings["cast_lm_head_to_fp32"],
-    )
+    """TRL asks for the labels' scores with a keyword."""
+    output = sys.modules["trl.trainer.utils"].FusedCausalLMOutput
     return Caller(
-        request, lambda kwargs: bool(kwargs.get("fused_lm_head")), ("fused_lm_head",), output
+        Request({LOG_PROBS, *settings["outputs"]}, settings["temperature"]),
+        is_its_call=lambda kwargs: bool(kwargs.get(_TRL_MARK)),
+        output=lambda values: output(**values),
+        mark=_TRL_MARK,
+        may_cache=False,
     )
 
 
@@ -128,37 +133,44 @@ def _is_loss_only(kwargs: dict[str, Any]) -> bool:
     return _IS_LOSS_ONLY.get() and kwargs.get("labels") is not None
 
 
-def _loss_output(loss: Tensor, outcome: Outcome) -> Any:
+def _loss_output(values: dict[str, Any]) -> Any:
     from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
-    return MoeCausalLMOutputWithPast(loss=loss, aux_loss=outcome.aux_loss)
+    return MoeCausalLMOutputWithPast(loss=values["loss"], aux_loss=values.get("aux_loss"))
 
 
 class _LossOnly:
-    """A method of transformers' trainer. While a call of it reads nothing but the loss, the model
-    has our forward. So a model that is saved or copied never has it.
+    """Stands in for a method of transformers' trainer.
+
+    The model has our forward only during a call that reads nothing but the loss. So a model that is
+    saved or copied never has it.
     """
 
-    def __init__(
-        self, stock: Callable[..., Any], wanted: tuple[str, bool], model: nn.Module, loss: FusedLoss
-    ) -> None:
-        self.stock = stock
-        self._wanted = wanted
-        self._model = model
+    def __init__(self, trainer: Any, name: str, loss: FusedLoss) -> None:
+        self.replaced = vars(trainer).get(name)  # if the instance had one
+        self._trainer = weakref.ref(trainer)  # or a deleted trainer would keep its model's memory
+        self._name = name
         self._loss = loss
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(self.stock).bind(*args, **kwargs).arguments
-        name, value = self._wanted
-        if bool(arguments.get(name)) is not value or has_our_loss(self._model):
-            return self.stock(*args, **kwargs)
-        state = vars(self._model)
+        trainer: Any = self._trainer()
+        stock = self.replaced or getattr(type(trainer), self._name).__get__(trainer)
+        argument, wanted = _METHODS[self._name]
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments.get(argument)
+        if bool(given) is not wanted or _IS_LOSS_ONLY.get():
+            return stock(*args, **kwargs)
+        model = Model(trainer.model)
+        if reason := why_stock_loss(trainer, trainer.model):  # one that came after `patch`
+            tell(model, reason)
+            return stock(*args, **kwargs)
+        state = vars(model.inner)
         before = state.get("forward")
-        state["forward"] = self._loss.around(self._model)
+        state["forward"] = self._loss.around(model.inner)
         token = _IS_LOSS_ONLY.set(True)
         try:
-            return self.stock(*args, **kwargs)
+            return stock(*args, **kwargs)
         finally:
             _IS_LOSS_ONLY.reset(token)
             del state["forward"]
-            state.update({} if before is None else {"forward": before})
+            if before is not None:
+                state["forward"] = before

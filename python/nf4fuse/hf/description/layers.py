@@ -164,6 +164,8 @@ class LayerReader:
         for layer in (down, up):
             if class_name(layer) != _LINEAR or layer.bias is not None:
                 raise UnsupportedError(layer, "is no plain matrix")
+        if isinstance(wrapper.scaling[name], Tensor):  # which may be trained, or edited in place
+            raise UnsupportedError(wrapper, "has a LoRA whose scaling is a tensor")
         matrices = (self._floats(layer, layer.weight, 2) for layer in (down, up))
         dropout = wrapper.lora_dropout[name]
         rate = float(getattr(dropout, "p", 0)) if self.trains and dropout.training else 0.0

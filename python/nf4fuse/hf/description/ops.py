@@ -88,6 +88,8 @@ class OpBuilder:
             scale *= float(module.embed_scale.to(self._layers.dtype))
         elif kind is not nn.Embedding or module.max_norm is not None:
             raise UnsupportedError(module, unknown(module))
+        if self._layers.trains and (module.scale_grad_by_freq or module.sparse):
+            raise UnsupportedError(module, "has scale_grad_by_freq or sparse gradients")
         table = self._layers.weight(module)
         self.ops.append(Gather(table, "embedded", "ids", float(scale), module.padding_idx))
         return Value("embedded")

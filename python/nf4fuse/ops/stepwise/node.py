@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...backends import Backend
-from ...torch_compat import needs_grad, without_autocast
+from ...torch_compat import active_transform, needs_grad, without_autocast
 
 Found = list[tuple[Tensor, Tensor]]  # some of a call's tensors, each with a gradient
 
@@ -87,7 +87,8 @@ class _Node(torch.autograd.Function):
         wanted = {id(tensor) for tensor, need in zip(inputs, needs, strict=True) if need}
         with without_autocast(grads[0].device):
             served = call.served() if isinstance(call, HasBackward) else ()
-            if torch.is_grad_enabled() or not wanted <= set(map(id, served)):
+            is_followed = torch.is_grad_enabled() or active_transform()
+            if is_followed or not wanted <= set(map(id, served)):
                 return None, None, None, *_composed_gradients(ctx.template, inputs, needs, grads)
             totals: dict[int, Tensor] = {}
             for tensor, part in call.backward(ctx.backend, grads, lambda x: id(x) in wanted):
