@@ -61,8 +61,8 @@ def reward(completion_ids, **_):
 def make(folders, tmp_path):
     """Gives a stock trainer: one of TRL's by its name, or with "" transformers' own."""
 
-    def trainer(name, family="llama", lora=None, kind=None, given=None, **settings):
-        model = tiny.with_nf4_experts(tiny.stock(folders[family]))
+    def trainer(name, family="llama", lora=None, kind=None, given=None, model=None, **settings):
+        model = model or tiny.with_nf4_experts(tiny.stock(folders[family]))
         targets = ["query_key_value"] if family == "bloom" else ["q_proj", "v_proj", "o_proj"]
         model = tiny.add_lora(model, targets, task_type="CAUSAL_LM", **(lora or {}))
         common = {"output_dir": tmp_path, "max_steps": 3, "per_device_train_batch_size": 2}
@@ -159,6 +159,33 @@ def test_under_accelerates_autocast(make, name):
         logs, _ = trained(trainer)
     assert passes.call_count >= 4
     assert logs[0]["loss"] == pytest.approx(expected[0][0]["loss"], abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["", "SFT", "DPO", "GRPO"])
+def test_pefts_recipe_of_bfloat16_layers_in_a_float32_model(make, folders, name):
+    def recipe(bf16):
+        quantization = tiny.nf4(bnb_4bit_compute_dtype=torch.bfloat16)
+        model = tiny.stock(folders["llama"], quantization, torch.bfloat16)
+        model = peft.prepare_model_for_kbit_training(model)
+        # One long step, since TRL's adapters of bfloat16 would round a short one.
+        return make(name, model=model, bf16=bf16, max_steps=1, learning_rate=10.0)
+
+    expected = trained(recipe(bf16=True))
+    nf4fuse.patch(trainer := recipe(bf16=True), strict=True)
+    with flat_passes() as passes:
+        actual = trained(trainer)
+    assert passes.call_count >= 2
+    assert actual[0][0]["loss"] == pytest.approx(expected[0][0]["loss"], abs=0.02)
+    assert name == "GRPO" or tiny.distance(actual[1], expected[1]) < 0.05  # its samples may differ
+    report = nf4fuse.patch(recipe(bf16=False))
+    assert "computes in torch.bfloat16" in report.skipped["the loss of model"]
+
+
+def test_a_float16_model_under_bfloat16_autocast_is_reported(make, folders):
+    quantization = tiny.nf4(bnb_4bit_compute_dtype=torch.float16)
+    model = tiny.stock(folders["llama"], quantization, torch.float16)
+    report = nf4fuse.patch(make("SFT", model=model, bf16=True))
+    assert "under autocast to torch.bfloat16" in report.skipped["the loss of model"]
 
 
 def test_dpo_starts_with_exactly_its_references_values(make):

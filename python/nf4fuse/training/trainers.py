@@ -65,9 +65,10 @@ def why_stock_loss(trainer: Any, module: nn.Module) -> str | None:
     return _why_not_plain(trainer, model) if settings is None else _why_not_trl(settings)
 
 
-def why_not_flat(module: nn.Module) -> str | None:
-    """What keeps a patched model from the flat pass, as it is now."""
-    found = fuse(Model(module), length=1)
+def why_not_flat(trainer: Any, module: nn.Module) -> str | None:
+    """What keeps a patched model from the flat pass, as the trainer will call it."""
+    with trainer.accelerator.autocast():
+        found = fuse(Model(module), length=1)
     return found if isinstance(found, str) else None
 
 

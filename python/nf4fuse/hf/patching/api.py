@@ -112,7 +112,7 @@ def _patch_trainer(trainer: Any, strict: bool) -> Report:
         for name, model in models.items():
             report.include(patch(model, strict), "" if name == "model" else f"{name}.")
         for name, reason in reasons.items():
-            if reason := reason or trainers.why_not_flat(models[name]):
+            if reason := reason or trainers.why_not_flat(trainer, models[name]):
                 report.skipped = {f"the loss of {name}": reason} | report.skipped
             else:
                 report.losses += (name,)
