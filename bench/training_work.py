@@ -81,6 +81,7 @@ class Step(transformers.TrainerCallback):
         return self._end - self._start
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        torch.manual_seed(0)  # so that the contenders draw the same samples
         self._start = self._now()
 
     def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import platform
+import sys
 from typing import NamedTuple
 from unittest import mock
 
@@ -152,6 +153,14 @@ def _trusted_gpu():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_accelerator():
+    """accelerate keeps a trainer's precision for the whole process, and refuses another."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="session")

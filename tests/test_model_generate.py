@@ -384,7 +384,6 @@ def test_copies_pickles_saved_files_and_unpatch(llamas, tmp_path):
 def test_in_and_after_a_trainer(llamas, precision, monkeypatch):
     """What TRL's trainers do to a model, by the functions that they call."""
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
 
     utils = pytest.importorskip("trl.trainer.utils", reason="needs trl: install nf4fuse[dev]")
     theirs, ours = llamas
@@ -392,13 +391,10 @@ def test_in_and_after_a_trainer(llamas, precision, monkeypatch):
     ours.enable_input_require_grads()
     utils.add_fused_lm_head(ours)
     check_on_the_engine(theirs, ours)
-    try:
-        accelerator = Accelerator(cpu=True, mixed_precision=precision)
-        accelerator.prepare_model(ours, device_placement=False)
-        check_on_the_engine(theirs, ours)
-        check_on_the_engine(theirs, accelerator.unwrap_model(ours, keep_fp32_wrapper=False))
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(cpu=True, mixed_precision=precision)
+    accelerator.prepare_model(ours, device_placement=False)
+    check_on_the_engine(theirs, ours)
+    check_on_the_engine(theirs, accelerator.unwrap_model(ours, keep_fp32_wrapper=False))
 
 
 def test_another_forward_is_not_skipped(llamas):
