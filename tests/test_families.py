@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from nf4fuse import FallbackWarning, patch, unpatch
+from nf4fuse import FallbackWarning, generate, patch, token_logprobs, unpatch
 from nf4fuse.hf.families.registry import FAMILIES
 from tiny import (
     CLOSE,
@@ -16,6 +16,7 @@ from tiny import (
     TOKENS,
     counting,
     distance,
+    fallbacks,
     logits,
     on_backend,
     padded_logits,
@@ -137,10 +138,16 @@ def test_older_code_is_skipped_with_a_reason(tmp_path, name):
     if name not in OLD_CODE:
         pytest.skip("needs an older transformers")
     model = stock(save_model(tmp_path, name))
+    ids = torch.tensor([[5, 9, 2, 7]])
+    logprobs = token_logprobs(model, ids, ids)
+    (completion,) = generate(model, None, ids.tolist(), max_new_tokens=3)
     expected, report = padded_logits(model), patch(model)
     assert report.fused == [] and report.linears
     assert all("version of transformers" in reason for reason in report.skipped.values())
     assert distance(padded_logits(model), expected) < CLOSE
+    with fallbacks():
+        assert distance(token_logprobs(model, ids, ids), logprobs) < CLOSE
+        assert generate(model, None, ids.tolist(), max_new_tokens=3)[0].tokens == completion.tokens
 
 
 def test_gemma2s_softcap_is_never_dropped_unless_stock_drops_it(stock_and_patched):

@@ -122,6 +122,7 @@ ADAPTERS = {  # the family, changes to its config, the targets, and PEFT's optio
 }
 
 
+@pytest.mark.filterwarnings("ignore:part of the model" if tiny.OLD_CODE else "error:part")
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_both_merges_give_the_trained_model(tmp_path, kind):
     family, changes, targets, options = ADAPTERS[kind]

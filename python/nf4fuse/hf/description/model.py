@@ -64,6 +64,8 @@ def _check_patched(block: Any, language: LanguageModel) -> None:
         raise UnsupportedError(block, f"has no {language.family.attention_class}")
     if not hasattr(attention, "family"):
         raise UnsupportedError(attention, "is not patched")
+    if reason := attention.why_code_differs():  # older code may have no attention function
+        raise UnsupportedError(attention, f"runs stock code: {reason}")
     if not has_kernel(attention, function_of(attention)):
         raise UnsupportedError(attention, "has another attention function than sdpa or eager")
     if not getattr(attention, "is_causal", True):
