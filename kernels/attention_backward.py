@@ -30,10 +30,8 @@ from .portable import await_inputs, bound, dot, round_to
 
 
 class Operands(NamedTuple):
-    q: Strided
-    k: Strided
-    v: Strided
-    grad: Strided
+    """It holds no Strided: Triton 3.6 loses a stride of 1 in an argument's inner tuple."""
+
     statistics: Tensor  # [B, heads, T, 3]: the top score, 1 over the total, and sum(weights * g)
     query_starts: Tensor | None  # of a flat batch's sequences, like the next
     key_starts: Tensor | None
@@ -79,8 +77,8 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_rows(
-    given: tl.tuple, place: tl.tuple, first_row: tl.tensor, T: tl.tensor, HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
+    q: tl.tuple, grad: tl.tuple, given: tl.tuple, place: tl.tuple, first_row: tl.tensor,
+    T: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Their Work, their results' gradients, which are live, and where their statistics are."""
     WIDTH: tl.constexpr = HEADS.width
@@ -90,8 +88,8 @@ def load_rows(
     head, token = place.kv_head * HEADS.group + row % HEADS.group, row // HEADS.group
     rows = Rows(place.batch, head, (place.first_token + token).to(tl.int64))
     dims = tl.arange(0, WIDTH)[None, :].to(tl.int64)
-    queries = tl.load(row_pointers(given.q, rows) + dims * given.q.d, dims < HEADS.head_dim, 0)
-    grads = tl.load(row_pointers(given.grad, rows) + dims * given.grad.d, dims < HEADS.head_dim, 0)
+    queries = tl.load(row_pointers(q, rows) + dims * q.d, dims < HEADS.head_dim, 0)
+    grads = tl.load(row_pointers(grad, rows) + dims * grad.d, dims < HEADS.head_dim, 0)
     slopes = tl.load(given.slopes + head) if HEADS.alibi else given.scale
     work = Work(queries, place.length - place.tokens + token, given.scale, slopes, rows, place)
     query = (place.batch * HEADS.kv_heads * HEADS.group + head) * T + rows.token
@@ -129,8 +127,9 @@ def score_gradients(
 
 @triton.jit(do_not_specialize=["T", "S", "tiles"])
 def query_grads_kernel(
-    given: tl.tuple, mask: tl.tuple, bias: tl.tuple, out: tl.tuple, T: tl.tensor, S: tl.tensor,
-    tiles: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, out_grad: tl.tuple, given: tl.tuple, mask: tl.tuple,
+    bias: tl.tuple, out: tl.tuple, T: tl.tensor, S: tl.tensor, tiles: tl.tensor,
+    HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = TILES.rows
     KEYS: tl.constexpr = TILES.keys
@@ -140,9 +139,12 @@ def query_grads_kernel(
     # The last rows start first, since under a causal mask they have the most keys.
     first_row = (tiles - 1 - tile) * ROWS
     if first_row < place.tokens * HEADS.group:
-        k, v = from_token(given.k, first_key), from_token(given.v, first_key)
+        own_k = from_token(k, first_key)
+        own_v = from_token(v, first_key)
         own_bias = None if bias is None else from_key(bias, first_key)
-        work, grads, live, statistics = load_rows(given, place, first_row, T, HEADS, ROWS)
+        work, grads, live, statistics = load_rows(
+            q, out_grad, given, place, first_row, T, HEADS, ROWS
+        )
         length, past = place.length, place.length - place.tokens
         first, end = length * 0, length
         if HEADS.causal:
@@ -155,9 +157,9 @@ def query_grads_kernel(
         for step in tl.range(bound(first // KEYS), bound(tl.cdiv(end, KEYS))):
             start = step * KEYS
             at = start + tl.arange(0, KEYS)
-            keys = load_keys(k, work, start, at, length, "edge", HEADS)
+            keys = load_keys(own_k, work, start, at, length, "edge", HEADS)
             scores, _ = score(work, keys, mask, own_bias, start, HEADS)
-            g = dot(grads, tl.trans(load_keys(v, work, start, at, length, "edge", HEADS)))
+            g = dot(grads, tl.trans(load_keys(own_v, work, start, at, length, "edge", HEADS)))
             new_top = tl.maximum(top, tl.max(scores, 1)[:, None])
             weights, keep = tl.exp(scores - new_top), tl.exp(top - new_top)
             top, total = new_top, total * keep + tl.sum(weights, 1)[:, None]
@@ -172,9 +174,9 @@ def query_grads_kernel(
         for step in tl.range(bound(first // KEYS), bound(tl.cdiv(end, KEYS))):
             start = step * KEYS
             at = start + tl.arange(0, KEYS)
-            keys = load_keys(k, work, start, at, length, "edge", HEADS)
+            keys = load_keys(own_k, work, start, at, length, "edge", HEADS)
             scores, slopes = score(work, keys, mask, own_bias, start, HEADS)
-            g = dot(grads, tl.trans(load_keys(v, work, start, at, length, "edge", HEADS)))
+            g = dot(grads, tl.trans(load_keys(own_v, work, start, at, length, "edge", HEADS)))
             grad = score_gradients(scores, slopes, tl.exp(scores - top) * inverse, g, mean, HEADS)
             if mask is not None or HEADS.window is not None:
                 keys = finite(keys)
@@ -198,8 +200,9 @@ def store_keys(
 
 @triton.jit(do_not_specialize=["T", "S", "tiles"])
 def key_grads_kernel(
-    given: tl.tuple, mask: tl.tuple, bias: tl.tuple, k_out: tl.tuple, v_out: tl.tuple, T: tl.tensor,
-    S: tl.tensor, tiles: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, out_grad: tl.tuple, given: tl.tuple, mask: tl.tuple,
+    bias: tl.tuple, k_out: tl.tuple, v_out: tl.tuple, T: tl.tensor, S: tl.tensor, tiles: tl.tensor,
+    HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = TILES.rows
     KEYS: tl.constexpr = TILES.keys
@@ -211,11 +214,9 @@ def key_grads_kernel(
         own_bias = None if bias is None else from_key(bias, first_key)
         at = start + tl.arange(0, KEYS)
         of_head = Work(start, start, start, start, Rows(place.batch, start, start), place)
-        keys = load_keys(
-            from_token(given.k, first_key), of_head, start, at, place.length, "edge", HEADS
-        )
+        keys = load_keys(from_token(k, first_key), of_head, start, at, place.length, "edge", HEADS)
         values = load_keys(
-            from_token(given.v, first_key), of_head, start, at, place.length, "edge", HEADS
+            from_token(v, first_key), of_head, start, at, place.length, "edge", HEADS
         )
         past = place.length - place.tokens
         first, end = past * 0, place.tokens
@@ -230,7 +231,9 @@ def key_grads_kernel(
         for step in tl.range(
             bound(first * HEADS.group // ROWS), bound(tl.cdiv(end * HEADS.group, ROWS))
         ):
-            work, grads, live, statistics = load_rows(given, place, step * ROWS, T, HEADS, ROWS)
+            work, grads, live, statistics = load_rows(
+                q, out_grad, given, place, step * ROWS, T, HEADS, ROWS
+            )
             scores, slopes = score(work, keys, mask, own_bias, start, HEADS)
             scores = tl.where(live, scores, HIDDEN)
             weights = tl.exp(scores - tl.load(statistics)) * tl.load(statistics + 1)

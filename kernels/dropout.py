@@ -63,4 +63,5 @@ def drop_kernel(
     x = load(x_ptr + row, offs_k, K) * tl.where(is_kept, 1.0, 0.0)  # a dropped NaN stays one
     if base_ptr is not None:
         x += load(base_ptr + row, offs_k, K)
+        tl.debug_barrier()  # several warps read each value of a short run, and `out` may be `base`
     tl.store(out_ptr + row + offs_k, round_to(x, out_ptr.dtype.element_ty), mask=offs_k < K)

@@ -43,10 +43,8 @@ def attend_backward(
         (sequences.queries, sequences.keys) if sequences else (None, None)
     )
     tensors = strided(q), strided(k), strided(v), strided(grad)
-    given = attention_backward.Operands(
-        *tensors, statistics, *starts, options.slopes, options.scale
-    )
-    shared = given, by_key(mask), by_key(options.bias)
+    given = attention_backward.Operands(statistics, *starts, options.slopes, options.scale)
+    shared = *tensors, given, by_key(mask), by_key(options.bias)
     longest_queries, longest_keys = (
         max(s.stop - s.start for s in each) for each in zip(*spans, strict=True)
     )

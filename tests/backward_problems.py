@@ -265,6 +265,8 @@ _PRODUCT = {"few_kernel", "dequantize_kernel"}
 EVERY_BACKWARD_KERNEL = {
     Projected(3, 96, _BF16, prologue="layer", ranks=(4,), dropout=0.3): _PRODUCT
     | {"prepare_kernel", "drop_kernel", "norm_backward_kernel"},
+    # A row with fewer values than threads, which several warps then hold.
+    Projected(3, 64, _BF16, ranks=(4,), dropout=0.3): _PRODUCT | {"drop_kernel"},
     Projected(2, 128, _FP16, prologue="silu", gated=True): _PRODUCT
     | {"prepare_kernel", "activation_backward_kernel"},
     Projected(2, 64, _BF16, N=16, layout="triple", rotary="halves", head_norm="rms"): _PRODUCT

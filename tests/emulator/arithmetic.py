@@ -45,6 +45,7 @@ _FORMULAS = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "popc": lambda a: np.bitwise_count(a).astype(a.dtype),
 }
 
 
