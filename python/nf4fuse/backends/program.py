@@ -12,13 +12,13 @@ They read these int32 values, whose first dimension counts the cache's page tabl
     slots    [tables, T]         page * PAGE_TOKENS + place, where a token's key goes; -1 is nowhere
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from .experts import Stack
-from .projection import Norm, Segment
+from .projection import Norm, Rotary, Segment
 
 PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bit
 
@@ -51,6 +51,14 @@ class Angles(NamedTuple):
     sin: str
     interleaved: bool
     doubled: bool = False  # they hold every angle twice, and only the first half is read
+
+    def read(self, values: Mapping[str, Tensor]) -> Rotary:
+        cos = values[self.cos]
+        sin = values[self.sin]
+        if self.doubled:
+            cos = cos[..., : cos.shape[-1] // 2]
+            sin = sin[..., : sin.shape[-1] // 2]
+        return Rotary(cos, sin, self.interleaved)
 
 
 class Projection(NamedTuple):

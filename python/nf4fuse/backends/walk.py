@@ -94,15 +94,10 @@ class Walk:
         segments[0] = segments[0]._replace(addend=residual)
         rotary = None
         if op.rotary:
-            cos = self._values[op.rotary.cos]
-            sin = self._values[op.rotary.sin]
-            if op.rotary.doubled:
-                cos = cos[..., : cos.shape[-1] // 2]
-                sin = sin[..., : sin.shape[-1] // 2]
-            pairs = min(cos.shape[-1], segments[0].head_dim // 2)
-            for table in (cos, sin):
+            rotary = op.rotary.read(self._values)
+            pairs = min(rotary.cos.shape[-1], segments[0].head_dim // 2)
+            for table in (rotary.cos, rotary.sin):
                 _check_shape(table, (1 if len(table) == 1 else B, T, pairs))
-            rotary = Rotary(cos, sin, op.rotary.interleaved)
         like = x.new_empty(B, 0, dtype=torch.float32) if op.is_partial else x
         outs = [
             self._heads(name, like, T, segment.heads, segment.head_dim)

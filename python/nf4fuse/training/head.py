@@ -36,7 +36,7 @@ class Head:
 
     def score(self, hidden: Tensor, labels: Tensor) -> Scores:
         """`hidden` is [labels, width]."""
-        x = self._stepwise.run([self._norm], {HIDDEN: hidden[None]})[HIDDEN][0]
+        x = self._normalised(hidden)
         weight, bias, *_ = self._segment
         is_frozen = (
             isinstance(weight, Tensor)
@@ -53,7 +53,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All of them, for a few tokens."""
-        return self._logits(self._stepwise.run([self._norm], {HIDDEN: hidden[None]})[HIDDEN][0])
+        return self._logits(self._normalised(hidden))
 
     def score_with_autograd(self, x: Tensor, labels: Tensor) -> Scores:
         """Each chunk's logits are computed again in the backward pass."""
@@ -98,6 +98,9 @@ class Head:
 
     def _score_chunk(self, x: Tensor, labels: Tensor) -> Scores:
         return read_scores(self._logits(x), labels, self._request)[0]
+
+    def _normalised(self, hidden: Tensor) -> Tensor:
+        return self._stepwise.run([self._norm], {HIDDEN: hidden[None]})[HIDDEN][0]
 
     def _logits(self, x: Tensor) -> Tensor:
         return self._stepwise.run(self._ops, {HIDDEN: x[None]})[LOGITS][0]

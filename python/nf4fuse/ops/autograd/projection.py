@@ -169,6 +169,11 @@ def _by_weight(
         (_rotate(grad, rotary, -1) if rotary and segment.rotates else grad).transpose(1, 2)
         for grad, segment in zip(grads, segments, strict=True)
     ]
+    return join_segments(grads, segments)
+
+
+def join_segments(grads: Sequence[Tensor], segments: Sequence[Segment]) -> list[Tensor]:
+    """From each segment's [B, T, ...] to each weight's [B, T, its rows]."""
     if not segments[0].shares_its_weight:
         return [grad.flatten(2) for grad in grads]
     # The weight's rows have a run of each segment in turn.

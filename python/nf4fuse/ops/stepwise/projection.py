@@ -12,7 +12,7 @@ from ...backends.backward import Gradients, Linear
 from ...backends.program import Angles, Projection
 from ...backends.projection import Prologue, Rotary, Segment, whole_segment
 from ...backends.reference.projection import apply_prologue, by_head, finish, lora_term
-from ..autograd import project
+from ..autograd.projection import join_segments, project
 from .node import Found
 
 
@@ -104,14 +104,7 @@ class ProjectionCall(NamedTuple):
             self._before_epilogue(backend, segment, grad.to(self.x.dtype))
             for segment, grad in zip(self.segments, grads, strict=True)
         ]
-        if not self.segments[0].shares_its_weight:
-            return grads
-        # The weight's rows have a run of each segment in turn.
-        runs = [
-            grad.unflatten(2, (segment.heads // segment.run, -1))
-            for segment, grad in zip(self.segments, grads, strict=True)
-        ]
-        return [torch.cat(runs, 3).flatten(2)]
+        return join_segments(grads, self.segments)
 
     def _before_epilogue(self, backend: Backend, segment: Segment, grad: Tensor) -> Tensor:
         """Takes a gradient back through rotary, the norm and the clip."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from ...allocation import allocate_tokens
 from ...backends import Backend
 from ...backends.program import (
-    Angles,
     Attention,
     Gather,
     Mixture,
@@ -18,7 +17,7 @@ from ...backends.program import (
     Scale,
     Softcap,
 )
-from ...backends.projection import LoRA, Prologue, Rotary, Segment
+from ...backends.projection import LoRA, Prologue, Segment
 from ...torch_compat import without_autocast
 from .attention import AttentionCall, FlatKeys
 from .node import apply
@@ -79,7 +78,7 @@ class Stepwise:
         if fills_raw:
             segments = tuple([_with_raw(segment, x) for segment in segments])
         prologue = Prologue(op.norm, op.activation, gate)
-        rotary = _rotary(op.rotary, values) if op.rotary else None
+        rotary = op.rotary.read(values) if op.rotary else None
         return apply(
             ProjectionCall(x, segments, prologue, residual, rotary), self.backend, fills_raw
         )
@@ -135,10 +134,3 @@ def _with_raw(segment: Segment, x: Tensor) -> Segment:
     if not (segment.norm or segment.clip):
         return segment
     return segment._replace(raw=allocate_tokens(x, segment.heads * segment.head_dim))
-
-
-def _rotary(angles: Angles, values: dict[str, Tensor]) -> Rotary:
-    cos = values[angles.cos]
-    sin = values[angles.sin]
-    pairs = cos.shape[2] // (2 if angles.doubled else 1)
-    return Rotary(cos[..., :pairs], sin[..., :pairs], angles.interleaved)
