@@ -8,7 +8,9 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
-# Kernels compile beside the tests, and torch's idle threads would spin on the core that this needs.
+# Kernels compile beside the tests, on a core that torch must leave free. Tests of threading ask for
+# their own threads, which must not spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
@@ -59,8 +61,11 @@ def _patch_the_language_once_a_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = once, afresh
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would walk all of torch and transformers again
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Or each collection would walk the libraries again, and all that earlier tests have cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

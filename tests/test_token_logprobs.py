@@ -153,7 +153,8 @@ def test_with_dropout_losses_are_spread_as_stocks_are(pair):
 
 
 @pytest.mark.parametrize(
-    "backend", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.triton)]
+    "backend",
+    ["cpu", "reference", pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.slow])],
 )
 @pytest.mark.parametrize("name", ["qwen3", "mixtral", "gemma2"])
 def test_a_float32_model_under_autocast(pair, name, backend, triton_device):
@@ -176,6 +177,7 @@ def test_a_float32_model_under_autocast(pair, name, backend, triton_device):
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "bloom", "mpt"])
 def test_tritons_blocks_have_stocks_gradients_and_their_own_bits(pair, name, triton_device):
     stock, ours = pair(name, device=triton_device)
