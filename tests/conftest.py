@@ -8,9 +8,7 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
-# Kernels compile beside the tests, on a core that torch must leave free. Tests of threading ask for
-# their own threads, which must not spin.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Kernels compile beside the tests, and torch's idle threads would spin on the core that this needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
@@ -32,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # In pyproject.toml, this filter would import torch before OMP_WAIT_POLICY is set.
+    config.addinivalue_line("filterwarnings", "error::nf4fuse.FallbackWarning")
     config.pluginmanager.register(background)
     if config.getoption("--ptx"):
         import emulator
