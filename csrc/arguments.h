@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "attention.h"
-#include "experts.h"
 #include "projection.h"
 #include "reader.h"
 
@@ -72,14 +71,6 @@ Weight to_weight(Reader& reader, py::handle weight) {
 
 Weight to_any_weight(Reader& reader, py::handle weight) {
   return (Reader::is_tensor(weight) ? to_dense_weight : to_weight)(reader, weight);
-}
-
-// Its weight, and how many experts that has.
-std::pair<Weight, int64_t> to_stack(Reader& reader, py::handle stack) {
-  const Weight weight = to_any_weight(reader, Fields(stack)["weight"]);
-  const int64_t experts = Fields(stack).get<int32_t>("experts");
-  require(experts > 0 && weight.rows % experts == 0, "experts", "must divide the weight's rows");
-  return {weight, experts};
 }
 
 Norm to_norm(Reader& reader, py::handle norm, int64_t D) {
@@ -176,24 +167,6 @@ Projection to_projection(Reader& reader, py::handle x, const py::sequence& segme
     require(std::equal(shape, shape + 4, s.out.shape), "out", "does not match x and its segment");
   }
   return p;
-}
-
-Grouped to_grouped(Reader& reader, py::handle x, py::handle stack, py::handle choices,
-                   py::handle out) {
-  Grouped g{};
-  std::tie(g.stack, g.experts) = to_stack(reader, stack);
-  g.x = reader.floats(x, "x", 3);
-  g.out = reader.output(out, 3);
-  const Value indices = reader.value(choices, true);
-  require(indices.ndim == 1 && indices.tensor.dtype == DType::kInt32, "choices", "are not int32");
-  g.choices = static_cast<const int32_t*>(indices.tensor.data);
-  const int64_t tokens = g.x.shape[1], pairs = indices.tensor.shape[0];
-  require(g.x.shape[0] == 1 && g.x.shape[2] == g.stack.columns, "x", "does not match the weight");
-  require(pairs < 1 << 30 && (tokens ? pairs % tokens : pairs) == 0, "choices", "do not match x");
-  const int64_t shape[] = {1, pairs, g.stack.rows / g.experts};
-  require(std::equal(shape, shape + 3, g.out.shape), "out", "does not match the choices");
-  check_size(1, pairs, g.stack.columns);
-  return g;
 }
 
 // The fields that attention has with pages and without.

@@ -7,6 +7,7 @@
 #include "arguments.h"
 #include "backward_reader.h"
 #include "dispatch.h"
+#include "experts_reader.h"
 #include "id_reader.h"
 #include "packer.h"
 #include "parallel.h"

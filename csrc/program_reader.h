@@ -6,6 +6,7 @@
 #include <map>
 
 #include "arguments.h"
+#include "experts_reader.h"
 #include "program.h"
 
 namespace nf4fuse {
@@ -145,24 +146,9 @@ class PreparedProgram {
   }
 
   MixtureOp to_mixture(const Fields& fields) {
-    MixtureOp op{{},
-                 number_of(fields["x"]),
-                 number_of(fields["logits"]),
-                 number_of(fields["residual"]),
-                 number_of(fields["out"])};
-    Mixture& m = op.mixture;
-    int64_t experts_of_down;
-    std::tie(m.gate_up, m.experts) = to_stack(reader_, fields["gate_up"]);
-    std::tie(m.down, experts_of_down) = to_stack(reader_, fields["down"]);
-    require(m.experts == experts_of_down && m.gate_up.rows / m.experts == 2 * m.down.columns &&
-                m.down.rows / m.experts == m.gate_up.columns,
-            "the experts", "have shapes that do not fit together");
-    m.top_k = fields.get<int64_t>("top_k");
-    require(0 < m.top_k && m.top_k <= m.experts, "top_k", "must be from 1 to the count of experts");
-    m.renormalizes = fields.get<bool>("renormalizes");
-    m.activation = to_activation(fields.get<std::string>("activation"));
-    require(m.activation != Activation::kNone, "the experts", "need an activation");
-    return op;
+    return {nf4fuse::to_mixture(reader_, fields), number_of(fields["x"]),
+            number_of(fields["logits"]), optional_number_of(fields["residual"]),
+            number_of(fields["out"])};
   }
 
   // Python gets a copy, since a transfer that has failed may hold on to its memory.

@@ -26,7 +26,7 @@ def project_experts(x: Tensor, stack: Stack, choices: Tensor, out: Tensor) -> No
 
 
 def mix(
-    queue: Queue, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor
+    queue: Queue, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor | None, out: Tensor
 ) -> None:
     """Runs a mixture of experts in five launches. `out` is contiguous."""
     B, T, K = x.shape
@@ -44,7 +44,9 @@ def mix(
     _multiply(queue, hidden, op.down, groups, None, results)
 
     step = min(_COMBINE_STEP, triton.next_power_of_2(K))
-    summed = results, weights, queue.contiguous("residual", residual), out, K, op.top_k, step
+    if residual is not None:
+        residual = queue.contiguous("residual", residual)
+    summed = results, weights, residual, out, K, op.top_k, step
     programs = B * T * triton.cdiv(K, step)
     queue.launch(routing.combine_kernel, programs, summed, enable_fp_fusion=False)
 

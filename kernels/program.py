@@ -132,7 +132,9 @@ class _Kernels:
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         launch_attention.launch_paged(self._queue, q, op, batch, out)
 
-    def mix(self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
+    def mix(
+        self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor | None, out: Tensor
+    ) -> None:
         launch_experts.mix(self._queue, x, logits, op, residual, out)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:

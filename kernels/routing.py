@@ -135,6 +135,7 @@ def combine_kernel(
         pair = token * TOP_K + rank
         result = tl.load(results_ptr + pair * K + offs_k, mask=offs_k < K, other=0)
         total += tl.load(weights_ptr + pair) * result.to(tl.float32)
-    residual = tl.load(residual_ptr + token * K + offs_k, mask=offs_k < K, other=0)
-    total = round_to(total, dtype).to(tl.float32) + residual.to(tl.float32)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + token * K + offs_k, mask=offs_k < K, other=0)
+        total = round_to(total, dtype).to(tl.float32) + residual.to(tl.float32)
     tl.store(out_ptr + token * K + offs_k, round_to(total, dtype), mask=offs_k < K)

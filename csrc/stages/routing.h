@@ -46,9 +46,11 @@ void combine(const Mixture& m, int64_t token, const Tensor& results, const float
     read(results, pair * K, 1, K, buffer);
     for (int64_t k = 0; k < K; k++) sum[k] += weights[pair] * buffer[k];
   }
-  round_to(m.out.dtype, K, sum);
-  read(m.residual, offset_of(m.residual, b, t, 0), m.residual.stride[2], K, buffer);
-  for (int64_t k = 0; k < K; k++) sum[k] += buffer[k];
+  if (m.residual.data) {
+    round_to(m.out.dtype, K, sum);
+    read(m.residual, offset_of(m.residual, b, t, 0), m.residual.stride[2], K, buffer);
+    for (int64_t k = 0; k < K; k++) sum[k] += buffer[k];
+  }
   write(m.out, offset_of(m.out, b, t, 0), m.out.stride[2], K, sum);
 }
 

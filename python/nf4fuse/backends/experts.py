@@ -44,3 +44,21 @@ class Stack(NamedTuple):
             return self.weight[expert * N : (expert + 1) * N].to(dtype)
         blocks, skipped = self.weight._blocks_around(expert * N * K, N * K)
         return dequantize(blocks, dtype).view(-1)[skipped : skipped + N * K].view(N, K)
+
+
+class Mixture(NamedTuple):
+    """out = residual + the sum over a token's experts of weight * down(up(x) * activation(gate(x)))
+
+    Its experts are those of its `top_k` largest logits, and of equal ones the first. Their weights
+    are the softmax of all logits, and stay in float32, as does the sum.
+    """
+
+    x: str  # contiguous
+    logits: str  # [B, T, experts]
+    residual: str | None
+    out: str
+    gate_up: Stack  # an expert has all its gate's rows, and then those of up
+    down: Stack
+    activation: str
+    top_k: int
+    renormalizes: bool  # the `top_k` weights are divided by their sum

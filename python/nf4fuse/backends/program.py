@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from .experts import Stack
+from .experts import Mixture as Mixture
 from .projection import Norm, Rotary, Segment
 
 PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bit
@@ -130,24 +130,6 @@ class Scale(NamedTuple):
     scale: float = 1.0
     factors: str | None = None  # [B, T, 1]
     residual: str | None = None
-
-
-class Mixture(NamedTuple):
-    """out = residual + the sum over a token's experts of weight * down(up(x) * activation(gate(x)))
-
-    Its experts are those of its `top_k` largest logits, and of equal ones the first. Their weights
-    are the softmax of all logits, and stay in float32, as does the sum.
-    """
-
-    x: str  # contiguous
-    logits: str  # [B, T, experts]
-    residual: str
-    out: str
-    gate_up: Stack  # an expert has all its gate's rows, and then those of up
-    down: Stack
-    activation: str
-    top_k: int
-    renormalizes: bool  # the `top_k` weights are divided by their sum
 
 
 class AllReduce(NamedTuple):

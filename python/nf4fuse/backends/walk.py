@@ -47,7 +47,7 @@ class Kernels(Protocol):
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None: ...
 
     def mix(
-        self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor
+        self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor | None, out: Tensor
     ) -> None: ...
 
 
@@ -133,7 +133,7 @@ class Walk:
         B, T, K = x.shape
         E = op.gate_up.experts
         logits = _check_shape(self._values[op.logits], (B, T, E))
-        residual = _check_shape(self._values[op.residual], x.shape)
+        residual = self._optional(op.residual, x.shape)
         self._kernels.mix(x, logits, op, residual, self._heads(op.out, x, T, 1, K)[:, 0])
 
     def _all_reduce(self, op: AllReduce) -> None:

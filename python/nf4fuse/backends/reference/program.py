@@ -65,8 +65,11 @@ class _Kernels:
         y = projection.apply_prologue(x, Prologue(norm))
         out.copy_(y if residual is None else y + residual)
 
-    def mix(self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor, out: Tensor) -> None:
-        out.copy_(experts.mix(x, logits, op) + residual)
+    def mix(
+        self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor | None, out: Tensor
+    ) -> None:
+        y = experts.mix(x, logits, op)
+        out.copy_(y if residual is None else y + residual)
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None:
         runs = itertools.pairwise(batch.starts.tolist())

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import bnb
-from ...backends.experts import Stack
 from ...backends.projection import LoRA, Norm, Segment, whole_segment
 from ...checks import FLOAT_DTYPES, check_storage
 from ...nf4 import NF4Weight
 from .. import reasons
-from ..experts import NF4Experts, read_stack
 from ..families.registry import FAMILIES
 from ..reasons import UnsupportedError, class_name, refuse_if
 
@@ -105,25 +103,14 @@ class LayerReader:
         weight = self.weight(module) if class_name(module) in _DENSE else self._nf4(module)
         if any((len(lora.up), lora.down.shape[1]) != tuple(weight.shape) for lora in loras):
             raise UnsupportedError(module, "has a LoRA of another shape")
-        return whole_segment(weight, self._bias(module, weight.shape[0]))._replace(loras=loras)
-
-    def stack(self, experts: Any, name: str) -> Stack:
-        parameter = getattr(experts, name)
-        if not isinstance(experts, NF4Experts):
-            refuse_if(experts, "are dense, and have no backward pass" if self.trains else None)
-            floats = self._in_own_dtype(experts, self._floats(experts, parameter, 3))
-            return Stack(floats.flatten(0, 1), len(floats))
-        refuse_if(experts, bnb.why_not_nf4(parameter) and f"has a {name} that is not NF4")
-        weight, count = read_stack(experts, name)
-        assert isinstance(weight, NF4Weight)
-        return Stack(self._shared(experts, parameter, weight), count)
+        return whole_segment(weight, self.bias(module, weight.shape[0]))._replace(loras=loras)
 
     def norm(self, module: Any) -> Norm:
         if not is_known_norm(module):
             raise UnsupportedError(module, reasons.unknown(module))
         self.weight(module, ndim=1)
         norm = read_norm(module)
-        return norm._replace(bias=self._bias(module, len(norm.weight))) if norm.centers else norm
+        return norm._replace(bias=self.bias(module, len(norm.weight))) if norm.centers else norm
 
     def activation(self, module: Any) -> str:
         if type(module) is nn.GELU:
@@ -133,9 +120,9 @@ class LayerReader:
         return _ACTIVATIONS[class_name(module)]
 
     def weight(self, module: Any, ndim: int = 2) -> Tensor:
-        return self._in_own_dtype(module, self._floats(module, module.weight, ndim))
+        return self.in_own_dtype(module, self.floats(module, module.weight, ndim))
 
-    def _in_own_dtype(self, module: Any, weight: Tensor) -> Tensor:
+    def in_own_dtype(self, module: Any, weight: Tensor) -> Tensor:
         if weight.dtype is not self.dtype:
             raise UnsupportedError(module, f"has a weight of {weight.dtype} among {self.dtype}")
         return weight
@@ -146,9 +133,9 @@ class LayerReader:
         if is_narrower and not self._widens:
             raise UnsupportedError(module, f"computes in {module.compute_dtype} among {self.dtype}")
         self.has_widened |= is_narrower
-        return self._shared(module, module.weight, NF4Weight.from_bitsandbytes(module))
+        return self.shared(module, module.weight, NF4Weight.from_bitsandbytes(module))
 
-    def _shared(self, module: Any, parameter: Any, weight: NF4Weight) -> NF4Weight:
+    def shared(self, module: Any, parameter: Any, weight: NF4Weight) -> NF4Weight:
         """The weight, if it is the parameter's own memory."""
         self._check_device(module, weight.packed)
         weight._check_intact()
@@ -166,18 +153,18 @@ class LayerReader:
                 raise UnsupportedError(layer, "is no plain matrix")
         if isinstance(wrapper.scaling[name], Tensor):  # which may be trained, or edited in place
             raise UnsupportedError(wrapper, "has a LoRA whose scaling is a tensor")
-        matrices = (self._floats(layer, layer.weight, 2) for layer in (down, up))
+        matrices = (self.floats(layer, layer.weight, 2) for layer in (down, up))
         dropout = wrapper.lora_dropout[name]
         rate = float(getattr(dropout, "p", 0)) if self.trains and dropout.training else 0.0
         return LoRA(next(matrices), next(matrices), float(wrapper.scaling[name]), rate)
 
-    def _bias(self, module: Any, size: int) -> Tensor | None:
-        bias = None if module.bias is None else self._floats(module, module.bias, 1)
+    def bias(self, module: Any, size: int) -> Tensor | None:
+        bias = None if module.bias is None else self.floats(module, module.bias, 1)
         if bias is not None and len(bias) != size:
             raise UnsupportedError(module, f"has a bias of {len(bias)} for {size} outputs")
         return bias
 
-    def _floats(self, module: Any, tensor: Any, ndim: int) -> Tensor:
+    def floats(self, module: Any, tensor: Any, ndim: int) -> Tensor:
         is_plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
         if not is_plain or tensor.dtype not in FLOAT_DTYPES or tensor.ndim != ndim:
             raise UnsupportedError(module, "has a tensor that is not plain floats of 16 or 32 bits")

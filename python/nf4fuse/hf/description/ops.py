@@ -18,19 +18,19 @@ from ...backends.program import (
     Angles,
     Attention,
     Gather,
-    Mixture,
     Normalize,
     Op,
     PagedState,
     Projection,
     Scale,
 )
-from ...backends.projection import Norm, Segment, whole_segment
+from ...backends.projection import Norm, Segment
 from ...distributed.share import Share, share_of
 from ..families.record import Family
 from ..families.registry import family_of
 from ..reasons import UnsupportedError, child, class_name, reading, unknown
 from .attention import function_of, read_qkv, softcap_of
+from .experts import read_experts, read_router
 from .layers import LayerReader
 
 QUERY_FACTORS = "factors of the queries"  # the name of their table
@@ -174,29 +174,15 @@ class OpBuilder:
 
     def experts(self, module: nn.Module, x: Value, *, renormalizes: bool) -> Value:
         self._check_class(module, "SparseMoeBlock")
-        router = self._check_class(child(module, "gate"), "TopKRouter")
-        experts = self._check_class(child(module, "experts"), "Experts")
-        gate_up = self._layers.stack(experts, "gate_up_proj")
-        down = self._layers.stack(experts, "down_proj")
-        routing = whole_segment(self._layers.weight(router), None)
-        E, K = routing.weight.shape
-        width = down.weight.shape[1]
-        if not (
-            tuple(gate_up.weight.shape) == (E * 2 * width, K)
-            and tuple(down.weight.shape) == (E * K, width)
-            and gate_up.experts == down.experts == E
-            and 0 < router.top_k <= E
-        ):
-            raise UnsupportedError(module, "has experts that do not match its router")
-        activation = self._layers.activation(child(experts, "act_fn"))
+        routing, router = read_router(child(module, "gate"), self._family, self._layers)
+        experts = child(module, "experts")
+        op = read_experts(experts, self._family, self._layers, routing, router.top_k, renormalizes)
 
         def write(out: str, residual: str | None) -> None:
-            assert residual, "a Mixture ends its branch"
             tokens = self._written(x)
             logits = self._new_name("router")
             self.ops.append(Projection(tokens, (routing,), (logits,)))
-            settings = activation, router.top_k, renormalizes
-            self.ops.append(Mixture(tokens, logits, residual, out, gate_up, down, *settings))
+            self.ops.append(op._replace(x=tokens, logits=logits, residual=residual, out=out))
 
         return Value(write=write)
 

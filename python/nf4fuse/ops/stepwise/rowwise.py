@@ -1,4 +1,4 @@
-"""A norm, a softcap and a mixture of experts as autograd nodes."""
+"""A norm and a softcap as autograd nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,11 +8,9 @@ from torch import Tensor
 
 from ...allocation import allocate_tokens
 from ...backends import Backend
-from ...backends.program import Mixture, Normalize, Softcap
+from ...backends.program import Normalize, Softcap
 from ...backends.projection import Norm, Prologue
-from ...backends.reference.experts import mix
 from ...backends.reference.projection import apply_prologue
-from ..experts import project_experts
 from .node import Found
 
 
@@ -59,23 +57,3 @@ class SoftcapCall(NamedTuple):
 
     def composed(self) -> list[Tensor]:
         return [torch.tanh(self.x / self.cap) * self.cap]
-
-
-class MixtureCall(NamedTuple):
-    """Its backward pass computes the experts again, and so keeps none of their values."""
-
-    x: Tensor
-    logits: Tensor
-    residual: Tensor
-    op: Mixture
-
-    def new_outputs(self) -> list[Tensor]:
-        return [allocate_tokens(self.x, self.x.shape[2])]
-
-    def forward(self, backend: Backend, outs: Sequence[Tensor]) -> None:
-        op = self.op._replace(x="x", logits="logits", residual="residual", out="out")
-        inputs = {"x": self.x.contiguous(), "logits": self.logits, "residual": self.residual}
-        backend.run([op], inputs, {"out": outs[0]})
-
-    def composed(self) -> list[Tensor]:
-        return [mix(self.x, self.logits, self.op, project_experts) + self.residual]

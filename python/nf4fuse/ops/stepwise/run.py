@@ -20,9 +20,10 @@ from ...backends.program import (
 from ...backends.projection import LoRA, Prologue, Segment
 from ...torch_compat import without_autocast
 from .attention import AttentionCall, FlatKeys
+from .experts import run_mixture
 from .node import apply
 from .projection import ProjectionCall
-from .rowwise import MixtureCall, NormalizeCall, SoftcapCall
+from .rowwise import NormalizeCall, SoftcapCall
 
 _KEYS = "k"
 _VALUES = "v"
@@ -110,7 +111,7 @@ class Stepwise:
         if isinstance(op, Softcap):
             return apply(SoftcapCall(values[op.x], op.cap), self.backend)[0]
         if isinstance(op, Mixture):
-            return self._mix(op, values)
+            return run_mixture(op, values, self.backend, self.narrow)
         assert isinstance(op, Normalize | Scale), "a split model does not train"
         x = values[op.x]
         residual = None if op.residual is None else values[op.residual]
@@ -118,15 +119,6 @@ class Stepwise:
             return apply(NormalizeCall(x.to(self._dtype), op.norm, residual), self.backend)[0]
         y = (x * (op.scale if op.factors is None else values[op.factors] * op.scale)).to(x.dtype)
         return y if residual is None else y + residual
-
-    def _mix(self, op: Mixture, values: dict[str, Tensor]) -> Tensor:
-        x = values[op.x]
-        logits = values[op.logits]
-        residual = values[op.residual]
-        if self.narrow in (None, x.dtype):
-            return apply(MixtureCall(x, logits, residual, op), self.backend)[0]
-        x = x.to(self.narrow)
-        return apply(MixtureCall(x, logits, torch.zeros_like(x), op), self.backend)[0] + residual
 
 
 def _with_raw(segment: Segment, x: Tensor) -> Segment:
