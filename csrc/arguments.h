@@ -77,13 +77,16 @@ Norm to_norm(Reader& reader, py::handle norm, int64_t D) {
   if (norm.is_none()) return {};
   const Fields fields(norm);
   return {reader.optional(fields["weight"], "norm weight", {D}),
-          reader.optional(fields["bias"], "norm bias", {D}), fields.get<float>("eps"),
-          fields.get<float>("offset"), fields.get<bool>("centers")};
+          reader.optional(fields["bias"], "norm bias", {D}),
+          fields.get<float>("eps"),
+          fields.get<float>("offset"),
+          fields.get<bool>("centers"),
+          fields.get<bool>("rounds_once")};
 }
 
 // Reads what does not depend on x. The segment's output gets its heads and their size.
 Segment& add_segment(Reader& reader, py::handle segment, Projection& p) {
-  require(p.num_segments < kMaxSegments, "segments", "must be 1 to 3");
+  require(p.num_segments < kMaxSegments, "segments", "must be 1 to 6");
   const Fields fields(segment);
   Segment& s = p.segments[p.num_segments++];
   s.weight = to_any_weight(reader, fields["weight"]);
@@ -115,6 +118,7 @@ Activation to_activation(const std::string& name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "gelu") return Activation::kGelu;
   if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "sigmoid") return Activation::kSigmoid;
   require(name.empty(), "the activation", "is unknown");
   return Activation::kNone;
 }
@@ -155,7 +159,7 @@ Projection to_projection(Reader& reader, py::handle x, const py::sequence& segme
   const int64_t B = p.x.shape[0], T = p.x.shape[1], K = p.x.shape[2];
   check_size(B, T, K);
   if (!rotary.is_none()) read_rotary(reader, rotary, p);
-  require(segments.size() > 0, "segments", "must be 1 to 3");
+  require(segments.size() > 0, "segments", "must be 1 to 6");
   for (size_t i = 0; i < segments.size(); i++) {
     const py::object segment = segments[i], out = outs[i];
     Segment& s = add_segment(reader, segment, p);
@@ -175,6 +179,7 @@ void read_softmax(Reader& reader, const Fields& fields, int64_t heads, Attention
   a.window = fields.get<int32_t>("window");
   a.softcap = fields.get<float>("softcap");
   require(a.window >= 0, "window", "is negative");
+  a.sinks = reader.optional(fields["sinks"], "sinks", {heads});
   if (const py::object slopes = fields["slopes"]; !slopes.is_none()) {
     a.slopes = reader.array<float>(slopes, "slopes", heads);
   }

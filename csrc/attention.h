@@ -17,6 +17,7 @@ struct Attention {
   int64_t length;       // the queries are the last T of this many keys; later ones are never read
   Tensor mask, bias;    // [B, heads, T, S], or 1 with a stride of 0
   const float* slopes;  // [heads], or null
+  Tensor sinks;         // [heads], or absent: the score of one more key, whose value is zeros
   bool causal;
   int64_t window;  // 0 for none
   float softcap;   // 0 for none

@@ -43,7 +43,7 @@ ProjectionBackward to_projection_backward(Reader& reader, py::handle x, py::hand
     backward.x_grad = output_like(reader, outs["x"], 3, p.x);
     if (p.gate.data) backward.gate_grad = output_like(reader, outs["gate"], 3, p.x);
   }
-  require(linears.size() > 0 && linears.size() <= kMaxSegments, "linears", "must be 1 to 3");
+  require(linears.size() > 0 && linears.size() <= kMaxSegments, "linears", "must be 1 to 6");
   const py::sequence lora_grads = outs["loras"];
   for (const py::handle linear : linears) {
     const Fields fields(linear);

@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "backward_reader.h"
+#include "delta_net_reader.h"
 #include "dispatch.h"
 #include "experts_reader.h"
 #include "id_reader.h"
@@ -133,6 +134,15 @@ void py_attend_backward(py::handle q, py::handle k, py::handle v, py::handle opt
   attend_backward(problems, machine);
 }
 
+void py_recur_backward(py::handle rule, const py::sequence& inputs, py::handle starts,
+                       py::handle grad, const py::sequence& outs, int threads) {
+  Reader reader;
+  const auto backward = to_delta_net_backward(reader, rule, inputs, starts, grad, outs);
+  const Machine machine = to_machine(threads, false);
+  py::gil_scoped_release release;
+  recur_backward(backward.forward, backward.sequences, backward.grads, machine);
+}
+
 void py_run(const PreparedProgram& program, const py::tuple& inputs, const py::tuple& outputs,
             int threads, bool winograd) {
   program.run(inputs, outputs, to_machine(threads, winograd));
@@ -217,6 +227,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("norm_backward", &nf4fuse::py_norm_backward);
   module.def("rotary_backward", &nf4fuse::py_rotary_backward);
   module.def("attend_backward", &nf4fuse::py_attend_backward);
+  module.def("recur_backward", &nf4fuse::py_recur_backward);
   pybind11::class_<nf4fuse::PreparedProgram>(module, "Program")
       .def(pybind11::init<pybind11::tuple, pybind11::tuple, pybind11::tuple>())
       .def("reread_pages", &nf4fuse::PreparedProgram::reread_pages)

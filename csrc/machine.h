@@ -23,6 +23,9 @@ struct HeadScratch;
 struct BackwardJob;
 struct LoraJob;
 struct Patch;
+struct DeltaNet;
+struct Recurrence;
+struct DeltaScratch;
 struct ScreenCopy;
 struct ScreenToken;
 
@@ -62,6 +65,11 @@ struct Kernels {
                             const Tensor& x_grad, const Tensor& gate_grad, float* scratch);
   void (*unrotate)(const Projection& forward, int64_t token, const Tensor& grad, const Tensor& out,
                    float* scratch);
+  // delta_net.h
+  void (*recur_head)(const DeltaNet& op, const Recurrence& sequence, int64_t key_head,
+                     const DeltaScratch& scratch);
+  void (*recur_head_backward)(const DeltaNet& op, const Recurrence& sequence, int64_t key_head,
+                              const Tensor* grads, const DeltaScratch& scratch);
   // screen_job.h
   void (*copy_rows)(const Tensor& weight, const Tensor& bias, const ScreenCopy& copy, int64_t first,
                     float* values);

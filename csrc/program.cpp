@@ -56,7 +56,7 @@ class Run {
 
   void operator()(const AttentionOp& op) {
     const Tensor x = floats(op.q), &keys = op.cache.keys;
-    const Tensor starts = indices(kStarts, 1), lengths = indices(kLengths, 1);
+    const Tensor starts = indices(op.starts, 1), lengths = indices(op.lengths, 1);
     const Tensor tables = indices(kTables, 3);
     const int64_t M = x.shape[1], D = keys.shape[3], count = lengths.shape[0];
     require(has_shape(x, {1, M, op.heads * D}) && M < (1 << 30) / op.heads, "q",
@@ -91,19 +91,43 @@ class Run {
     replaced_.clear();
   }
 
+  void operator()(const DeltaNetOp& op) {
+    DeltaNet d = op.delta_net;
+    for (int i = 0; i < kDeltaInputs; i++) d.inputs[i] = floats(op.inputs[i]);
+    const Tensor& v = d.inputs[kValues];
+    d.out = rows_for(op.out, v, v.shape[1], v.shape[2]);
+    check_values(d);
+    const Tensor starts = indices(kStarts, 1);
+    check_range(at(starts), starts.shape[0], 0, v.shape[1] + 1, "a start");
+    std::vector<Recurrence> sequences;
+    for (int64_t i = 1; i < starts.shape[0]; i++) {
+      sequences.push_back({at(starts)[i - 1], at(starts)[i] - at(starts)[i - 1]});
+      require(sequences.back().count >= 0, "starts", "must rise");
+    }
+    if (d.matrices.data) add_transitions(op, sequences);
+    recur(d, sequences, machine_);
+    replaced_.clear();
+  }
+
   void operator()(const RowwiseOp& op) {
     Rowwise r = op.rowwise;
     if (op.x != kAbsent) r.x = floats(op.x);
+    if (op.columns) {
+      require(op.first_column + op.columns <= r.x.shape[2], "a slice", "ends past its value");
+      r.x.data =
+          static_cast<char*>(r.x.data) + op.first_column * r.x.stride[2] * size_of(r.x.dtype);
+      r.x.shape[2] = op.columns;
+    }
     int64_t T = r.x.shape[1];
     if (op.rows != kAbsent) {
       const Tensor rows = indices(op.rows, 1);
       check_range(r.rows = at(rows), T = rows.shape[0], 0, r.x.shape[1], "an index");
     }
     const int64_t B = r.x.shape[0], K = r.x.shape[2];
-    require(K > 0 && (!r.norm.weight.data || r.norm.weight.shape[0] == K), "the layers",
+    require(K > 0 && (!r.norm.weight.data || K % r.norm.weight.shape[0] == 0), "the layers",
             "have shapes that do not fit together");
     r.residual = optional(op.residual, B, T, K);
-    r.factors = optional(op.factors, B, T, 1);
+    if (op.factors != kAbsent) r.factors = optional(op.factors, B, T, 1);
     r.out = rows_for(op.out, r.x, T, K);
     map_rows(r);
     replaced_.clear();
@@ -143,6 +167,26 @@ class Run {
 
  private:
   static const int32_t* at(const Tensor& indices) { return static_cast<int32_t*>(indices.data); }
+
+  void add_transitions(const DeltaNetOp& op, std::vector<Recurrence>& sequences) const {
+    const Tensor states = indices(kStates, 3);
+    const int64_t count = sequences.size();
+    require(op.table < states.shape[0] && states.shape[1] == 4 && states.shape[2] == count,
+            "starts and states", "do not match");
+    const int32_t* own = at(states) + op.table * 4 * count;
+    check_range(own, 2 * count, -1, op.delta_net.matrices.shape[0], "a page");
+    check_range(own + 2 * count, 2 * count, 0, kLoggedTokens + 1, "a count of logged tokens");
+    for (int64_t i = 0; i < count; i++) {
+      Recurrence& run = sequences[i];
+      run.source = own[i];
+      run.target = own[count + i];
+      run.replayed = own[2 * count + i];
+      run.logged = own[3 * count + i];
+      require(run.logged < run.count || !run.count, "a run",
+              "must have a token that is not logged");
+      require(run.target < 0 || run.target != run.source, "a state", "may not replace its source");
+    }
+  }
 
   void map_rows(const Rowwise& r) const {
     const int64_t tokens = r.out.shape[0] * r.out.shape[1], K = r.out.shape[2];

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "delta_net.h"
 #include "experts.h"
 #include "rowwise.h"
 
@@ -15,7 +16,7 @@ namespace nf4fuse {
 
 // Values go by number. The first are the indices of a flat batch, which backends/program.py
 // defines.
-enum : int { kAbsent = -1, kSlots, kTables, kStarts, kLengths, kFirstFreeName };
+enum : int { kAbsent = -1, kSlots, kTables, kStarts, kStates };
 
 // One layer's part of a paged cache.
 struct Pages {
@@ -34,15 +35,22 @@ struct ProjectionOp {
 
 struct AttentionOp {
   Attention attention;  // its bias is [1, heads, 1, positions]
-  int q, out;
+  int q, out, starts, lengths;
   int64_t heads;
   Pages cache;
+};
+
+struct DeltaNetOp {
+  DeltaNet delta_net;
+  int inputs[kDeltaInputs], out;
+  int64_t table;  // its row of kStates
 };
 
 struct RowwiseOp {
   Rowwise rowwise;  // with a table for x, such as an embedding, if x has no name
   int x, rows, residual, out;
   int factors = kAbsent;
+  int64_t first_column = 0, columns = 0;  // of x, if it takes only some
 };
 
 struct MixtureOp {
@@ -55,7 +63,7 @@ struct AllReduceOp {
   int x, like, residual, out;
 };
 
-using Op = std::variant<ProjectionOp, AttentionOp, RowwiseOp, MixtureOp, AllReduceOp>;
+using Op = std::variant<ProjectionOp, AttentionOp, DeltaNetOp, RowwiseOp, MixtureOp, AllReduceOp>;
 
 struct Program {
   std::vector<Op> ops;

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "arguments.h"
+#include "delta_net_reader.h"
 #include "experts_reader.h"
 #include "program.h"
 
@@ -28,6 +29,10 @@ class PreparedProgram {
     Reader reader;
     for (const auto& [index, fields] : caches_) {
       Op& op = program_.ops[index];
+      if (auto* recurrent = std::get_if<DeltaNetOp>(&op)) {
+        read_state_pages(reader, Fields(fields), recurrent->delta_net);
+        continue;
+      }
       Pages& pages = std::holds_alternative<ProjectionOp>(op) ? std::get<ProjectionOp>(op).cache
                                                               : std::get<AttentionOp>(op).cache;
       const Pages moved = to_pages(reader, Fields(fields));
@@ -63,6 +68,8 @@ class PreparedProgram {
       program_.ops.emplace_back(to_projection(op));
     } else if (kind == "Attention") {
       program_.ops.emplace_back(to_attention(op));
+    } else if (kind == "DeltaNet") {
+      program_.ops.emplace_back(to_delta_net(op));
     } else if (kind == "Mixture") {
       program_.ops.emplace_back(to_mixture(op));
     } else if (kind == "AllReduce") {
@@ -81,7 +88,7 @@ class PreparedProgram {
       if (const py::object raw = Fields(segment)["raw"]; !raw.is_none())
         added.raw = reader_.output(raw, 3);
     }
-    require(p.num_segments > 0, "segments", "must be 1 to 3");
+    require(p.num_segments > 0, "segments", "must be 1 to 6");
     const int64_t K = p.segments[0].weight.columns;
     p.norm = to_norm(reader_, fields["norm"], K);
     p.activation = to_activation(fields.get<std::string>("activation"));
@@ -131,6 +138,8 @@ class PreparedProgram {
     AttentionOp op{{},
                    number_of(fields["q"]),
                    number_of(fields["out"]),
+                   number_of(fields["starts"]),
+                   number_of(fields["lengths"]),
                    fields.get<int32_t>("heads"),
                    add_cache(fields["cache"])};
     require(op.heads > 0 && op.heads % op.cache.keys.shape[1] == 0, "heads", "do not match k");
@@ -141,6 +150,19 @@ class PreparedProgram {
       const Tensor t = reader_.floats(fields["bias"], "bias", 2);
       require(t.shape[0] == op.heads, "bias", "has other heads");
       a.bias = {t.data, t.dtype, {1, op.heads, 1, t.shape[1]}, {0, t.stride[0], 0, t.stride[1]}};
+    }
+    return op;
+  }
+
+  DeltaNetOp to_delta_net(const Fields& fields) {
+    DeltaNetOp op{nf4fuse::to_delta_net(reader_, fields["rule"]), {}, number_of(fields["out"]), 0};
+    const py::tuple names = fields["inputs"];
+    for (int i = 0; i < kDeltaInputs; i++) op.inputs[i] = number_of(names[i]);
+    if (const py::object state = fields["state"]; !state.is_none()) {
+      caches_.emplace_back(program_.ops.size(), state);
+      read_state_pages(pages_reader_, Fields(state), op.delta_net);
+      op.table = Fields(state).get<int32_t>("table");
+      require(op.table >= 0, "a table", "is negative");
     }
     return op;
   }
@@ -180,9 +202,19 @@ class PreparedProgram {
       r.scale = fields.get<float>("scale");
     } else if (kind == "Scale") {
       r.scale = fields.get<float>("scale");
-      op.factors = optional_number_of(fields["factors"]);
+      if (Reader::is_tensor(fields["factors"])) {
+        const Tensor factor = reader_.optional(fields["factors"], "a factor", {1});
+        r.factors = {factor.data, factor.dtype, {}, {}};
+      } else {
+        op.factors = optional_number_of(fields["factors"]);
+      }
       op.residual = optional_number_of(fields["residual"]);
+    } else if (kind == "Slice") {
+      op.first_column = fields.get<int32_t>("first");
+      op.columns = fields.get<int32_t>("width");
+      require(op.first_column >= 0 && op.columns > 0, "a slice", "is empty, or starts before 0");
     } else if (kind == "Normalize") {
+      require(py::len(Fields(fields["norm"])["weight"]) > 0, "a norm", "is empty");
       r.norm = to_norm(reader_, fields["norm"], py::len(Fields(fields["norm"])["weight"]));
       op.residual = optional_number_of(fields["residual"]);
     } else {
@@ -195,10 +227,10 @@ class PreparedProgram {
   Reader reader_, pages_reader_;
   std::list<std::vector<Lora>> loras_;
   std::map<std::string, int> numbers_{
-      {"slots", kSlots}, {"tables", kTables}, {"starts", kStarts}, {"lengths", kLengths}};
+      {"slots", kSlots}, {"tables", kTables}, {"starts", kStarts}, {"states", kStates}};
   Program program_;
   std::vector<int> inputs_, outputs_;
-  std::vector<std::pair<size_t, py::object>> caches_;  // an op's index, and its Pages
+  std::vector<std::pair<size_t, py::object>> caches_;  // an op's index, and its pages
 };
 
 }  // namespace

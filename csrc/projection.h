@@ -1,4 +1,4 @@
-// out = rotary(norm(clip(x @ decode(W).T + bias + lora(x) + addend))), over one to three weight
+// out = rotary(norm(clip(x @ decode(W).T + bias + lora(x) + addend))), over one to six weight
 // segments, in one launch. x may first pass a norm or an activation, or meet a gate.
 //
 // Pointers and sizes, already checked by the caller.
@@ -25,7 +25,8 @@ struct Weight {
 struct Norm {
   Tensor weight, bias;  // [D]; a segment's may be [heads * D], and is then over all its heads
   float eps, offset;
-  bool centers;  // the mean is subtracted first
+  bool centers;      // the mean is subtracted first
+  bool rounds_once;  // or else a token's is rounded before a plain weight too, as Llama's is
 };
 
 // It adds drop(x) @ down.T @ up.T * scale. backends/dropout.py defines the mask.
@@ -53,9 +54,9 @@ struct Segment {
   const int32_t* slots;
 };
 
-constexpr int kMaxSegments = 3;
+constexpr int kMaxSegments = 6;
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kSigmoid };
 
 struct Projection {
   Tensor x;             // [B, T, K]

@@ -11,7 +11,7 @@ namespace nf4fuse {
 struct Rowwise {
   Tensor x;             // [B, any, K]
   const int32_t* rows;  // [T], or null for each token's own
-  Norm norm;
+  Norm norm;            // over each run of its weight's length
   float scale;
   Tensor factors;        // [B, T, 1]
   float softcap;         // 0 for none

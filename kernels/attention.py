@@ -227,8 +227,8 @@ def store_result(
 @triton.jit
 def attend_rows(
     place: tl.tuple, q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, mask: tl.tuple,
-    bias: tl.tuple, slopes_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
-    length_ptr: tl.tensor, T: tl.tensor, splits: tl.tensor,
+    bias: tl.tuple, slopes_ptr: tl.tensor, sinks_ptr: tl.tensor, partials_ptr: tl.tensor,
+    scale: tl.tensor, length_ptr: tl.tensor, T: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program's whole work, once it knows its place. q has T tokens.
@@ -263,6 +263,12 @@ def attend_rows(
     work = Work(queries, positions, scale, slopes, rows, place)
     seen_by_all = tl.minimum(end, earliest + 1) if HEADS.causal else end
     top, total, acc = softmax(work, k, v, mask, bias, first, seen_by_all, end, HEADS, TILES)
+    if sinks_ptr is not None:  # the first split has them
+        sinks = tl.reshape(tl.load(sinks_ptr + rows.head).to(tl.float32), (ROWS,))
+        sinks = tl.where(split == 0, sinks, HIDDEN)
+        new_top = tl.maximum(top, sinks)
+        keep = tl.exp(top - new_top)
+        top, total, acc = new_top, total * keep + tl.exp(sinks - new_top), acc * keep[:, None]
     if length_ptr is not None:  # the host never saw it, so a wrong one gives NaN
         acc = tl.where(tl.load(length_ptr) == length, acc, float("nan"))
 
@@ -280,8 +286,9 @@ def attend_rows(
 @triton.jit(do_not_specialize=["T", "S", "splits"])
 def attention_kernel(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, mask: tl.tuple, bias: tl.tuple,
-    slopes_ptr: tl.tensor, length_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
-    T: tl.tensor, S: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
+    slopes_ptr: tl.tensor, sinks_ptr: tl.tensor, length_ptr: tl.tensor, partials_ptr: tl.tensor,
+    scale: tl.tensor, T: tl.tensor, S: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attention on contiguous keys. There are S keys, or as many as length_ptr holds."""
     ROWS: tl.constexpr = TILES.rows
@@ -298,8 +305,8 @@ def attention_kernel(
         batch.to(tl.int64), kv_head.to(tl.int64), first_row, zero, T, length, split, zero, zero
     )
     attend_rows(
-        place, q, k, v, out, mask, bias, slopes_ptr, partials_ptr, scale, length_ptr, T, splits,
-        HEADS, TILES,
+        place, q, k, v, out, mask, bias, slopes_ptr, sinks_ptr, partials_ptr, scale, length_ptr,
+        T, splits, HEADS, TILES,
     )  # fmt: skip
 
 

@@ -36,6 +36,7 @@ class Operands(NamedTuple):
     query_starts: Tensor | None  # of a flat batch's sequences, like the next
     key_starts: Tensor | None
     slopes: Tensor | None
+    sinks: Tensor | None
     scale: float
 
 
@@ -154,6 +155,9 @@ def query_grads_kernel(
 
         total = tl.zeros((ROWS, 1), tl.float32)
         top, weighted = total + LOWEST, total
+        if given.sinks is not None:
+            top = tl.maximum(tl.load(given.sinks + work.rows.head).to(tl.float32), top)
+            total += 1
         for step in tl.range(bound(first // KEYS), bound(tl.cdiv(end, KEYS))):
             start = step * KEYS
             at = start + tl.arange(0, KEYS)

@@ -32,6 +32,7 @@ __all__ = [
     "project",
     "project_backward",
     "project_experts",
+    "recur_backward",
     "rotary_backward",
     "run",
 ]
@@ -62,6 +63,7 @@ project_experts = _or_else(launch_experts.project_experts, reference.project_exp
 attend_backward = _or_else(launch_attention_backward.attend_backward, reference.attend_backward)
 norm_backward = _or_else(launch_backward.norm_backward, reference.norm_backward)
 project_backward = _or_else(launch_backward.project_backward, reference.project_backward)
+recur_backward = reference.recur_backward  # by chunks, on the vendor's matrix product
 rotary_backward = _or_else(launch_backward.rotary_backward, reference.rotary_backward)
 
 

@@ -28,11 +28,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tens
         return reference.attend(q, k, v, options, out)
     if not B * T:
         return None
-    length = options.length
-    mask = options.mask
-    bias = options.bias
-    slopes = options.slopes
-    is_plain = mask is None and bias is None and slopes is None and type(length) is int
+    extras = options.mask, options.bias, options.slopes, options.sinks
+    is_plain = all([extra is None for extra in extras]) and type(options.length) is int
     if is_plain and B * T <= tiles.FUSED_TOKENS and (key := _C.layouts((q, out), (k, v))):
         return _replay(key, q, k, v, options, out)
     with target.guard(q.device):
@@ -43,7 +40,7 @@ def _replay(
     layouts: bytes, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, out: Tensor
 ) -> None:
     """A decode step has the last one's launches, with another length: nothing specializes on it."""
-    scale, length, causal, _, _, _, window, softcap, masked_rows_attend_uniformly = options
+    scale, length, causal, _, _, _, window, softcap, masked_rows_attend_uniformly, _ = options
     assert isinstance(length, int)
     settings = scale, causal, window, softcap, masked_rows_attend_uniformly
     if kept := _recordings(target.driver(), layouts, settings):
@@ -85,7 +82,8 @@ def _launch(
     splits = tiles.key_splits(programs, T, queue.target)
     partials = _partials(queue, q, splits, heads)
     tensors = *map(strided, (q, k, v, out)), by_key(mask), by_key(bias)
-    arguments = *tensors, options.slopes, length_tensor, partials, options.scale, T, S, splits
+    by_head = options.slopes, sinks_of(queue, options)
+    arguments = *tensors, *by_head, length_tensor, partials, options.scale, T, S, splits
     kernel = attention.attention_kernel
     keywords = tiles.options(tile, fuses=True)
     queue.launch(kernel, programs * splits, (*arguments, heads, tile), **keywords)
@@ -99,7 +97,7 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
     pages, G, _, _ = op.pages.keys.shape
     count, width = batch.table.shape
     heads = heads_of(q, G, op, True, None, False, PAGE_TOKENS)
-    tokens = M - count + 1  # the most of one sequence, where all have some
+    tokens = max(M - count, 0) + 1  # the most of one sequence, where all have some
     rows = tokens * H // G
     offsets = int(op.bias is not None)
     tile = tiles.for_attention(rows, heads.width, offsets, True, q.dtype, queue.target)
@@ -112,7 +110,15 @@ def launch_paged(queue: Queue, q: Tensor, op: Attention, batch: FlatBatch, out: 
         bias = by_key(op.bias[None, :, None])
         S = min(S, op.bias.shape[1])
     tensors = [strided(x) for x in (q, op.pages.keys, op.pages.values, out)]
-    arguments = *tensors, bias, paged.Batch(*batch), op.slopes, partials, op.scale
+    arguments = (
+        *tensors,
+        bias,
+        paged.Batch(*batch),
+        op.slopes,
+        sinks_of(queue, op),
+        partials,
+        op.scale,
+    )
     sizes = (M, S, count, width, pages, splits)
     keywords = tiles.options(tile, fuses=True)
     queue.launch(
@@ -142,6 +148,10 @@ def heads_of(
         masked_rows_attend_uniformly,
         page,
     )
+
+
+def sinks_of(queue: Queue, op: Attention | AttentionOptions) -> Tensor | None:
+    return None if op.sinks is None else queue.contiguous("sinks", op.sinks)
 
 
 def _partials(queue: Queue, q: Tensor, splits: int, heads: Heads) -> Tensor | None:

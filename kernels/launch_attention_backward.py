@@ -9,12 +9,13 @@ from ..backends.attention import WIDEST_GPU_HEAD, AttentionOptions, new_output
 from ..backends.backward import Sequences
 from ..torch_compat import without_autocast
 from . import attention_backward, target, tiles
-from .launch_attention import by_key, heads_of, mask_and_floor, strided
+from .launch_attention import by_key, heads_of, mask_and_floor, sinks_of, strided
 from .queue import Queue
 
 # Our kernels make nine products, and torch's seven with its forward pass. But it needs launches of
 # its own for each sequence, which short ones do not repay.
 _FLASH_TOKENS = 512
+_WIDEST_FLASH_HEAD = 256
 
 
 def attend_backward(
@@ -43,13 +44,14 @@ def attend_backward(
         (sequences.queries, sequences.keys) if sequences else (None, None)
     )
     tensors = strided(q), strided(k), strided(v), strided(grad)
-    given = attention_backward.Operands(statistics, *starts, options.slopes, options.scale)
-    shared = *tensors, given, by_key(mask), by_key(options.bias)
     longest_queries, longest_keys = (
         max(s.stop - s.start for s in each) for each in zip(*spans, strict=True)
     )
     with target.guard(q.device):
         queue = Queue(q.device)
+        by_head = options.slopes, sinks_of(queue, options)
+        given = attention_backward.Operands(statistics, *starts, *by_head, options.scale)
+        shared = *tensors, given, by_key(mask), by_key(options.bias)
         offsets = (mask is not None) + (options.bias is not None)
         of_queries, of_keys = tiles.for_attention_backward(
             heads.width, offsets, q.dtype, queue.target
@@ -77,10 +79,12 @@ def attend_backward(
 
 def _suits_flash(q: Tensor, k: Tensor, options: AttentionOptions) -> bool:
     extras = options.mask, options.bias, options.slopes, options.window, options.softcap
-    is_plain = options.causal and options.scale > 0 and all([extra is None for extra in extras])
+    has_none = options.sinks is None and all([extra is None for extra in extras])
+    is_plain = options.causal and options.scale > 0 and has_none
     has_flash = (
         q.itemsize == 2
         and q.shape[3] % 8 == 0
+        and q.shape[3] <= _WIDEST_FLASH_HEAD
         and target.current(q.device).has_tensor_cores(q.dtype)
     )
     return is_plain and has_flash and q.shape[2] == k.shape[2]

@@ -31,9 +31,9 @@ def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["M", "S", "sequences", "table_stride", "pages", "splits"])
 def paged_kernel(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tuple, bias: tl.tuple, batch: tl.tuple,
-    slopes_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor, M: tl.tensor, S: tl.tensor,
-    sequences: tl.tensor, table_stride: tl.tensor, pages: tl.tensor, splits: tl.tensor,
-    HEADS: tl.constexpr, TILES: tl.constexpr,
+    slopes_ptr: tl.tensor, sinks_ptr: tl.tensor, partials_ptr: tl.tensor, scale: tl.tensor,
+    M: tl.tensor, S: tl.tensor, sequences: tl.tensor, table_stride: tl.tensor, pages: tl.tensor,
+    splits: tl.tensor, HEADS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attention on pages. There are M tokens in all, and a sequence has at most S keys."""
     ROWS: tl.constexpr = TILES.rows
@@ -61,6 +61,6 @@ def paged_kernel(
             table, pages,
         )  # fmt: skip
         attend_rows(
-            place, q, k, v, out, None, bias, slopes_ptr, partials_ptr, scale, None, M, splits,
-            HEADS, TILES,
+            place, q, k, v, out, None, bias, slopes_ptr, sinks_ptr, partials_ptr, scale, None, M,
+            splits, HEADS, TILES,
         )  # fmt: skip

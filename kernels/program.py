@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .. import _C
 from ..backends import reference, trust
+from ..backends.delta_net import DeltaNet
 from ..backends.program import Attention, FlatBatch, Mixture, Op, Projection
 from ..backends.projection import Norm, Prologue, Rotary, Segment
 from ..backends.walk import Walk, last_tokens
 from ..checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from ..errors import LaunchError
-from . import launch_attention, launch_experts, launch_projection, prologue, target
+from . import delta_net, launch_attention, launch_experts, launch_projection, prologue, target
 from .queue import Queue, Recorder, Work, Workspace, replay
 from .rebinding import AmbiguousError, Rebindable
 from .tiles import FUSED_TOKENS
@@ -136,6 +137,16 @@ class _Kernels:
         self, x: Tensor, logits: Tensor, op: Mixture, residual: Tensor | None, out: Tensor
     ) -> None:
         launch_experts.mix(self._queue, x, logits, op, residual, out)
+
+    def recur(
+        self,
+        inputs: Sequence[Tensor],
+        op: DeltaNet,
+        starts: Tensor,
+        states: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        delta_net.launch(self._queue, inputs, op, starts, states, out)
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None:
         prologue.launch(self._queue, x, Prologue(norm), residual, out)

@@ -27,6 +27,7 @@ class Normalizing(NamedTuple):
     eps: float
     offset: float
     centers: bool
+    rounds_twice: bool
 
 
 def describe_norm(
@@ -41,7 +42,7 @@ def describe_norm(
     return (
         queue.contiguous("norm's weight", norm.weight),
         bias if bias is None else queue.contiguous("norm's bias", bias),
-        Normalizing(K, step, norm.eps, norm.offset, norm.centers),
+        Normalizing(K, step, norm.eps, norm.offset, norm.centers, norm.rounds_twice),
     )
 
 
@@ -100,7 +101,7 @@ def load_normed(
     x *= gain
     if NORM.offset != 0:
         weight += NORM.offset
-    elif not NORM.centers:  # only Llama's kind rounds twice
+    if NORM.rounds_twice:
         x = round_to(x, dtype).to(tl.float32)
     x *= weight
     if bias_ptr is not None:
@@ -123,6 +124,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         y = x * normal_cdf(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         y = x / (1 + tl.exp((x + 0.044715 * x * x * x) * -1.5957691))
+    elif ACTIVATION == "sigmoid":
+        y = 1 / (1 + tl.exp(-x))
     else:
         y = x / (1 + tl.exp(-x))
     return y

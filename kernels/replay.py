@@ -1,7 +1,7 @@
 """The step on Triton: launches that were recorded once, and for decode a CUDA graph of them.
 
 Launches freeze their sizes and addresses. So a step is padded to a bucket of sizes, each with its
-own input buffer. A padding token stores no key, and a padding sequence has no tokens.
+own input buffer. A padding token stores no key. A padding sequence has no tokens, and so no state.
 
 Between calls, the cache and the scratch memory are freed. A recorded launch holds tensors, and so
 follows them to their new memory. A graph holds addresses, and is captured again if one has changed.
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..allocation import restore_storage
 from ..backends import trust
+from ..backends.delta_net import Transition
 from ..backends.program import AllReduce, Attention, Op
 from ..backends.step import DirectStep, Inputs, Step, StepSpec
 from ..errors import FallbackWarning, LaunchError
@@ -33,7 +34,7 @@ from .tiles import FUSED_TOKENS
 _TOKEN_STEP = 128  # buckets double up to this, and then grow by it
 # Beside a prompt, padding sequences and spare logits cost next to nothing.
 _PROMPT_ROWS = 1, 16, 256
-_PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and `starts` its last value
+_PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and starts their last value
 
 
 class Sizes(NamedTuple):
@@ -60,8 +61,19 @@ class Bucket:
 
     def __init__(self, sizes: Sizes, spec: StepSpec, out: Tensor) -> None:
         tokens, rows, wanted = sizes
-        shapes = [(tokens,), (tokens,), (wanted,), (rows + 1,), (rows,)]
-        all_shapes = [*shapes, (spec.tables, rows, spec.table_width), (spec.tables, tokens)]
+        shapes = {
+            "ids": (tokens,),
+            "angles": (tokens,),
+            "wanted": (wanted,),
+            "starts": (rows + 1,),
+            "lengths": (rows,),
+            "tables": (spec.tables, rows, spec.table_width),
+            "slots": (spec.tables, tokens),
+            "states": (spec.state_tables, len(Transition._fields), rows),
+            "wanted_starts": (rows + 1,),
+            "wanted_lengths": (rows,),
+        }
+        all_shapes = [shapes[name] for name in Inputs._fields]
         # All inputs are one copy. Each starts on 16 bytes, or Triton would compile variants.
         edges = np.cumsum([0, *(-(-math.prod(shape) // 4) * 4 for shape in all_shapes)]).tolist()
         with torch.inference_mode(False):  # a later call may be outside that mode
@@ -82,8 +94,9 @@ class Bucket:
     def fill(self, inputs: Inputs | None) -> None:
         """Copies a step's inputs to the device, padded. With none, all is padding."""
         for number, (name, array) in enumerate(zip(Inputs._fields, self._arrays, strict=True)):
-            array.fill(inputs.starts[-1] if inputs and name == "starts" else _PADDING.get(name, 0))
-            if inputs:
+            is_starts = name.endswith("starts")
+            array.fill(inputs[number][-1] if inputs and is_starts else _PADDING.get(name, 0))
+            if inputs and array.size:
                 array[tuple(map(slice, inputs[number].shape))] = inputs[number]
         self._device.copy_(self._host, non_blocking=True)  # pageable memory is read at once
 

@@ -54,21 +54,24 @@ def norm_backward_kernel(
 
 
 @triton.jit
-def share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """Each activation is x * share(x). Gives that share, and its derivative."""
+def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Each activation is share(x), or x times that."""
     if ACTIVATION == "gelu":
         share = normal_cdf(x)
         slope = 0.39894228 * tl.exp(x * x * -0.5)
     else:
-        IS_SILU: tl.constexpr = ACTIVATION == "silu"
-        u = x if IS_SILU else (x + 0.044715 * x * x * x) * 1.5957691
+        IS_TANH: tl.constexpr = ACTIVATION == "gelu_tanh"
+        u = (x + 0.044715 * x * x * x) * 1.5957691 if IS_TANH else x
         e = tl.exp(-tl.abs(u))
         upper = 1 / (1 + e)
         share = tl.where(u < 0, e * upper, upper)
         slope = e * upper * upper
-        if not IS_SILU:
+        if IS_TANH:
             slope *= (1 + 0.134145 * x * x) * 1.5957691
-    return share, slope
+    if ACTIVATION == "sigmoid":
+        return share, slope
+    else:
+        return x * share, share + x * slope
 
 
 @triton.jit
@@ -85,13 +88,12 @@ def activation_backward_kernel(
     x = load(x_ptr + row, at, K)
     grad = load(grad_ptr + row, at, K)
     if gate_ptr is None:
-        share, slope = share_and_slope(x, ACTIVATION)
-        store(x_grad_ptr + row, at, grad * (share + x * slope), K)
+        _, slope = value_and_slope(x, ACTIVATION)
+        store(x_grad_ptr + row, at, grad * slope, K)
     else:
-        gate = load(gate_ptr + row, at, K)
-        share, slope = share_and_slope(gate, ACTIVATION)
-        store(x_grad_ptr + row, at, grad * gate * share, K)
-        store(gate_grad_ptr + row, at, grad * x * (share + gate * slope), K)
+        value, slope = value_and_slope(load(gate_ptr + row, at, K), ACTIVATION)
+        store(x_grad_ptr + row, at, grad * value, K)
+        store(gate_grad_ptr + row, at, grad * x * slope, K)
 
 
 @triton.jit(do_not_specialize=["table_rows"])

@@ -13,6 +13,7 @@ from nf4fuse import attention, backends, fused_qkv
 from nf4fuse.backends.attention import AttentionOptions
 from nf4fuse.backends.backward import Gradients, Sequences
 from nf4fuse.backends.backward import Linear as WholeLinear
+from nf4fuse.backends.delta_net import DeltaNet, DeltaRule, StatePages
 from nf4fuse.backends.experts import Stack
 from nf4fuse.backends.program import Mixture, Projection
 from nf4fuse.backends.projection import LoRA, Norm, Prologue, Rotary, whole_segment
@@ -93,6 +94,38 @@ def compile_experts(arch, tokens, dtype, nested):
     run()  # the first launch reads the table of codes, which is on the host
     with mock.patch.multiple(torch.Tensor, **reads):
         run()
+    return [describe(kernel) for kernel in dict.fromkeys(launched)]
+
+
+def compile_delta_net(arch, dtype):
+    """At the size of Qwen3.5-9B."""
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    rates = torch.empty(32, dtype=dtype)
+    rule = DeltaRule(torch.empty(8192, 1, 4, dtype=dtype), rates, rates, 16, 128, 128)
+    shapes = rule.state("")
+    pages = StatePages(torch.empty(2, *shapes.matrices), rates.new_empty(2, *shapes.log), 0)
+    values = {name: rates.new_empty(1, 1, n) for name, n in zip("qkvba", rule.widths, strict=True)}
+    values["starts"] = torch.empty(2, dtype=torch.int32)
+    values["states"] = torch.empty(1, 4, 1, dtype=torch.int32)
+    ops = [DeltaNet(tuple("qkvba"), "y", rule, state) for state in (pages, None)]
+    run_ops(ops, values, {"y": (1, 1, 4096)}, "triton")
+    return [describe(kernel) for kernel in launched]
+
+
+def compile_wide_heads(arch, tokens, dtype):
+    """Gemma 4's heads of 512, on pages and off them, with sinks."""
+    dtype = FP16 if arch == 75 and dtype is BF16 else dtype
+    launched = emulator.install(arch, execute=False)
+    from nf4fuse.kernels import backend
+
+    q, k = (torch.empty(1, *size, 512, dtype=dtype) for size in ((8, tokens), (1, 2048)))
+    mask = torch.empty(1, 1, tokens, 2048, dtype=torch.bool)
+    options = AttentionOptions(1.0, 2048, True, mask, sinks=torch.empty(8, dtype=dtype))
+    backend.attend(q, k, k, options, q)
+    Paged(((tokens, 2048),), dtype, 8, 1, 512, width=16, padding=0).run("triton")
+    if tokens > 1:
+        backend.attend_backward(q, k, k, options._replace(mask=None), q)
     return [describe(kernel) for kernel in dict.fromkeys(launched)]
 
 

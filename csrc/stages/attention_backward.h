@@ -67,7 +67,8 @@ void softmax_backward(const Attention& a, const Query& query, bool is_uniform,
     adjust_scores<Isa>(a, query, 0, first, end, weights, s.staged);
     to_weights<Isa>(weights, first, end, statistics);
   }
-  const float inverse = statistics[1] == 0 ? 0 : 1 / statistics[1];
+  const float keep = a.sinks.data ? add_sink<Isa>(a.sinks, query.head, statistics) : 1;
+  const float inverse = statistics[1] == 0 ? 0 : keep / statistics[1];
   // Where a float mask swamps the scores, it still lets their gradient through.
   const bool is_constant = is_uniform && a.mask.dtype == DType::kBool;
   for (int i = first; i < end; i++) {

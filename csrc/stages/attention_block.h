@@ -186,6 +186,7 @@ void attend_tile(const AttentionJob& job, const Block& block, const Query* queri
 }
 
 // Stores the queries' results from scratch.totals.
+template <class Isa>
 void store_block(const AttentionJob& job, const Block& block, const Query* queries,
                  const BlockScratch& scratch) {
   const Attention& a = *job.attention;
@@ -193,6 +194,10 @@ void store_block(const AttentionJob& job, const Block& block, const Query* queri
   float* every_value = nullptr;  // a partial that weighs all alike
   for (int r = 0; r < block.rows; r++) {
     float* total = scratch.totals + r * (width + kPartialExtra);
+    if (a.sinks.data) {
+      const float keep = add_sink<Isa>(a.sinks, queries[r].head, total + width);
+      for (int64_t d = 0; d < D; d++) total[d] *= keep;
+    }
     if (a.masked_rows_attend_uniformly && total[width + 1] == 0) {
       if (!every_value) {
         clear_partial(every_value = scratch.tile, width);
@@ -245,7 +250,7 @@ void attend_block(const AttentionJob& job, const Block& block, const BlockScratc
       merge_partial<Isa>(partials + r * stride, scratch.totals + r * stride, D, width);
     }
   }
-  if (!job.partials) store_block(job, block, queries, scratch);
+  if (!job.partials) store_block<Isa>(job, block, queries, scratch);
 }
 
 template <class Isa>
@@ -261,7 +266,7 @@ void merge_block(const AttentionJob& job, const Block& block, const BlockScratch
       merge_partial<Isa>(shared_partials(job, block, index) + r * stride, total, D, job.width);
     }
   }
-  store_block(job, block, queries, scratch);
+  store_block<Isa>(job, block, queries, scratch);
 }
 
 }  // namespace

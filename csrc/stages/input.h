@@ -25,7 +25,7 @@ void apply_norm(const Norm& norm, DType dtype, int64_t K, float* __restrict x,
                 float* __restrict buffer) {
   standardise(norm, K, x, buffer);
   const float offset = norm.offset;
-  if (!norm.centers && offset == 0) round_to(dtype, K, x);  // only Llama's kind rounds twice
+  if (!norm.centers && offset == 0 && !norm.rounds_once) round_to(dtype, K, x);
   read(norm.weight, 0, norm.weight.stride[0], K, buffer);
   for (int64_t k = 0; k < K; k++) x[k] *= offset + buffer[k];
   if (norm.bias.data) {
@@ -66,6 +66,8 @@ void activate(Activation activation, DType dtype, int64_t K, float* values) {
   for (int64_t k = K; k % kClasses; k++) values[k] = 0;
   if (activation == Activation::kSilu) {
     apply([](Float x) { return times_sigmoid<Isa>(x, x); });
+  } else if (activation == Activation::kSigmoid) {
+    apply([](Float x) { return times_sigmoid<Isa>(Isa::broadcast(1.0f), x); });
   } else if (activation == Activation::kGelu) {
     apply([](Float x) { return x * normal_cdf<Isa>(x); });
   } else {  // (1 + tanh(u)) / 2 is sigmoid(2u)

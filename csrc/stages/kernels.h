@@ -3,6 +3,7 @@
 
 #include "stages/attention_backward.h"
 #include "stages/attention_block.h"
+#include "stages/delta_backward.h"
 #include "stages/epilogue.h"
 #include "stages/map_row.h"
 #include "stages/product_dense.h"
@@ -65,6 +66,8 @@ constexpr Kernels make_kernels(const char* name) {
           store_gradients<Isa>,
           prologue_backward<Isa>,
           unrotate,
+          recur_head<Isa>,
+          recur_head_backward<Isa>,
           copy_rows<Isa>,
           round_token,
           bound_rows<Isa>};

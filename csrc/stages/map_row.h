@@ -24,7 +24,9 @@ template <class Isa>
 void map_row(const Rowwise& op, int64_t token, float* __restrict values, float* __restrict buffer) {
   const int64_t b = token / op.out.shape[1], t = token % op.out.shape[1], K = op.out.shape[2];
   read(op.x, offset_of(op.x, b, op.rows ? op.rows[t] : t, 0), op.x.stride[2], K, values);
-  if (op.norm.weight.data) apply_norm(op.norm, op.out.dtype, K, values, buffer);
+  for (int64_t first = 0; op.norm.weight.data && first < K; first += op.norm.weight.shape[0]) {
+    apply_norm(op.norm, op.out.dtype, op.norm.weight.shape[0], values + first, buffer);
+  }
   float factor = 1;
   if (op.factors.data) read(op.factors, offset_of(op.factors, b, t, 0), 1, 1, &factor);
   if ((factor *= op.scale) != 1) {

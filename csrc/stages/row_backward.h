@@ -29,7 +29,7 @@ template <class Isa>
 void activate_with_slopes(Activation activation, int64_t K, float* values, float* slopes) {
   using Float = typename Isa::Float;
   for (int64_t k = K; k % kClasses; k++) values[k] = 0;
-  // Each activation is x * share(x).
+  // Each activation but the sigmoid is x * share(x).
   const auto store = [&](int64_t k, Float x, Float share, Float slope_of_share) {
     Isa::store(values + k, x * share);
     Isa::store(slopes + k, share + x * slope_of_share);
@@ -42,6 +42,10 @@ void activate_with_slopes(Activation activation, int64_t K, float* values, float
     const Float x = Isa::load(values + k);
     if (activation == Activation::kSilu) {
       store_sigmoid(k, x, x, Isa::broadcast(1.0f));
+    } else if (activation == Activation::kSigmoid) {
+      const Float share = times_sigmoid<Isa>(Isa::broadcast(1.0f), x);
+      Isa::store(values + k, share);
+      Isa::store(slopes + k, times_sigmoid<Isa>(share, -x));
     } else if (activation == Activation::kGelu) {
       store(k, x, normal_cdf<Isa>(x), 0.39894228f * exponential<Isa>(x * x * -0.5f));
     } else {

@@ -161,6 +161,21 @@ NF4FUSE_INLINE void merge_partial(const float* part, float* total, int64_t D, in
   total[width + 1] = sums[0];
 }
 
+// Adds a head's sink to the largest score and the sum of the weights of one of its queries. Gives
+// what the query's other weights are then multiplied by.
+template <class Isa>
+float add_sink(const Tensor& sinks, int64_t head, float* statistics) {
+  float sink;
+  read(sinks, head * sinks.stride[0], 1, 1, &sink);
+  const float top = greatest(sink, statistics[0]);
+  float keep[Isa::kLanes], weight[Isa::kLanes];
+  Isa::store(keep, exponential<Isa>(Isa::broadcast(statistics[0] - top)));
+  Isa::store(weight, exponential<Isa>(Isa::broadcast(sink - top)));
+  statistics[0] = top;
+  statistics[1] = statistics[1] * keep[0] + weight[0];
+  return keep[0];
+}
+
 void store_result(const Tensor& out, const Query& query, float* total, int64_t width) {
   const float sum = total[width + 1], inverse = sum == 0 ? 0 : 1 / sum;
   // Adding 0 removes the sign that a hidden value may have left on a zero.

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .backends.attention import AttentionOptions
 from .backends.backward import Gradients, Linear, Sequences
+from .backends.delta_net import DeltaRule
 from .backends.experts import Stack
 from .backends.projection import Norm, Prologue, Rotary, Segment
 from .nf4 import NF4Weight
@@ -85,6 +86,14 @@ def attend_backward(
     outs: tuple[Tensor, ...],
     threads: int,
     /,
+) -> None: ...
+def recur_backward(
+    rule: DeltaRule,
+    inputs: Sequence[Tensor],
+    starts: Tensor,
+    grad: Tensor,
+    outs: Sequence[Tensor],
+    threads: int,
 ) -> None: ...
 def snapshot(objects: tuple[object, ...], ignored: tuple[str, ...], /) -> list[object]: ...
 def matches(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..allocation import allocate
 
-WIDEST_GPU_HEAD = 256
+WIDEST_GPU_HEAD = 512
 
 
 class AttentionOptions(NamedTuple):
@@ -27,6 +27,8 @@ class AttentionOptions(NamedTuple):
     # A query whose mask hides every key gives the mean of the values, and not zeros, as in
     # transformers' eager attention. Only with a mask, and with no other way of hiding keys.
     masked_rows_attend_uniformly: bool = False
+    # [heads]: the score of one more key, whose value is zeros. Not with the last setting.
+    sinks: Tensor | None = None
 
 
 def of_sequence(options: AttentionOptions, keys: slice) -> AttentionOptions:

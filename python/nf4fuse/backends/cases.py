@@ -15,6 +15,7 @@ from ..positions import alibi_slopes
 from . import reference
 from .attention import AttentionOptions
 from .backward import Gradients, Linear, Sequences
+from .delta_net import DeltaNet, DeltaRule, StatePages
 from .experts import Stack
 from .program import PAGE_TOKENS, Angles, Attention, Mixture, Normalize, Op, Pages, Projection
 from .projection import LoRA, Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
@@ -47,7 +48,16 @@ def rounding_of(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def every_case(device: torch.device, dtype: torch.dtype) -> list[Case]:
     make = _Inputs(device, dtype)
-    groups = _products, _blocks, _experts, _attention, _paged, _backward, _attention_backward
+    groups = (
+        _products,
+        _blocks,
+        _experts,
+        _attention,
+        _paged,
+        _recurrent,
+        _backward,
+        _attention_backward,
+    )
     return [case for group in groups for case in group(make)]
 
 
@@ -155,6 +165,7 @@ def _attention(make: _Inputs) -> Iterator[Case]:
         ("decode", 1, 300, 128, {}),
         ("decode, ALiBi", 1, 300, 64, {"slopes": slopes}),
         ("prefill", 70, 70, 128, {}),
+        ("heads of 512, sinks", 3, 40, 512, {"sinks": 2 + make.floats(2)}),
         ("mask, bias, window, softcap", 20, 100, 80, extras),
     ):
         q = make.floats(1, 2, T, D)
@@ -196,6 +207,24 @@ def _paged(make: _Inputs) -> Iterator[Case]:
         )
 
 
+def _recurrent(make: _Inputs) -> Iterator[Case]:
+    """The first row goes on from a state. A second op then reads the states that both have left."""
+    rule = DeltaRule(make.floats(48, 1, 4), make.floats(2) - 2, make.floats(2), 1, 8, 16)
+    shapes = rule.state("")
+    matrices = make.floats(3, *shapes.matrices).float()
+    log = make.floats(3, *shapes.log)
+    inputs = {
+        name: make.floats(1, 4, width) for name, width in zip("qkxba", rule.widths, strict=True)
+    }
+    ops = [
+        DeltaNet(tuple("qkxba"), "v", rule, StatePages(matrices, log, 0)),
+        DeltaNet(tuple("qkvba"), "y", rule, StatePages(matrices, log, 1)),
+    ]
+    states = [[[0, -1], [1, 2], [1, 0], [1, 0]], [[1, 2], [-1, -1], [1, 0], [0, 0]]]
+    inputs |= {"starts": make.indices([0, 3, 4]), "states": make.indices(states)}
+    yield _program("Gated DeltaNet", ops, **inputs)
+
+
 def _backward(make: _Inputs) -> Iterator[Case]:
     x, gate = make.floats(2, 1, 20, 96)
     lora = LoRA(make.floats(4, 96) / 10, make.floats(40, 4), 0.5, 0.25, make.indices([7]))
@@ -225,6 +254,7 @@ def _attention_backward(make: _Inputs) -> Iterator[Case]:
     starts = [0, 30, 70], [0, 30, 90]
     sequences = Sequences(*starts, *map(make.indices, starts))
     flat = {"slopes": alibi_slopes(2).to(make.like.device), "window": 40, "softcap": 3.0}
+    flat["sinks"] = 2 + make.floats(2)
     masked = {"mask": make.floats(1, 1, 1, 90) > -1, "bias": make.floats(1, 2, 1, 90)}
     settings: dict[str, Any]
     for name, D, settings, cuts in (

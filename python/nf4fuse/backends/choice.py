@@ -13,6 +13,7 @@ from ..nf4 import NF4Weight
 from . import cpu, reference, trust
 from .attention import AttentionOptions
 from .backward import Gradients, Linear, Sequences
+from .delta_net import DeltaRule
 from .experts import Stack
 from .program import Op, Program
 from .projection import Norm, Prologue, Rotary, Segment
@@ -59,6 +60,11 @@ class Backend(Protocol):
         sequences: Sequences | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         """The gradients of q, k and v, in their dtype or float32. `options.length` is all keys."""
+
+    def recur_backward(
+        self, grad: Tensor, rule: DeltaRule, inputs: Sequence[Tensor], sequences: Sequences
+    ) -> list[Tensor]:
+        """The gradient of each input of a DeltaNet. Its tokens are the sequences' keys."""
 
     def run(
         self, ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from .. import _C, threads
-from ..allocation import allocate
+from ..allocation import allocate, allocate_tokens
 from ..nf4 import NF4Weight
 from ..torch_compat import without_subclasses
 from . import reference
 from .attention import AttentionOptions, checked_length, new_output
 from .backward import Gradients, Linear, Sequences
+from .delta_net import DeltaRule
 from .experts import Stack
 from .program import AllReduce, Op
 from .projection import Norm, Prologue, Rotary, Segment
@@ -80,6 +81,14 @@ def attend_backward(
         by_token = [share.transpose(1, 2).unflatten(2, (G, H // G)) for share in shares]
         shares = [share.sum(3).transpose(1, 2) for share in by_token]
     return q_grad, shares[0], shares[1]
+
+
+def recur_backward(
+    grad: Tensor, rule: DeltaRule, inputs: Sequence[Tensor], sequences: Sequences
+) -> list[Tensor]:
+    outs = [allocate_tokens(x, x.shape[2]) for x in inputs]
+    _C.recur_backward(rule, inputs, sequences.keys, grad, outs, threads.count())
+    return outs
 
 
 class Program:

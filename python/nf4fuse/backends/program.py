@@ -10,6 +10,8 @@ They read these int32 values, whose first dimension counts the cache's page tabl
     lengths  [n]                 its tokens so far, with that run
     tables   [tables, n, pages]  the page of its key i is at i // PAGE_TOKENS
     slots    [tables, T]         page * PAGE_TOKENS + place, where a token's key goes; -1 is nowhere
+
+The ops of experts.py and delta_net.py are among them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +19,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from .delta_net import DeltaNet
 from .experts import Mixture as Mixture
 from .projection import Norm, Rotary, Segment
 
@@ -25,6 +28,9 @@ PAGE_TOKENS = 128  # the CPU kernel's tile of keys, so that paging changes no bi
 # The values at a description's edges. A block reads HIDDEN and writes it anew.
 HIDDEN = "hidden"
 LOGITS = "logits"
+# Where a model has a second input for each block: those of all side by side, and a block's own.
+LAYER_INPUTS = "inputs of all layers"
+LAYER_INPUT = "input of the layer"
 
 
 class PagedState(NamedTuple):
@@ -88,6 +94,9 @@ class Attention(NamedTuple):
     softcap: float | None = None
     slopes: Tensor | None = None  # [heads], float32: adds slope * (key position - query position)
     bias: Tensor | None = None  # [heads, positions]: added by the key's position
+    sinks: Tensor | None = None  # [heads]: see attention.py
+    starts: str = "starts"  # others, if only some of each sequence's tokens are its queries
+    lengths: str = "lengths"
 
     @property
     def pages(self) -> Pages:
@@ -96,7 +105,7 @@ class Attention(NamedTuple):
 
 
 class Normalize(NamedTuple):
-    """out = norm(x) + residual"""
+    """out = norm(x) + residual. A norm that is shorter than x takes each run of its length."""
 
     x: str
     out: str
@@ -128,8 +137,17 @@ class Scale(NamedTuple):
     x: str
     out: str
     scale: float = 1.0
-    factors: str | None = None  # [B, T, 1]
+    factors: str | Tensor | None = None  # [B, T, 1]; or a tensor of one, for all tokens
     residual: str | None = None
+
+
+class Slice(NamedTuple):
+    """out = x[..., first : first + width]"""
+
+    x: str
+    out: str
+    first: int
+    width: int
 
 
 class AllReduce(NamedTuple):
@@ -142,7 +160,18 @@ class AllReduce(NamedTuple):
     residual: str | None = None
 
 
-Op = Projection | Attention | Normalize | Gather | Softcap | Scale | Mixture | AllReduce
+Op = (
+    Projection
+    | Attention
+    | DeltaNet
+    | Normalize
+    | Gather
+    | Softcap
+    | Scale
+    | Slice
+    | Mixture
+    | AllReduce
+)
 
 
 # The fields of ops that name a value which they read.
@@ -157,9 +186,15 @@ def inputs_of(ops: Sequence[Op]) -> list[str]:
         read = [getattr(op, field, None) for field in _READ_FIELDS]
         if isinstance(op, Projection) and op.rotary:
             read += [op.rotary.cos, op.rotary.sin]
+        if isinstance(op, DeltaNet):
+            read += op.inputs
         inputs |= {name: None for name in read if isinstance(name, str) and name not in written}
-        written.update(op.outs if isinstance(op, Projection) else [op.out])
+        written.update(outputs_of(op))
     return list(inputs)
+
+
+def outputs_of(op: Op) -> tuple[str, ...]:
+    return op.outs if isinstance(op, Projection) else (op.out,)
 
 
 class FlatBatch(NamedTuple):

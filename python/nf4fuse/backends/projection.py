@@ -21,6 +21,12 @@ class Norm(NamedTuple):
     eps: float
     offset: float = 0.0
     centers: bool = False  # the mean is subtracted first, as in LayerNorm
+    rounds_once: bool = False  # see `rounds_twice`
+
+    @property
+    def rounds_twice(self) -> bool:
+        """Whether a token is rounded to its dtype before the weight too, as in Llama."""
+        return not (self.centers or self.offset or self.rounds_once)
 
 
 class LoRA(NamedTuple):
@@ -95,12 +101,11 @@ class Segment(NamedTuple):
 class Prologue(NamedTuple):
     """x becomes norm(x), activation(x) or x * activation(gate).
 
-    Each factor is rounded to x's dtype. As in transformers, so is the value before the weight of a
-    norm that neither centers nor has an offset.
+    Each factor is rounded to x's dtype.
     """
 
     norm: Norm | None = None
-    activation: str | None = None  # "silu", "gelu" or "gelu_tanh"
+    activation: str | None = None  # "silu", "gelu", "gelu_tanh" or "sigmoid"
     gate: Tensor | None = None  # of x's shape
 
 

@@ -12,7 +12,7 @@ from .program import Program
 
 
 class Inputs(NamedTuple):
-    """All that changes between steps, as contiguous int32. program.py defines the last four."""
+    """All that changes between steps, as contiguous int32. See program.py and delta_net.py."""
 
     ids: np.ndarray  # [T]
     angles: np.ndarray  # [T]: each token's row of the rotary tables
@@ -21,6 +21,10 @@ class Inputs(NamedTuple):
     lengths: np.ndarray
     tables: np.ndarray
     slots: np.ndarray
+    states: np.ndarray
+    # As `starts` and `lengths`, were the wanted tokens all that the sequences have in this step.
+    wanted_starts: np.ndarray
+    wanted_lengths: np.ndarray
 
 
 class StepSpec(NamedTuple):
@@ -32,6 +36,7 @@ class StepSpec(NamedTuple):
     tables: int  # the count of page tables
     table_width: int  # the most pages of a sequence
     may_capture: bool = True  # a CUDA graph
+    state_tables: int = 0
 
 
 class Step(Protocol):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_tensor
+from .delta_net import DeltaNet
 from .program import (
     AllReduce,
     Attention,
@@ -19,6 +20,7 @@ from .program import (
     Pages,
     Projection,
     Scale,
+    Slice,
     Softcap,
 )
 from .projection import Norm, Prologue, Rotary, Segment
@@ -43,6 +45,15 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def attend(self, q: Tensor, op: Attention, batch: FlatBatch, out: Tensor) -> None: ...
+
+    def recur(
+        self,
+        inputs: Sequence[Tensor],
+        op: DeltaNet,
+        starts: Tensor,
+        states: Tensor | None,
+        out: Tensor,
+    ) -> None: ...
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None, out: Tensor) -> None: ...
 
@@ -71,6 +82,10 @@ class Walk:
             self._kernels.project(*self.projection_arguments(op))
         elif isinstance(op, Attention):
             self._attend(op)
+        elif isinstance(op, DeltaNet):
+            self._recur(op)
+        elif isinstance(op, Slice):
+            self._slice(op)
         elif isinstance(op, Gather):
             self._gather(op)
         elif isinstance(op, Mixture):
@@ -112,15 +127,31 @@ class Walk:
     def _attend(self, op: Attention) -> None:
         x = self._values[op.q]
         D = op.pages.keys.shape[3]
-        count = len(self._values["lengths"])
+        count = len(self._values[op.lengths])
         _check_shape(x, (1, -1, op.heads * D))
         batch = FlatBatch(
-            self._indices("starts", (count + 1,)),
-            self._indices("lengths", (count,)),
+            self._indices(op.starts, (count + 1,)),
+            self._indices(op.lengths, (count,)),
             self._indices("tables", (-1, count, -1))[op.pages.table],
         )
         out = self._heads(op.out, x, x.shape[1], op.heads, D)
         self._kernels.attend(_by_head(x, op.heads), op, batch, out)
+
+    def _recur(self, op: DeltaNet) -> None:
+        inputs = [self._values[name] for name in op.inputs]
+        v = inputs[2]
+        for x, width in zip(inputs, op.rule.widths, strict=True):
+            _check_shape(x, (1, v.shape[1], width))
+        starts = self._indices("starts", (-1,))
+        states = None
+        if op.pages:
+            states = self._indices("states", (-1, 4, len(starts) - 1))[op.pages.table]
+        out = self._heads(op.out, v, v.shape[1], 1, v.shape[2])[:, 0]
+        self._kernels.recur(inputs, op, starts, states, out)
+
+    def _slice(self, op: Slice) -> None:
+        x = self._values[op.x].narrow(2, op.first, op.width)
+        self._kernels.call(Tensor.copy_, self._heads(op.out, x, x.shape[1], 1, op.width)[:, 0], x)
 
     def _gather(self, op: Gather) -> None:
         x = self._values[op.x] if isinstance(op.x, str) else op.x[None]
@@ -150,8 +181,15 @@ class Walk:
         if isinstance(op, Softcap):
             return self._kernels.call(_softcap, x, op.cap, out)
         if isinstance(op, Scale):
-            factors = self._optional(op.factors, (*x.shape[:2], 1))
+            factors = op.factors
+            if not isinstance(factors, Tensor):
+                factors = self._optional(factors, (*x.shape[:2], 1))
             return self._kernels.call(_scale, x, op.scale, factors, residual, out)
+        width = len(op.norm.weight)
+        if width < x.shape[2] and x.shape[2] % width == 0:  # each run is a token to the kernels
+            x = x.view(1, -1, width)
+            out = out.view(x.shape)
+            residual = None if residual is None else residual.view(x.shape)
         _check_shape(op.norm.weight, x.shape[2:])
         return self._kernels.normalize(x, op.norm, residual, out)
 

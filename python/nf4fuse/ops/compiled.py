@@ -37,7 +37,8 @@ class Deferred(NamedTuple):
         ints: list[int] = []
         floats: list[float] = []
         for s in segments:
-            norm_weight, norm_bias, eps, offset, centers = s.norm or (None, None, 0.0, 0.0, False)
+            norm = s.norm[:5] if s.norm else (None, None, 0.0, 0.0, False)
+            norm_weight, norm_bias, eps, offset, centers = norm
             tensors += [*weight_tensors(s.nf4), s.bias, s.addend, norm_weight, norm_bias]
             ints += [*s.weight.shape, s.nf4.blocksize, s.heads, s.head_dim, s.first_row]
             ints += [s.run, s.run_stride, int(s.rotates), int(centers)]

@@ -3,6 +3,7 @@
 from ..traits import Traits
 from .attention import attend
 from .backward import attend_backward, norm_backward, project_backward, rotary_backward
+from .delta_net import recur_backward
 from .experts import project_experts
 from .program import prepare, prepare_step, run
 from .projection import dequantize, project
@@ -20,6 +21,7 @@ __all__ = [
     "project",
     "project_backward",
     "project_experts",
+    "recur_backward",
     "rotary_backward",
     "run",
 ]

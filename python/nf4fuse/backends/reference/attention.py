@@ -40,6 +40,9 @@ def weights(
         scores = torch.tanh(scores / options.softcap) * options.softcap
     broken = q_broken | k_broken.mT.repeat_interleave(q.shape[1] // k.shape[1], 1)
     visible = (scores + added).masked_fill(broken, math.nan).masked_fill(hidden, -math.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float()[:, None, None].expand(*visible.shape[:3], 1)
+        return torch.cat([visible, sinks], 3).softmax(-1)[..., :-1]
     if not options.masked_rows_attend_uniformly:
         return visible.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
     # Where eager attention adds its mask, that swamps the scores but lets their gradient through.

@@ -12,7 +12,7 @@ from ..program import PAGE_TOKENS, Attention, FlatBatch, Mixture, Op
 from ..projection import Norm, Prologue, Rotary, Segment
 from ..step import DirectStep, Inputs, Step, StepSpec
 from ..walk import Walk
-from . import attention, experts, projection
+from . import attention, delta_net, experts, projection
 
 
 class Program:
@@ -42,6 +42,8 @@ def prepare_step(ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None)
 
 
 class _Kernels:
+    recur = staticmethod(delta_net.recur)
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -88,4 +90,5 @@ class _Kernels:
             options = AttentionOptions(
                 op.scale, length - first, True, None, bias, op.slopes, op.window, op.softcap
             )
+            options = options._replace(sinks=op.sinks)
             attention.attend(q[:, :, start:end], k, v, options, out[:, :, start:end])

@@ -13,6 +13,7 @@ from ..projection import LoRA, Norm, Prologue, Rotary, Segment
 
 _ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
+    "sigmoid": torch.sigmoid,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
 }
@@ -49,7 +50,7 @@ def lora_term(x: Tensor, lora: LoRA) -> Tensor:
 
 def apply_prologue(x: Tensor, prologue: Prologue) -> Tensor:
     if norm := prologue.norm:
-        if norm.centers or norm.offset:
+        if not norm.rounds_twice:
             x = normalise(x.float(), norm).to(x.dtype)
         else:
             y = _standardise(x.float(), norm).to(x.dtype).float() * norm.weight

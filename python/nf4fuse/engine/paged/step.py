@@ -66,4 +66,4 @@ def flatten(runs: Sequence[Run], wanted: Sequence[int]) -> Inputs:
     pages, places = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
     slots = np.ascontiguousarray(tables[:, owners, pages] * PAGE_TOKENS + places)
     vectors = [np.array(each, np.int32) for each in (ids, angles, wanted, starts, lengths)]
-    return Inputs(*vectors, tables, slots)  # type: ignore[call-arg]
+    return Inputs(*vectors, tables, slots, np.empty((0, 4, len(runs)), np.int32), *vectors[3:])  # type: ignore[call-arg]
