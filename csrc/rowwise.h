@@ -13,9 +13,10 @@ struct Rowwise {
   const int32_t* rows;  // [T], or null for each token's own
   Norm norm;            // over each run of its weight's length
   float scale;
-  Tensor factors;        // [B, T, 1]
-  float softcap;         // 0 for none
-  Tensor residual, out;  // [B, T, K]
+  Tensor factors;              // [B, T, 1]
+  float softcap;               // 0 for none
+  Tensor residual, out;        // [B, T, K]
+  bool takes_sigmoid = false;  // of the factors
 };
 
 }  // namespace nf4fuse

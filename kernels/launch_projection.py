@@ -1,6 +1,6 @@
 """Launches the projection. Float weights and LoRAs go to the vendor's matrix product."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -59,8 +59,8 @@ def launch(
     if has_loras:
         segments = _with_loras_as_addends(queue, x, segments)
     if not is_one_kernel:
-        for segment, out in zip(segments, outs, strict=True):
-            launch(queue, x, [segment], rotary, [out])
+        for run in _runs_of_one_kernel(segments):
+            launch(queue, x, segments[run], rotary, outs[run])
     elif tiles.route == "scratch":
         _through_scratch(queue, x, segments, rotary, outs, gate)
     else:
@@ -123,6 +123,14 @@ def share_a_kernel(segments: Sequence[Segment]) -> bool:
     formats = {(format_of(s.weight), s.clip, s.head_dim) for s in segments}
     norms = {(s.norm.eps, s.norm.offset, s.norm.centers) for s in segments if s.norm}
     return len(formats) == 1 and len(norms) <= 1
+
+
+def _runs_of_one_kernel(segments: Sequence[Segment]) -> Iterator[slice]:
+    first = 0
+    for end in range(1, len(segments) + 1):
+        if end == len(segments) or not share_a_kernel(segments[first : end + 1]):
+            yield slice(first, end)
+            first = end
 
 
 def _with_loras_as_addends(queue: Queue, x: Tensor, segments: Sequence[Segment]) -> list[Segment]:

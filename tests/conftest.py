@@ -188,7 +188,7 @@ def stock_and_patched(tmp_path_factory):
         if name.startswith(tiny.OLD_CODE):
             pytest.skip("this family's attention is fused on newer transformers only")
         stock, ours = (copy.deepcopy(build(name, device, **options)) for _ in range(2))
-        assert len(patch(tiny.with_nf4_experts(ours), strict=True).fused) == 2
+        assert len(patch(tiny.with_nf4_experts(ours), strict=True).fused) == tiny.attentions(ours)
         return stock, ours
 
     return pair

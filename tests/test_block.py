@@ -33,10 +33,13 @@ def test_a_block_is_fused_with_any_cache_and_has_the_logits_of_stock(
     stock_and_patched, name, dtype
 ):
     (theirs, ours), exact = stock_and_patched(name, dtype=dtype), stock_and_patched(name)[0]
-    assert len(patch(ours).blocks) == 2
+    assert len(patch(ours).blocks) == ours.config.num_hidden_layers
     with counting() as calls:
         fused = padded_logits(ours)  # its cache follows the config, and so may slide
-    assert calls == (["block", "qkv", "attention"] * 2 + ["head"]) * 3
+    step = ["linear"] if name == "gemma4_text" else []  # for the inputs of its layers
+    for is_recurrent in tiny.recurrent_blocks(ours):
+        step += ["block", "qkvzba", "delta_net"] if is_recurrent else ["block", "qkv", "attention"]
+    assert calls == [*step, "head"] * 3
     expected = padded_logits(exact)
     assert distance(fused, expected) < CLOSE + 2 * distance(padded_logits(theirs), expected)
 

@@ -22,7 +22,7 @@ def run(model, groups, size=None):
         scheduler.step_or_raise()
 
 
-@pytest.mark.parametrize("name", [*tiny.CONFIGS, "gpt2"])
+@pytest.mark.parametrize("name", [*tiny.ONLY_ATTENTION, "gpt2"])
 def test_a_long_padded_batch_is_read_in_pieces(monkeypatch, name):
     monkeypatch.setattr(padded, "_PIECE", 5)
     model, prompts = dense(name), [list(range(3, 15)), [7, 8, 9]]

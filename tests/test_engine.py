@@ -95,7 +95,7 @@ def test_a_row_has_the_same_bits_however_it_is_run(stock_and_patched, monkeypatc
 
     # Two rows fit until one of them grows.
     layout = scheduler_of(model).runner.cache.layout
-    scheduler = scheduler_of(model, max_cache_bytes=layout.need(129) * layout.page_bytes)
+    scheduler = scheduler_of(model, max_cache_bytes=2 * layout.need(128) * layout.page_bytes)
     set_aside, release = [], scheduler.runner.release
     scheduler.runner.release = lambda group: (set_aside.append(group.is_live), release(group))
     assert results(model, [LONG[1], LONG[1]], scheduler=scheduler) == [alone[1]] * 2

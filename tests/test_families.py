@@ -14,6 +14,7 @@ from tiny import (
     MASK,
     OLD_CODE,
     TOKENS,
+    attentions,
     counting,
     distance,
     fallbacks,
@@ -31,8 +32,8 @@ every_family = pytest.mark.parametrize("name", CONFIGS)
 
 def test_every_family_has_a_model():
     tested = {name.split("-")[0].removesuffix("_text") for name in CONFIGS}
-    assert tested == {family.folder for family in FAMILIES if not family.text_model}
-    assert len(tested) == 21
+    assert tested == {family.folder for family in FAMILIES if family.text_class}
+    assert len(tested) == 27
 
 
 @pytest.mark.parametrize("options", [{}, EAGER], ids=["default", "eager"])
@@ -43,7 +44,7 @@ def test_prefill_and_cached_decode(stock_and_patched, name, options):
         for mask in (None, MASK):  # with the padding's own logits
             assert distance(*(logits(m, attention_mask=mask) for m in (ours, theirs))) < CLOSE
         assert distance(padded_logits(ours), padded_logits(theirs)) < CLOSE
-    assert calls.count("qkv") == calls.count("attention") == 2 * 5
+    assert calls.count("qkv") == calls.count("attention") == attentions(ours) * 5
 
 
 @every_family
@@ -65,7 +66,7 @@ def test_a_static_cache(stock_and_patched, name):
                 TOKENS, attention_mask=mask, cache_implementation="static", **options
             )
         assert distance(torch.stack(out.logits), torch.stack(expected)) < CLOSE
-        assert calls.count("attention") == 2 * 6
+        assert calls.count("attention") == attentions(ours) * 6
 
 
 @every_family

@@ -54,7 +54,8 @@ def test_every_family_under_a_hook(stock_and_patched, name):
     stock, model = stock_and_patched(name)
     with watching(model) as seen:
         check_both(model, stock, PROMPTS[:3], micro_batch_size=4)
-    assert len(seen) == 1 + NEW
+    is_scored_twice = name == "gemma4_text"  # its decoder gives only the wanted tokens
+    assert len(seen) == 1 + is_scored_twice + NEW * (1 if name in tiny.ONLY_ATTENTION else 3)
 
 
 _SEQUENCE = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
@@ -130,7 +131,7 @@ def test_adapters_and_training_mode():
 
 @pytest.mark.parametrize(
     "kind",
-    ["GPT2LMHeadModel", *(family.causal_class for family in FAMILIES if not family.text_model)],
+    ["GPT2LMHeadModel", *(family.causal_classes[0] for family in FAMILIES if family.text_class)],
 )
 def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     name = getattr(tiny.transformers, kind).config_class.model_type

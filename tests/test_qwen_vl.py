@@ -62,7 +62,9 @@ def with_an_image():
 
 
 def test_every_family_with_other_media_is_here():
-    assert {family.causal_class for family in FAMILIES if family.text_model} == CLASSES.keys()
+    assert {
+        family.multimodal_class for family in FAMILIES if not family.text_class
+    } == CLASSES.keys()
 
 
 def test_text_runs_on_the_engine(pair):

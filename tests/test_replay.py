@@ -255,7 +255,9 @@ def test_a_warm_up_writes_no_page(small, triton_device, monkeypatch):
     with monkeypatch.context() as patches:
         patches.setattr("nf4fuse.kernels.target.INTERPRETED", False)
         steps = engine.warm_ups()
-    pages = [each.fill_(7) for each in engine.compiled.memory.pages_of(0)[:2]]
+    pages = [
+        each.fill_(7) for each in engine.compiled.memory.pages_of(engine.cache.layout.tables[0])[:2]
+    ]
     for step in steps:
         step()
     assert steps and all((each == 7).all() for each in pages)

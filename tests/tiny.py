@@ -65,6 +65,21 @@ _GRANITE |= {"attention_multiplier": 0.1}
 _SIX_HEADS = {"hidden_size": 96, "num_attention_heads": 6}
 _NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 _PLAIN_FALCON = {"multi_query": False, "parallel_attn": False, "bias": True}
+_DELTA = _LLAMA | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 3}
+_DELTA |= {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
+_DELTA_EXPERTS = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_DELTA_EXPERTS |= {"shared_expert_intermediate_size": 32}
+_DELTA_EXPERTS |= {"layer_types": ["full_attention", "full_attention", "linear_attention"]}
+GEMMA_4 = _LLAMA | _MIXED | {"head_dim": 16, "global_head_dim": 32}
+GEMMA_4 |= {"hidden_size_per_layer_input": 0}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_4_EXPERTS |= {"moe_intermediate_size": 32}
+_K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# As E2B: an embedding for each layer, and last layers that read the first ones' keys.
+_GEMMA_4_SMALL = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": BYTE_VOCABULARY}
+_GEMMA_4_SMALL |= {"num_hidden_layers": 4, "layer_types": _MIXED["layer_types"] * 2}
+_GEMMA_4_SMALL |= {"num_kv_shared_layers": 2, "final_logit_softcapping": 4.0}
 # By model type, and after a dash the variant.
 CONFIGS = {
     "llama": _LLAMA,
@@ -81,6 +96,13 @@ CONFIGS = {
     "granite": _LLAMA | _GRANITE,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
+    "gemma4_text": GEMMA_4 | _GEMMA_4_SMALL,
+    "gemma4_text-experts": GEMMA_4 | GEMMA_4_EXPERTS | _K_AS_V,
+    "gemma4_unified_text": GEMMA_4 | _K_AS_V,
+    "gpt_oss": _LLAMA | _MIXED | _EXPERTS | {"head_dim": 16, "intermediate_size": 32},
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_EXPERTS,
+    "qwen3_next": _DELTA_EXPERTS | {"mlp_only_layers": [0, 1], "norm_topk_prob": False},
     "phi": _LLAMA | {"partial_rotary_factor": 0.5},
     "phi-layernorm": _LLAMA | {"qk_layernorm": True},
     "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
@@ -101,18 +123,15 @@ CONFIGS = {
     "mpt": _SIX_HEADS,
     "mpt-clip": {"attn_config": {"clip_qkv": 0.1, "softmax_scale": 20.0}},
 }
-# Changes to the configs of some families that are not fused.
+# Changes to the configs of some families with recurrent layers.
 _HYBRID = _LLAMA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
 RECURRENT = {
     "minimax": _HYBRID | _EXPERTS | {"block_size": 4},
-    "qwen3_5_text": _HYBRID | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "qwen3_5_text": {},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
     "jamba": _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
 }
-GEMMA_4 = _LLAMA | _MIXED | {"head_dim": 16, "global_head_dim": 32}
-GEMMA_4 |= {"hidden_size_per_layer_input": 0}
-GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
-GEMMA_4_EXPERTS |= {"moe_intermediate_size": 32}
+ONLY_ATTENTION = [name for name, each in CONFIGS.items() if "linear_num_key_heads" not in each]
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Before these versions their attention is other code, which `patch` skips.
 OLD_CODE = tuple(
@@ -125,12 +144,30 @@ def config(name, **changes):
     return transformers.AutoConfig.for_model(name.split("-")[0], **settings)
 
 
+def recurrent_blocks(model):
+    """Whether each of its blocks is."""
+    kinds = getattr(model.config, "layer_types", None) or [""] * model.config.num_hidden_layers
+    return [kind == "linear_attention" for kind in kinds]
+
+
+def attentions(model):
+    return recurrent_blocks(model).count(False)
+
+
 def _build(name, **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config(name, **changes))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms
             parameter.data += torch.randn_like(parameter) / 3
+    for module in model.modules():
+        if hasattr(module, "layer_scalar"):
+            module.layer_scalar += torch.randn(1) / 5
+        if hasattr(module, "A_log"):  # from a long memory to a short one
+            module.A_log.data.view(-1).copy_(torch.linspace(-6, 1, module.A_log.numel()))
+        if hasattr(module, "down_proj_bias"):
+            module.gate_up_proj_bias.data.normal_()
+            module.down_proj_bias.data.normal_()
     return model
 
 
@@ -280,7 +317,9 @@ def with_nf4_experts(model):
         if names := stack_names(module):
             module.__class__ = nf4_class(type(module))
             for name in names:
-                setattr(module, name, quantize_parameter(getattr(module, name), False))
+                values = getattr(module, name)
+                values = values.mT if module.is_transposed else values
+                setattr(module, name, quantize_parameter(values, False))
     return model
 
 
@@ -330,13 +369,18 @@ def padded_logits(model, cache=None, steps=(5, 2, 1)):
 def counting():
     """Collects what the CPU kernels are asked: "qkv", "linear", "attention", "head" or "step".
 
-    A fused block counts as a "block", and as its "qkv" and its "attention".
+    A fused block counts as a "block", and as its "qkv" and its "attention"; or else as its "qkvzba"
+    and its "delta_net".
     """
     calls, project, attend, run = [], cpu.project, cpu.attend, cpu.Program.run
 
     def kind_of(segments):
         is_dense = isinstance(segments[0].weight, torch.Tensor)
-        return "qkv" if len(segments) == 3 else "head" if is_dense else "linear"
+        if len(segments) == 6:
+            return "qkvzba"
+        return (
+            "qkv" if len(segments) > 2 or segments[0].rotates else "head" if is_dense else "linear"
+        )
 
     def counted_project(x, segments, *rest):
         calls.append(kind_of(segments))
@@ -350,7 +394,9 @@ def counting():
         if any(isinstance(op, program.Attention) for op in self.ops):
             calls.append("step")
         elif "heads" in program.inputs_of(self.ops):  # the block began with the last "qkv"
-            calls.insert(len(calls) - 1 - calls[::-1].index("qkv"), "block")
+            calls.insert(max(i for i, call in enumerate(calls) if call.startswith("qkv")), "block")
+        elif isinstance(self.ops[0], program.DeltaNet):
+            calls.append("delta_net")
         elif isinstance(self.ops[0], program.Projection):
             calls.append(kind_of(self.ops[0].segments))
         else:

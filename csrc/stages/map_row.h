@@ -29,6 +29,11 @@ void map_row(const Rowwise& op, int64_t token, float* __restrict values, float* 
   }
   float factor = 1;
   if (op.factors.data) read(op.factors, offset_of(op.factors, b, t, 0), 1, 1, &factor);
+  if (op.takes_sigmoid) {
+    buffer[0] = factor;
+    activate<Isa>(Activation::kSigmoid, op.out.dtype, 1, buffer);
+    factor = buffer[0];
+  }
   if ((factor *= op.scale) != 1) {
     for (int64_t k = 0; k < K; k++) values[k] *= factor;
     round_to(op.out.dtype, K, values);

@@ -139,6 +139,7 @@ class Scale(NamedTuple):
     scale: float = 1.0
     factors: str | Tensor | None = None  # [B, T, 1]; or a tensor of one, for all tokens
     residual: str | None = None
+    takes_sigmoid: bool = False  # of the factors
 
 
 class Slice(NamedTuple):

@@ -184,6 +184,10 @@ class Walk:
             factors = op.factors
             if not isinstance(factors, Tensor):
                 factors = self._optional(factors, (*x.shape[:2], 1))
+            if op.takes_sigmoid and factors is not None:
+                shares = self._kernels.scratch("sigmoid", factors.shape, factors.dtype)
+                self._kernels.call(_sigmoid, factors, shares)
+                factors = shares
             return self._kernels.call(_scale, x, op.scale, factors, residual, out)
         width = len(op.norm.weight)
         if width < x.shape[2] and x.shape[2] % width == 0:  # each run is a token to the kernels
@@ -250,6 +254,10 @@ def _scale(
     torch.mul(x, scale if factors is None else factors if scale == 1 else factors * scale, out=out)
     if residual is not None:
         out.add_(residual)
+
+
+def _sigmoid(x: Tensor, out: Tensor) -> None:
+    torch.sigmoid(x, out=out)
 
 
 def _softcap(x: Tensor, cap: float, out: Tensor) -> None:

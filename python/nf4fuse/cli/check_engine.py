@@ -88,7 +88,7 @@ def _random_model(like: Tensor) -> Description:
     end: list[Op] = [Projection(HIDDEN, (whole_segment(head, None),), (LOGITS,), norm())]
     angles = 7 * torch.randn(_LENGTH, _HEAD_DIM // 2)
     positions = Positions({"cos": angles.cos().to(like), "sin": angles.sin().to(like)})
-    return Description(like, _VOCABULARY, start, [block], end, lambda length: positions)
+    return Description(like, _VOCABULARY, start, [block], end, lambda length: positions, {})
 
 
 def _run(
@@ -99,7 +99,7 @@ def _run(
     compiled = CompiledModel({None: model}, backend, _LENGTH, _LENGTH, graphs)
     compiled.allocate(_LENGTH, pages, pages)
     assert compiled.memory
-    for cached in compiled.memory.pages_of(0)[:2]:
+    for cached in compiled.memory.pages_of(compiled.layout.tables[0])[:2]:
         cached.fill_(torch.nan)
     pool = Pool(compiled.layout, pages, compiled.copy_page)
     with warnings.catch_warnings(action="error", category=FallbackWarning):

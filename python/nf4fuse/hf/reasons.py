@@ -21,6 +21,8 @@ _NF4_LORA = "peft.tuners.lora.bnb.Linear4bit"
 _DENSE_LORA = "peft.tuners.lora.layer.Linear"
 _NF4_LINEARS = ("bitsandbytes.nn.modules.Linear4bit", "bitsandbytes.nn.modules.LinearNF4")
 
+OTHER_CODE = "this version of transformers has other code for it than 5.25 to 5.27 have"
+
 # Of transformers and PEFT, for gradient checkpointing. They change no value.
 _MARKS_FOR_GRADIENTS = ("make_inputs_require_grads", "make_inputs_require_grad")
 

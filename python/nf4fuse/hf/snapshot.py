@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _C, bnb
-from ..torch_compat import global_hook_tables, parameters_of, tables_of, without_subclasses
+from ..torch_compat import (
+    buffers_of,
+    global_hook_tables,
+    parameters_of,
+    tables_of,
+    without_subclasses,
+)
 from .reasons import stock_forward
 
 # Where modules keep what a snapshot guards. Pickles have these keys, with None.
@@ -43,7 +49,7 @@ class Snapshot:
             watched += tables_of(module)
             if bnb.is_adapter(module):
                 watched += _containers(vars(module))  # PEFT edits its settings in place
-            for weight in parameters_of(module).values():
+            for weight in (*parameters_of(module).values(), *buffers_of(module).values()):
                 if weight is not None:
                     tensors.append(weight)
                 if state := getattr(weight, "quant_state", None):

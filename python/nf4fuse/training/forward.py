@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..engine.model import Model
-from ..hf.families.registry import language_model
+from ..hf.families.registry import family_of, language_model
 from .api import no_logprobs
 from .batch import Batch
 from .choice import choose, tell
@@ -26,7 +26,7 @@ Values = dict[str, Tensor]  # "loss", "label_mask", any "aux_loss", and the scor
 
 _TENSORS = "input_ids", "labels", "attention_mask", "position_ids"  # in the order of Batch
 _SETTINGS = "num_items_in_batch", "output_router_logits", "router_aux_loss_coef", "use_cache"
-# Flash attention and recurrent layers read these, and our ops stand in for neither.
+# Flash attention and recurrent layers find a row's documents by these, and we by its positions.
 _OF_DOCUMENTS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 _TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # 0 is text
 
@@ -75,7 +75,7 @@ class FusedLoss:
         if batch.is_packed and not self._separates_documents(model, kwargs):
             tell(model, "the model's own forward lets packed documents see each other")
             return None
-        has_routers = bool(_setting(model, kwargs, "output_router_logits"))
+        has_routers = bool(_setting(model, kwargs, "output_router_logits")) and _balances(model)
         request = self._caller.request._replace(router_logits=has_routers)
         kind = batch.is_packed, has_routers
         if kind not in self._verdicts and batch.is_labelled.any():
@@ -83,9 +83,12 @@ class FusedLoss:
                 return None
             devices = [model.device] if model.device.type == "cuda" else []
             with torch.no_grad(), model.evaluating(), torch.random.fork_rng(devices):
-                if (ours := _compute(model, batch, request, kwargs)) is None:
+                sample, own = batch, kwargs
+                if batch.is_packed and language_model(model.inner).family.is_recurrent:
+                    sample, own = _one_document(model, batch, kwargs)
+                if (ours := _compute(model, sample, request, own)) is None:
                     return None
-                self._verdicts[kind] = why_unlike(model, batch, ours, stock(**kwargs))
+                self._verdicts[kind] = why_unlike(model, sample, ours, stock(**own))
         if reason := self._verdicts.get(kind):
             tell(model, reason)
             return None
@@ -145,6 +148,28 @@ def _compute(model: Model, batch: Batch, request: Request, kwargs: Keywords) -> 
         weight = _setting(model, kwargs, "router_aux_loss_coef") or 0.0
         values["loss"] = values["loss"] + weight * values["aux_loss"]
     return values
+
+
+def _one_document(model: Model, batch: Batch, kwargs: Keywords) -> tuple[Batch, Keywords]:
+    """The call for the document that has the most labels.
+
+    A stock recurrent layer refuses packed rows, or lets its state run on from one to the next.
+    """
+    row, start, end = max(
+        batch.documents, key=lambda each: batch.is_labelled[each.row, each.start : each.end].sum()
+    )
+    own = {name: value for name, value in kwargs.items() if name not in _OF_DOCUMENTS}
+    for name in (*_TENSORS, *_TOKEN_TYPES):
+        if own.get(name) is not None:
+            own[name] = own[name].expand(batch.ids.shape)[row : row + 1, start:end]
+    tensors: list[Any] = [own.get(name) for name in _TENSORS]
+    return Batch(model, *tensors), own
+
+
+def _balances(model: Model) -> bool:
+    """Whether its routers' logits have a loss. Gemma 4 only shows them."""
+    family = family_of(type(model.inner))
+    return family is None or hasattr(sys.modules[family.home], "load_balancing_loss_func")
 
 
 def _balancing_loss(model: Model, router_logits: tuple[Tensor, ...]) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.description import Positions
-from ..backends.program import HIDDEN, Attention, Mixture, Op, Projection
+from ..backends.program import HIDDEN, LAYER_INPUTS, Attention, Mixture, Op, Projection, inputs_of
 from ..engine.model import Model
 from ..hf import trial
 from ..hf.description.model import describe_model
@@ -18,7 +18,7 @@ from ..hf.description.watchers import check_wrappers
 from ..hf.families.registry import language_model
 from ..hf.gate import backend_for
 from ..hf.reasons import UnsupportedError
-from ..ops.stepwise import FlatKeys, Stepwise
+from ..ops.stepwise import FlatKeys, Stepwise, key_names
 from ..torch_compat import without_autocast
 from .batch import Batch
 from .flat import Flat, flatten
@@ -106,17 +106,26 @@ class FusedModel:
         rows = self._on_device(flat.positions)
         tables = {name: table[rows][None] for name, table in positions.tables.items()}
         stepwise = self._stepwise(FlatKeys(flat.keys, flat.starts, device))
-        hidden = stepwise.run(self._description.start, {"ids": self._on_device(flat.ids)})[HIDDEN]
-        router_logits = []
+        ids = self._on_device(self._description.embedded_ids(flat.ids))
+        values = stepwise.run(self._description.start, {"ids": ids})
+        carried = {name: values[name] for name in (HIDDEN, LAYER_INPUTS) if name in values}
+        borrowed_keys = {name for ops in self._description.blocks for name in _borrowed_keys(ops)}
+        router_logits: list[Tensor] = []
         for block, ops in zip(self._language.blocks, self._description.blocks, strict=True):
-            run = functools.partial(_run_block, stepwise, _with_alibi(ops, positions), tables)
+            # A checkpoint must see all that goes in and out with a gradient.
+            inputs = [name for name in (*inputs_of(ops), *_borrowed_keys(ops)) if name in carried]
+            outputs = [HIDDEN, *(name for name in _stored_keys(ops) if name in borrowed_keys)]
+            routers = [op.logits for op in ops if isinstance(op, Mixture)]
+            ops = _with_alibi(ops, positions)
+            run = functools.partial(_run_block, stepwise, ops, tables, inputs, outputs + routers)
             if checkpoint := _checkpoint_of(block):
                 # Or the reentrant kind would give the block's own parameters no gradients.
-                hidden, *routed = checkpoint(run, hidden.requires_grad_())
-            else:
-                hidden, *routed = run(hidden)
-            router_logits += routed
-        return hidden, router_logits
+                carried[HIDDEN].requires_grad_()
+                run = functools.partial(checkpoint, run)
+            results = run(*[carried[name] for name in inputs])
+            carried.update(zip(outputs, results, strict=False))
+            router_logits += results[len(outputs) :]
+        return carried[HIDDEN], router_logits
 
     def _has_dropout(self) -> bool:
         ops = itertools.chain(*self._description.blocks, self._description.end)
@@ -133,11 +142,27 @@ def _with_alibi(ops: list[Op], positions: Positions) -> list[Op]:
     return [op._replace(**terms) if isinstance(op, Attention) else op for op in ops]
 
 
+def _stored_keys(ops: list[Op]) -> list[str]:
+    storing = [op for op in ops if isinstance(op, Projection) and op.cache]
+    return [name for op in storing for name in key_names(op)]
+
+
+def _borrowed_keys(ops: list[Op]) -> list[str]:
+    """The keys and values that a block reads of an earlier one."""
+    read = [name for op in ops if isinstance(op, Attention) for name in key_names(op)]
+    return [name for name in read if name not in _stored_keys(ops)]
+
+
 def _run_block(
-    stepwise: Stepwise, ops: list[Op], tables: dict[str, Tensor], hidden: Tensor
+    stepwise: Stepwise,
+    ops: list[Op],
+    tables: dict[str, Tensor],
+    inputs: list[str],
+    outputs: list[str],
+    *tensors: Tensor,
 ) -> tuple[Tensor, ...]:
-    values = stepwise.run(ops, {HIDDEN: hidden, **tables})
-    return values[HIDDEN], *[values[op.logits] for op in ops if isinstance(op, Mixture)]
+    values = stepwise.run(ops, tables | dict(zip(inputs, tensors, strict=True)))
+    return tuple([values[name] for name in outputs])
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ def _states_and_head(model: Model, ids: Tensor) -> tuple[Tensor, Callable[[Tenso
 
         states, last = _states_and_last_logits(model, ids)
         # A hook or a wrapper, such as autocast's, may stand between the head and the caller.
-        if len(states) == 1 and torch.equal(head(states[0][:, -1:]).to(last.device), last):
+        # And Gemma 4's last blocks skip the tokens whose logits are not asked for.
+        is_whole = len(states) == 1 and states[0].shape[1] >= ids.shape[1]
+        if is_whole and torch.equal(head(states[0][:, -1:]).to(last.device), last):
             return states[0], head
         model.computes_own_logits = True
     return model.prefill(ids, last_only=False), lambda logits: logits
@@ -68,7 +70,9 @@ def logit_transform(model: Any) -> LogitTransform | None:
     if kind.__name__ in (*LANGUAGE_MODELS, "GPT2LMHeadModel"):
         return LogitTransform()
     family = family_of(kind)
-    return family.logits(model.config) if family and is_whole_model(kind) else None
+    return (
+        family.logits(model.config.get_text_config()) if family and is_whole_model(kind) else None
+    )
 
 
 def _states_and_last_logits(model: Model, ids: Tensor) -> tuple[list[Tensor], Tensor]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...backends.delta_net import LOGGED_TOKENS
 from ...backends.program import PAGE_TOKENS
 from ..drafts import Drafter
 from ..logprobs import Logprobs
 from ..rows import Row
 from .pool import Pool
 from .prefixes import Prefix, Prefixes
+from .recurrent import SavedState, transitions
 
 
 @dataclass
@@ -21,7 +23,16 @@ class SequenceState:
     # Its own record, so that a step which fails halfway files no page under other tokens.
     ids: list[int] = field(default_factory=list)
     drafter: Drafter | None = None
-    waited_at: int = -1  # its length when it last waited for another row's pages
+    waited_at: int = -1  # its `reach` when it last waited for another row's pages
+    # Of a recurrent model:
+    saved: SavedState | None = None  # from which it goes on
+    pending: SavedState | None = None  # which the step under way writes
+    branch: int = 0  # where its prompt leaves all earlier ones. A state there may serve later ones.
+
+    @property
+    def reach(self) -> int:
+        """How many of its row's tokens the cache has seen."""
+        return max(len(self.ids), self.branch)
 
 
 def shown_tokens(cached: int) -> int:
@@ -66,6 +77,7 @@ class BlockManager:
     def share(self, row: Row, state: SequenceState) -> int:
         """Takes a longer prefix than it has, if there is one. Gives the gain in `shown_tokens`."""
         prefix = self._find(row)
+        state.branch = prefix.branch if prefix else 0
         if not prefix or prefix.length <= len(state.ids):
             return 0
         spared = max(min(prefix.length, len(row.prompt)) - row.max_cached_length, 0)
@@ -73,6 +85,7 @@ class BlockManager:
         self.pool.release(state.tables)
         state.tables = tables
         state.ids = row.between(0, prefix.length)
+        self._replace_saved(state, self._held(prefix.state))
         self.pool.unshare(tables, prefix.length, always=True)
         if prefix.scores and prefix.length > len(row.prompt_logprobs.values):
             scores = functools.reduce(Logprobs.then, prefix.scores, Logprobs())
@@ -82,14 +95,31 @@ class BlockManager:
         row.max_cached_length = max(row.max_cached_length, prefix.length)
         return shown_tokens(row.cached_tokens) - shown
 
+    def begin_step(self, state: SequenceState, count: int, guesses: int) -> np.ndarray | None:
+        """Takes the pages for that many more tokens, and a draft. Gives any Run.transitions."""
+        start = len(state.ids)
+        state.tables = self.pool.extended(state.tables, start + count)
+        if not self.pool.layout.state_tables:
+            return None
+        # The end of a prompt is logged too, since prompts often part just before it.
+        logged = min(count - 1 + guesses, LOGGED_TOKENS)
+        pages = state.pending.pages if state.pending else self.pool.new_state()
+        state.pending = SavedState(pages, start + count + guesses - logged, logged)
+        return transitions(state.saved, state.pending, start)
+
+    def end_step(self, state: SequenceState, ids: list[int]) -> None:
+        state.ids += ids
+        self._replace_saved(state, state.pending)
+        state.pending = None
+
     def advance(self, row: Row, state: SequenceState, ids: list[int]) -> None:
-        """Notes that a step has cached those tokens."""
+        """Ends a step that has cached those tokens, and offers them to other rows."""
         pages = len(state.ids) // PAGE_TOKENS
         is_in_prompt = len(state.ids) < len(row.prompt)
-        state.ids += ids
+        self.end_step(state, ids)
         row.max_cached_length = max(row.max_cached_length, len(state.ids))
         if is_in_prompt or len(state.ids) // PAGE_TOKENS > pages:
-            self._offer(row, state)
+            self._offer(row, state, state.saved if is_in_prompt else None)
         if self.pool.layout.slides:
             self.pool.trim(state.tables, len(state.ids))
 
@@ -98,18 +128,36 @@ class BlockManager:
         moved = [
             (states[slot], states[source]) for slot, source in enumerate(sources) if slot != source
         ]
-        taken = [(self.pool.shared(parent.tables), list(parent.ids)) for _, parent in moved]
-        for (state, _), (tables, ids) in zip(moved, taken, strict=True):
+        taken = [
+            (self.pool.shared(parent.tables), list(parent.ids), self._held(parent.saved))
+            for _, parent in moved
+        ]
+        for (state, _), (tables, ids, saved) in zip(moved, taken, strict=True):
             self.pool.release(state.tables)
             state.tables = tables
             state.ids = ids
+            self._replace_saved(state, saved)
         for state, _ in moved:
             self.pool.unshare(state.tables, len(state.ids))
 
     def release(self, row: Row) -> None:
         if state := self._states.pop(row, None):
-            self._offer(row, state)
+            self._offer(row, state, state.saved)
+            # First, so that the pool takes them back first: they are of no use without the keys.
+            for saved in filter(None, (state.pending, state.saved)):
+                self.pool.release(saved.pages)
             self.pool.release(state.tables)
+
+    def _held(self, saved: SavedState | None) -> SavedState | None:
+        """Gives it back, with one more holder."""
+        if saved:
+            self.pool.shared(saved.pages)
+        return saved
+
+    def _replace_saved(self, state: SequenceState, saved: SavedState | None) -> None:
+        if state.saved:
+            self.pool.release(state.saved.pages)
+        state.saved = saved
 
     def _rope_row_offset(self, length: int) -> int:
         return self._switch if length > self._switch else 0
@@ -120,7 +168,7 @@ class BlockManager:
         kind = row.params.client, row.params.adapter, self._rope_row_offset(row.length)
         return self._prefixes.find(row.between(0, row.length), kind, row.scored_alternatives)
 
-    def _offer(self, row: Row, state: SequenceState) -> None:
+    def _offer(self, row: Row, state: SequenceState, saved: SavedState | None) -> None:
         if not self._prefixes:
             return
         # A row that has since passed the switch was scored with the other table.
@@ -129,4 +177,4 @@ class BlockManager:
         )
         scores = (row.alternatives, row.prompt_logprobs) if has_scores else None
         kind = row.params.client, row.params.adapter, state.rope_row_offset
-        self._prefixes.add(state.ids, kind, state.tables, scores)
+        self._prefixes.add(state.ids, kind, state.tables, scores, saved)

@@ -32,9 +32,10 @@ class PagedCache:
             self._free_bytes = max_bytes
             self.usual_pages = self.most_pages = max_bytes // page
             if self.most_pages < self.layout.need(1):
+                states = " and two recurrent states" if self.layout.state_tables else ""
                 raise ValueError(
                     f"max_cache_bytes must be at least {self.layout.need(1) * page} for this "
-                    f"model, which is one page of {PAGE_TOKENS} tokens, got {max_bytes}"
+                    f"model, which is one page of {PAGE_TOKENS} tokens{states}, got {max_bytes}"
                 )
         else:
             neighbours = model.share.neighbours if model.share else 1

@@ -42,9 +42,7 @@ class CompiledModel:
         self.backend = backend
         self.context = context
         self.switch = switch
-        states = self.description.states
-        windows = [state.window for state in states]
-        self.layout = Layout(windows, states[0].heads, states[0].head_dim, self.description.like)
+        self.layout = Layout(self.description.states, self.description.like)
         self.step_memory = StepMemory(self.description)
         self.memory: PageMemory | None = None
         self.length = 0  # the longest row that its steps take
@@ -84,9 +82,9 @@ class CompiledModel:
         end: list[Op] = [Normalize(HIDDEN, _NORMED, head.norm)]
         return self._step(adapter, end, _NORMED, len(head.norm.weight))
 
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
+    def copy_page(self, table: int, source: int, target: int, tokens: int) -> None:
         assert self.memory
-        self.memory.copy(source, target, tokens)
+        self.memory.copy(table, source, target, tokens)
 
     def suspend(self) -> None:
         """Frees the pages and the scratch memory. No step may run until `allocate`."""
@@ -104,8 +102,10 @@ class CompiledModel:
         # The tables' width decides how keys are split, and so the bits. It must not depend on
         # earlier rows.
         table_width = pages_for(self.context)
-        tables = len(self.layout.windows)
-        spec = StepSpec(output, width, description.like, tables, table_width, self._may_capture)
+        tables = len(self.layout.tables), table_width
+        spec = StepSpec(
+            output, width, description.like, *tables, self._may_capture, self.layout.state_tables
+        )
         sibling = next(iter(self._steps.values()), None)
         step = self._steps[adapter, output] = self.backend.prepare_step(ops, spec, sibling)
         return step

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ... import backends, features
 from ...backends import Backend, reference, trust
+from ...backends.program import PagedState
 from ...hf import trial
 from ...hf.description.layers import HALVES, LayerReader
 from ...hf.description.model import describe_model, text_modules
@@ -104,8 +105,8 @@ def _compile(model: Model, backend: Backend, widens: bool, key: object) -> Loan:
             each for part in modules for each in buffers_of(part).values() if each is not None
         ]
         copies = [(buffer, buffer.clone()) for buffer in buffers]
-    if len({(state.heads, state.head_dim) for state in descriptions[None].states}) > 1:
-        raise UnsupportedError(model.module, "has keys of several sizes")
+    if not any(isinstance(state, PagedState) for state in descriptions[None].states):
+        raise UnsupportedError(model.module, "has no block with attention")
 
     switch = rope.switches[0] if rope.switches else model.context
     # A capture that failed on one rank alone would put the ranks out of step.
@@ -117,7 +118,9 @@ def _compile(model: Model, backend: Backend, widens: bool, key: object) -> Loan:
 def _functions(model: Model, modules: list[nn.Module]) -> set[tuple[Any, str]]:
     """The functions that the ops stand in for, each as an owner and a name."""
     language = language_model(model.inner)
-    attention = attention_of(language.blocks[0], language.family)
+    attention = next(
+        filter(None, (attention_of(each, language.family) for each in language.blocks))
+    )
     replaced = {pair for kind in set(map(type, modules)) for pair in getattr(kind, "replaces", ())}
     return {*replaced, (attention, "attention_function")}
 

@@ -3,7 +3,7 @@
 Each step is planned, executed and committed:
 
     plan      chooses the rows' tokens, and the logits that each row gets
-    execute   computes those logits, and writes the tokens' keys and values to the cache
+    execute   computes those logits, and writes the tokens' keys, values and states to the cache
     commit    notes what the cache now holds, once the rows have their new tokens
 """
 
@@ -13,6 +13,7 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
+from ...backends.delta_net import LOGGED_TOKENS
 from ...backends.step import Inputs
 from ...backends.traits import Screen
 from ...torch_compat import is_any_autocast_on, without_autocast
@@ -64,6 +65,8 @@ class Engine(Runner[Plan]):
         self.step_size = size._replace(rows=limits.micro_batch_size or size.rows)
         usual_drafts = CPU_DRAFT_TOKENS if self.is_batch_invariant else 0
         self._drafts = usual_drafts if limits.draft_tokens is None else limits.draft_tokens
+        if compiled.layout.state_tables:
+            self._drafts = min(self._drafts, LOGGED_TOKENS)
         self._token_cost = CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
         screens: dict[int, Screen | None] = {}
         self._screened = {key: ScreenedStep(self.compiled, key, screens) for key in model.adapters}
@@ -103,7 +106,9 @@ class Engine(Runner[Plan]):
         pages = sum(needs[-self.step_size.rows :])
         if self.limits.token_budget or not self.limits.micro_batch_size:
             in_budget = pages_for(self.budget(True)) + 2 * self.step_size.rows
-            pages = min(pages, len(self.cache.layout.windows) * in_budget)
+            layout = self.cache.layout
+            of_states = 2 * layout.state_tables * self.step_size.rows
+            pages = min(pages, len(layout.tables) * in_budget + of_states)
         self.reserve_pages(rows, pages)
 
     def reserve_pages(self, rows: Sequence[Row], pages: int) -> None:
@@ -111,6 +116,8 @@ class Engine(Runner[Plan]):
         layout = self.cache.layout
         if layout.slides:  # such a layer holds more than it needs while it prefills a long piece
             pages += len(layout.windows) * pages_for(self.step_size.prompt_tokens)
+        if self.limits.shares_prefixes and len(rows) > 1:  # a few states that no row holds
+            pages += layout.state_tables * (2 + min(len(rows), self.step_size.rows) // 4)
         lengths = [row.final_length for row in rows]
         scored = sum(len(row.prompt) for row in rows if row.params.scores_prompt)
         largest = StepSize(
@@ -168,11 +175,11 @@ class Engine(Runner[Plan]):
         runs = []
         for piece in plan.pieces:
             state = piece.state
-            state.tables = self.cache.pool.extended(state.tables, piece.end)
-            runs.append(
-                Run(piece.ids + piece.draft, piece.start, state.rope_row_offset, state.tables)
-            )
+            transitions = self.cache.blocks.begin_step(state, len(piece.ids), len(piece.draft))
+            ids = piece.ids + piece.draft
+            runs.append(Run(ids, piece.start, state.rope_row_offset, state.tables, transitions))
         inputs = flatten(runs, plan.wanted)
+        inputs = inputs._replace(ids=self.compiled.description.embedded_ids(inputs.ids))
         with without_autocast(self.model.device) if is_any_autocast_on() else nullcontext():
             return self._compute(plan.pieces, inputs, needs_logits)
 

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...backends.program import PAGE_TOKENS
 from ...errors import DeviceMemoryError
 from ..next_tokens import pick_drafted
 from ..params import Params
 from ..rows import Group, Request, Row
 from ..text import Text
 from .engine import Engine, Found
+from .export import export
 from .plan import Plan
 
 _ADVICE = "generate fewer rows at a time, or fewer tokens"
@@ -72,26 +73,14 @@ class Lockstep:
             row.tokens[self._position : self._position + 1] = [tokens[self._slots[row]]]
         self._position += 1
 
-    def caches(self, width: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values, as [rows, heads, width, head_dim], padded on the left.
-
-        Finished rows, and tokens that are behind their window, get zeros.
-        """
-        memory = self._engine.compiled.memory
-        assert memory
-        for layer in range(len(self._engine.cache.layout.places)):
-            keys, values, table = memory.pages_of(layer)
-            _, heads, _, head_dim = keys.shape
-            cached = keys.new_zeros(2, len(self._rows), width, heads, head_dim)
-            for row in self._live_rows():
-                state = self._engine.cache.blocks.state_of(row)
-                positions = torch.arange(len(state.ids))
-                pages = torch.from_numpy(state.tables[table]).long()[positions // PAGE_TOKENS]
-                positions = positions[pages >= 0]
-                held = pages[pages >= 0], slice(None), positions % PAGE_TOKENS
-                places = positions + width - len(state.ids)
-                cached[:, self._slots[row], places] = torch.stack([keys[held], values[held]])
-            yield cached[0].transpose(1, 2), cached[1].transpose(1, 2)
+    def fill(self, cache: Any, width: int) -> None:
+        """Copies the rows to an empty transformers cache, padded on the left to that width."""
+        compiled = self._engine.compiled
+        assert compiled.memory
+        states = {
+            self._slots[row]: self._engine.cache.blocks.state_of(row) for row in self._live_rows()
+        }
+        export(compiled.description, compiled.memory, states, len(self._rows), width, cache)
 
     def finish(self, is_finished: Sequence[bool]) -> None:
         """Ends the rows that are marked so, and frees their pages."""

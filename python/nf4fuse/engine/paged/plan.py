@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...backends.delta_net import LOGGED_TOKENS
 from ...backends.program import PAGE_TOKENS
 from ..drafts import Budget, Drafter
 from ..next_tokens import Drafted
@@ -99,9 +100,9 @@ class Planner:
             if decodes:
                 pieces.append(Piece(row, state, start, [row.last_token]))
             elif self._is_being_prefilled(row, state):
-                state.waited_at = start
+                state.waited_at = state.reach
                 waits = True
-            elif ids := self._cut(row, start, prefill_end):
+            elif ids := self._cut(row, state, prefill_end):
                 pieces.append(Piece(row, state, start, ids))
                 self._long_pieces.append(pieces[-1])
         if pieces:
@@ -152,12 +153,15 @@ class Planner:
         picking = [Drafted(p.row, p.draft, p.next_logits) for p in self._pieces if p.picks]
         return Plan(self._groups, self._pieces, picking, wanted, self._cached_tokens)
 
-    def _cut(self, row: Row, start: int, end: int) -> list[int]:
-        """As many of those tokens as the step has room for."""
+    def _cut(self, row: Row, state: SequenceState, end: int) -> list[int]:
+        """As many of its next tokens, up to `end`, as the step has room for."""
+        start = len(state.ids)
         most = (
             min(self._tokens_left, self._logits_left) if row.awaits_scoring else self._tokens_left
         )
         end = min(end, start + most)
+        if start + _WORTH_WAITING < state.branch < end - LOGGED_TOKENS:  # a piece's end has a state
+            end = state.branch
         if self._layout.slides:
             extra = max(self._layout.held(start, end) - self._layout.need(row.length), 0)
             if extra > self._spare:
@@ -173,7 +177,7 @@ class Planner:
         end = len(state.ids) + _WORTH_WAITING
         if end >= row.length or not self._blocks.shares_prefixes:
             return False
-        if state.waited_at == len(state.ids):  # in vain, and it might for ever
+        if state.waited_at == state.reach:  # in vain, and it might for ever
             return False
         (token,) = row.between(end - 1, end)
         return any(

@@ -13,14 +13,14 @@ class Pool:
     """A page is in use, or free, or unused: no row holds it, but it is kept for its tokens.
 
     Unused pages are taken back, the oldest first, when none is free or they exceed `most_unused`.
-    `copy` takes a source page, a target and a count of tokens.
+    `copy` takes a table, a source page, a target and a count of tokens.
     """
 
     def __init__(
         self,
         layout: Layout,
         count: int,
-        copy: Callable[[int, int, int], None],
+        copy: Callable[[int, int, int, int], None],
         most_unused: int | None = None,
     ) -> None:
         self.layout = layout
@@ -46,6 +46,10 @@ class Pool:
         if (missing := pages_for(length) - tables.shape[1]) <= 0:
             return tables
         return np.hstack([tables, self._take(missing * len(tables)).reshape(-1, missing)])
+
+    def new_state(self) -> np.ndarray:
+        """The pages of one recurrent state. They are shared and released as tables are."""
+        return self._take(self.layout.state_tables)
 
     def trim(self, tables: np.ndarray, length: int) -> None:
         """Gives back the pages that are behind their window."""
@@ -75,13 +79,13 @@ class Pool:
         if not (filled := length % PAGE_TOKENS) or not (always or self._users[tables[0, -1]] > 1):
             return
         # One at a time, since a full pool gives back the page that it has just been given.
-        for table in tables:
+        for number, table in enumerate(tables):
             source = int(table[-1])
             self.release(table[-1:])
             table[-1] = -1  # it stays so if the pool is full
             table[-1] = copy = int(self._take(1)[0])
             if copy != source:
-                self._copy(source, copy, filled)
+                self._copy(number, source, copy, filled)
 
     def keep(self, page: int, on_loss: Callable[[], None]) -> None:
         """A page that is in use will not be free when it is released, but unused."""

@@ -2,13 +2,16 @@
 
 Nodes are compared by the tokens themselves, never by a hash. The tree lives as long as its pool,
 which serves one model as it was when the call, the job or the server began.
+
+A recurrent model can go on only from where it has a saved state. Those hang on the node of the last
+full page before them.
 """
 
 import bisect
 import functools
 import operator
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from ...backends.program import PAGE_TOKENS
 from ..logprobs import Logprobs
 from .pages import pages_for
 from .pool import Pool
+from .recurrent import SavedState
 
 _IDS = operator.attrgetter("ids")
 _MOST_NEIGHBOURS = 64  # that a search tries on each side, as a server may hold many thousands
@@ -31,6 +35,8 @@ class _Node:
         self.pages: list[int] = []  # one for each table; -1 once the pool has taken it back
         self.children: list[_Node] = []  # sorted by their ids
         self.scores: dict[int, Logprobs] = {}  # of its first tokens, by the count of alternatives
+        # By their tokens after this node's, each with the ids that it has logged.
+        self.states: dict[tuple[int, ...], tuple[SavedState, list[int]]] = {}
 
     def scored(self, alternatives: int) -> int:
         """How many of its tokens are. A row's first token has no score, and needs none."""
@@ -69,6 +75,8 @@ class Prefix(NamedTuple):
     length: int
     tables: np.ndarray  # its last page may hold other tokens after these
     scores: list[Logprobs]  # in pieces: at least those of its tokens 1 to `length`
+    state: SavedState | None = None
+    branch: int = 0  # what its length would be, were there a state for that
 
 
 class Prefixes:
@@ -84,8 +92,9 @@ class Prefixes:
 
     def find(self, ids: list[int], kind: Hashable, alternatives: int | None) -> Prefix | None:
         """The last of the tokens is left to read, for its logits. So is the last scored one."""
-        if (node := self._roots.get(kind)) is None:
+        if (root := self._roots.get(kind)) is None:
             return None
+        node = root
         path: list[_Node] = []
         length = 0
         while length == len(path) * PAGE_TOKENS:
@@ -96,13 +105,17 @@ class Prefixes:
         if most <= 0:
             return None
         pages = np.array([node.pages for node in path[: pages_for(most)]], np.int32).T
-        for length in (most, *range((pages_for(most) - 1) * PAGE_TOKENS, 0, -PAGE_TOKENS)):
+        is_recurrent = self._pool.layout.state_tables > 0
+        branch = most if is_recurrent else 0
+        starts = _saved_starts([root, *path], ids, most) if is_recurrent else _paged_starts(most)
+        for length, state in starts:
             is_behind = np.arange(pages_for(length)) < self._pool.layout.behind(length)[:, None]
             tables = np.where(is_behind, -1, pages[:, : pages_for(length)])
             if (is_behind | (tables >= 0)).all():
                 scored = path[: pages_for(length + 1)] if alternatives is not None else []
-                return Prefix(length, tables, [node.scores[alternatives or 0] for node in scored])
-        return None
+                scores = [node.scores[alternatives or 0] for node in scored]
+                return Prefix(length, tables, scores, state, branch)
+        return Prefix(0, pages[:, :0], [], None, branch)
 
     def add(
         self,
@@ -110,17 +123,37 @@ class Prefixes:
         kind: Hashable,
         tables: np.ndarray,
         scores: tuple[int, Logprobs] | None,
+        state: SavedState | None = None,
     ) -> None:
         """Keeps a row's pages, which hold those tokens. The row may go on to fill the last one."""
         node = self._roots.setdefault(kind, _Node())
         for start, pages in zip(range(0, len(ids), PAGE_TOKENS), tables.T.tolist(), strict=False):
             own = tuple(ids[start : start + PAGE_TOKENS])
+            if state and start < state.length <= start + PAGE_TOKENS:
+                self._keep_state(node, own[: state.length - start], state, ids[state.length :])
             node = self._child(node, own, pages)
             if scores:
                 alternatives, logprobs = scores
                 end = min(start + len(own), len(logprobs.values) + 1)
                 if end - start > node.scored(alternatives):
                     node.scores[alternatives] = logprobs[max(start - 1, 0) : end - 1]
+
+    def _keep_state(
+        self, node: _Node, key: tuple[int, ...], state: SavedState, logged: list[int]
+    ) -> None:
+        """It replaces one of the same tokens, unless that one's log has all of its own."""
+
+        def lose() -> None:
+            lost, _ = node.states.pop(key)
+            self._pool.forget(lost.pages.tolist())
+
+        if key in node.states:
+            if node.states[key][1][: len(logged)] == logged:
+                return
+            lose()
+        for page in state.pages.tolist():
+            self._pool.keep(page, lose)
+        node.states[key] = state, logged
 
     def _child(self, parent: _Node, ids: tuple[int, ...], pages: list[int]) -> _Node:
         """The one that begins with those tokens. It takes the pages, unless it has better ones."""
@@ -139,6 +172,23 @@ class Prefixes:
                 node.pages[table] = page
                 self._pool.keep(page, functools.partial(node.lose, table))
         return node
+
+
+def _paged_starts(most: int) -> Iterator[tuple[int, None]]:
+    """The lengths to try, the longest first. A window may have lost the pages that one needs."""
+    for length in (most, *range((pages_for(most) - 1) * PAGE_TOKENS, 0, -PAGE_TOKENS)):
+        yield length, None
+
+
+def _saved_starts(path: list[_Node], ids: list[int], most: int) -> Iterator[tuple[int, SavedState]]:
+    """Likewise, each with its state. The path begins at the root."""
+    for depth in reversed(range(pages_for(most))):
+        start = depth * PAGE_TOKENS
+        states = path[depth].states
+        for end in range(min(most, start + PAGE_TOKENS), start, -1) if states else ():
+            if found := states.get(tuple(ids[start:end])):
+                state, logged = found
+                yield end + _common_length(logged, ids[end : min(most, end + len(logged))]), state
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ It tells the others of everything that touches the KV cache, and they do the sam
     ["allocate", length, pages, most_pages]
     ["step", adapter, inputs]
     ["warm up", adapter, sizes]
-    ["copy", source, target, tokens]
+    ["copy", table, source, target, tokens]
     ["end", outcome]
 """
 
@@ -46,9 +46,9 @@ class LeadingModel(CompiledModel):
     def step_before_head(self, adapter: str | None) -> Step:
         return _LeadingStep(super().step_before_head(adapter), self._group, adapter)
 
-    def copy_page(self, source: int, target: int, tokens: int) -> None:
-        _tell(self._group, "copy", source, target, tokens)
-        super().copy_page(source, target, tokens)
+    def copy_page(self, table: int, source: int, target: int, tokens: int) -> None:
+        _tell(self._group, "copy", table, source, target, tokens)
+        super().copy_page(table, source, target, tokens)
 
 
 def open_caches(group: Group, cache: PagedCache, max_bytes: int | None) -> None:
@@ -120,8 +120,8 @@ def follow(model: Model, patience: timedelta) -> Any:
                 case ["warm up", adapter, sizes] if compiled:
                     for work in compiled.step(adapter).warm_ups(*sizes):
                         work()
-                case ["copy", source, target, tokens] if compiled:
-                    compiled.copy_page(source, target, tokens)
+                case ["copy", table, source, target, tokens] if compiled:
+                    compiled.copy_page(table, source, target, tokens)
                 case ["end", outcome]:
                     return outcome
                 case message:

@@ -12,7 +12,7 @@ class StepMemory:
     def __init__(self, model: Description) -> None:
         self._like = model.like
         self._vocabulary = model.vocabulary
-        self._blocks = set(map(_sizes, model.blocks))
+        self._blocks = set(map(_sizes, [model.start, *model.blocks]))
 
     def estimate(self, size: StepSize) -> int:
         """Its bytes. Blocks share their scratch memory, so the largest counts, with the logits."""

@@ -10,6 +10,7 @@ from ...backends import trust
 from ...hf import trial
 from ...torch_compat import without_autocast
 from ..model import Model
+from .block_manager import BlockManager, SequenceState
 from .compiled import CompiledModel
 from .pool import Pool
 from .step import Run, flatten
@@ -32,17 +33,20 @@ def run_steps(
     compiled: CompiledModel, pool: Pool, ids: Sequence[list[int]], counts: Iterable[Sequence[int]]
 ) -> list[Tensor]:
     """Runs rows of ids, in steps that each have a count for every row. Gives each step's logits."""
-    tables = [pool.empty_tables()] * len(ids)
-    lengths = [0] * len(ids)
+    blocks = BlockManager(pool, compiled.switch, shares_prefixes=False)
+    states = [SequenceState(pool.empty_tables(), 0) for _ in ids]
     logits = []
     for step_counts in counts:
         runs = []
-        for row, count in enumerate(step_counts):
-            start = lengths[row]
-            lengths[row] += count
-            tables[row] = pool.extended(tables[row], lengths[row])
-            runs.append(Run(ids[row][start : lengths[row]], start, 0, tables[row]))
-        logits.append(compiled.step().run(flatten(runs, range(sum(step_counts)))).clone())
+        for row, state, count in zip(ids, states, step_counts, strict=True):
+            start = len(state.ids)
+            transitions = blocks.begin_step(state, count, 0)
+            runs.append(Run(row[start : start + count], start, 0, state.tables, transitions))
+        inputs = flatten(runs, range(sum(step_counts)))
+        inputs = inputs._replace(ids=compiled.description.embedded_ids(inputs.ids))
+        logits.append(compiled.step().run(inputs).clone())
+        for state, run in zip(states, runs, strict=True):
+            blocks.end_step(state, run.ids)
     return logits
 
 

@@ -12,11 +12,13 @@ from ...torch_compat import children_of
 from ..families.record import AttentionModule
 from ..reasons import UnsupportedError, child
 
+_MISMATCH = "has layers that do not match its heads"
+
 
 class Reader(Protocol):
     def linear(self, module: Any) -> Segment: ...
 
-    def norm(self, module: Any) -> Norm: ...
+    def norm(self, module: Any, *, width: int = 0) -> Norm: ...
 
 
 class AttentionFunction(NamedTuple):
@@ -31,23 +33,20 @@ class AttentionFunction(NamedTuple):
 
 
 def read_qkv(module: Any, reader: Reader, rotates: bool) -> list[Segment]:
-    """The segments of q, k and v of a patched attention module."""
+    """A patched attention module's segments: q, any gate, and k and v unless it shares them."""
     parts: AttentionModule = module.family.attention
-    linears = [reader.linear(child(module, name)) for name in parts.qkv]
-    weights = [linear.weight for linear in linears]
-    biases = [linear.bias for linear in linears]
-    rows = [weight.shape[0] for weight in weights]
-    H, G, D = count_heads(module, parts, rows)
-    if G == 0 or H % G or sum(rows) != (H + 2 * G) * D or len(set(rows[1:])) > 1:
-        raise UnsupportedError(module, "has layers that do not match its heads")
-
+    linears = [reader.linear(child(module, name)) for name in parts.layers(module)]
+    if len(linears) == 2:
+        linears.append(linears[1])
     found = children_of(module)
-    norms = [reader.norm(found[name]) if name in found else None for name in parts.norms]
     clip = getattr(module, parts.clip) if parts.clip else None
     segments = []
-    for index, segment in enumerate(qkv_segments(weights, biases, H, G, D, parts.layout, rotates)):
+    for index, segment in enumerate(_heads_in(module, linears, rotates)):
         linear = linears[index % len(linears)]
-        norm = norms[index] if index < len(norms) else None
+        D = segment.head_dim
+        norm = None
+        if index < len(parts.norms) and parts.norms[index] in found:
+            norm = reader.norm(found[parts.norms[index]], width=D)
         if norm and norm.weight.shape not in ((D,), (segment.heads * D,)):
             raise UnsupportedError(module, "has a norm that does not match its heads")
         segments.append(
@@ -58,7 +57,29 @@ def read_qkv(module: Any, reader: Reader, rotates: bool) -> list[Segment]:
                 norm=norm,
             )
         )
+    if parts.has_gate:
+        q = segments[0]
+        segments.insert(1, q._replace(first_row=q.head_dim, rotates=False, norm=None))
     return segments
+
+
+def _heads_in(module: Any, linears: Sequence[Segment], rotates: bool) -> list[Segment]:
+    """Where q lies in its weight, and k and v if the module has them."""
+    parts: AttentionModule = module.family.attention
+    weights = [linear.weight for linear in linears]
+    biases = [linear.bias for linear in linears]
+    rows = [weight.shape[0] for weight in weights]
+    if parts.reads_shared_keys(module):
+        H, rest = divmod(rows[0], D := getattr(module, parts.head_dim))
+        if rest or H % module.num_key_value_groups:
+            raise UnsupportedError(module, _MISMATCH)
+        return [Segment(weights[0], biases[0], H, D, 0, H, 0, rotates)]
+    halves = 2 if parts.has_gate else 1
+    H, G, D = count_heads(module, parts, [rows[0] // halves, *rows[1:]])
+    if G == 0 or H % G or sum(rows) != (halves * H + 2 * G) * D or len(set(rows[1:])) > 1:
+        raise UnsupportedError(module, _MISMATCH)
+    q, k, v = qkv_segments(weights, biases, H, G, D, parts.layout, rotates)
+    return [q._replace(run=1, run_stride=2 * D) if parts.has_gate else q, k, v]
 
 
 def count_heads(module: Any, parts: AttentionModule, rows: Sequence[int]) -> tuple[int, int, int]:

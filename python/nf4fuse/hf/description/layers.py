@@ -19,8 +19,7 @@ _DENSE = (_LINEAR, "transformers.models.falcon.modeling_falcon.FalconLinear")
 
 
 _LAYER_NORM = "torch.nn.modules.normalization.LayerNorm"
-# What each adds to its weight.
-_RMS_NORMS = {f"{family.home}.{family.prefix}RMSNorm": family.norm_offset for family in FAMILIES}
+_RMS_NORMS = {f"{family.home}.{family.norm_class}": family.norm for family in FAMILIES}
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "transformers.activations.SiLUActivation": "silu",
@@ -41,15 +40,26 @@ def active_loras(wrapper: Any) -> list[str]:
 
 def is_known_norm(module: Any) -> bool:
     name = class_name(module)
+    if name in _RMS_NORMS and not has_weight(module):
+        return True
     return (name == _LAYER_NORM or name in _RMS_NORMS) and module.weight is not None
+
+
+def has_weight(norm: Any) -> bool:
+    return bool(vars(norm).get("with_scale", True))
 
 
 def read_norm(module: Any) -> Norm:
     name = class_name(module)
     if name == _LAYER_NORM:
         return Norm(module.weight, module.bias, module.eps, centers=True)
-    eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
-    return Norm(module.weight, None, eps, _RMS_NORMS[name])
+    kind = _RMS_NORMS[name]
+    return Norm(module.weight, None, _eps_of(module), kind.offset, rounds_once=kind.rounds_once)
+
+
+def _eps_of(norm: Any) -> float:
+    eps: float = norm.variance_epsilon if "variance_epsilon" in vars(norm) else norm.eps
+    return eps
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -105,12 +115,32 @@ class LayerReader:
             raise UnsupportedError(module, "has a LoRA of another shape")
         return whole_segment(weight, self.bias(module, weight.shape[0]))._replace(loras=loras)
 
-    def norm(self, module: Any) -> Norm:
+    def norm(self, module: Any, weight: Tensor | None = None, width: int = 0) -> Norm:
+        """One that has no weight of its own takes the given one, or else that many ones."""
         if not is_known_norm(module):
             raise UnsupportedError(module, reasons.unknown(module))
-        self.weight(module, ndim=1)
+        if not has_weight(module):
+            return Norm(self._stand_in(module, weight, width), None, _eps_of(module))
+        refuse_if(module, None if weight is None else "has a weight of its own")
+        floats = self.floats(module, module.weight, 1)
         norm = read_norm(module)
+        if not norm.rounds_once:  # or else its weight's dtype changes nothing
+            self.in_own_dtype(module, floats)
         return norm._replace(bias=self.bias(module, len(norm.weight))) if norm.centers else norm
+
+    def _stand_in(self, norm: Any, weight: Tensor | None, width: int) -> Tensor:
+        if weight is not None:
+            return self.in_own_dtype(norm, self.floats(norm, weight, 1))
+        refuse_if(norm, None if width else "has no weight")
+        with torch.inference_mode(False):  # a later call may be outside that mode
+            return torch.ones(width, dtype=self.dtype, device=self.device)
+
+    def vector(self, module: Any, tensor: Any, size: int) -> Tensor:
+        """One of its parameters or buffers, in any dtype of floats."""
+        floats = self.floats(module, tensor, 1)
+        if len(floats) != size:
+            raise UnsupportedError(module, f"has a tensor of {len(floats)} values, and not {size}")
+        return floats
 
     def activation(self, module: Any) -> str:
         if type(module) is nn.GELU:

@@ -6,14 +6,16 @@ step that reads it decides how.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from ...backends.delta_net import DeltaNet
 from ...backends.program import (
     HIDDEN,
+    LAYER_INPUT,
     AllReduce,
     Angles,
     Attention,
@@ -25,11 +27,13 @@ from ...backends.program import (
     Scale,
 )
 from ...backends.projection import Norm, Segment
-from ...distributed.share import Share, share_of
+from ...distributed.share import share_of
+from ..families.builder import Routing
 from ..families.record import Family
 from ..families.registry import family_of
 from ..reasons import UnsupportedError, child, class_name, reading, unknown
 from .attention import function_of, read_qkv, softcap_of
+from .delta_net import read_gated_norm, read_inputs, read_rule
 from .experts import read_experts, read_router
 from .layers import LayerReader
 
@@ -40,7 +44,7 @@ class Place(NamedTuple):
     """What a block's ops need to know of the model around it."""
 
     rotary_tables: tuple[str, str] | None = None  # the names of cos and sin, if it rotates
-    state: str = "keys and values"  # the name of what its attention keeps
+    state: str = "keys and values"  # the name of what it keeps between steps, or reads
     window: int | None = None
 
 
@@ -50,11 +54,19 @@ class Value:
     # Until then: adds the ops that write it, given that name and the name of any residual.
     write: Callable[[str, str | None], None] | None = None
     norm_of: "tuple[Value, Norm] | None" = None
+    product: Segment | None = None  # that gives it, if it is a linear layer's output
+
+
+class Queries(NamedTuple):
+    """What the ops before attention have written."""
+
+    attention: Attention  # the op that reads them
+    gate: str | None
 
 
 def describe_block(block: Any, layers: LayerReader, place: Place) -> list[Op]:
     """The ops of a patched block, from HIDDEN to HIDDEN. See `check_unwatched` too."""
-    builder = OpBuilder(block.family, layers, place, share_of(block))
+    builder = OpBuilder(block, block.family, layers, place)
     with reading(block):
         return builder.finish(block.family.block(builder, block, Value(HIDDEN)))
 
@@ -62,25 +74,33 @@ def describe_block(block: Any, layers: LayerReader, place: Place) -> list[Op]:
 class OpBuilder:
     """The Builder of families/builder.py that collects ops."""
 
-    def __init__(
-        self, family: Family, layers: LayerReader, place: Place, share: Share | None = None
-    ) -> None:
+    def __init__(self, owner: nn.Module, family: Family, layers: LayerReader, place: Place) -> None:
+        """`owner` is the module whose forward the steps stand for."""
+        self._owner = owner
         self.ops: list[Op] = []
         self._family = family
         self._layers = layers
         self._place = place
-        self._share = share
+        self._share = share_of(owner)
         self._uses = Counter[str]()  # of each stem of a name
 
-    def finish(self, x: Value) -> list[Op]:
-        """The ops, of which the last writes x as HIDDEN."""
+    def finish(self, x: Value, out: str = HIDDEN) -> list[Op]:
+        """The ops, of which the last writes x under that name."""
         name = self._written(x)
         *ops, last = self.ops
         if isinstance(last, Projection):
             assert last.outs == (name,)
-            return [*ops, last._replace(outs=(HIDDEN,))]
+            return [*ops, last._replace(outs=(out,))]
         assert last.out == name
-        return [*ops, last._replace(out=HIDDEN)]
+        return [*ops, last._replace(out=out)]
+
+    def expect(self, module: Any, suffix: str) -> Any:
+        if class_name(module) != f"{self._family.home}.{self._family.prefix}{suffix}":
+            raise UnsupportedError(module, unknown(module))
+        return module
+
+    def layer_input(self) -> Value:
+        return Value(LAYER_INPUT)
 
     def embed(self, module: Any, scale: float = 1.0) -> Value:
         kind = type(module)
@@ -94,48 +114,90 @@ class OpBuilder:
         self.ops.append(Gather(table, "embedded", "ids", float(scale), module.padding_idx))
         return Value("embedded")
 
-    def norm(self, module: nn.Module, x: Value) -> Value:
-        norm = self._layers.norm(module)
+    def norm(self, module: nn.Module, x: Value, weight: Tensor | None = None) -> Value:
+        norm = self._layers.norm(module, weight)
 
         def write(out: str, residual: str | None) -> None:
             self.ops.append(Normalize(self._written(x), out, norm, residual))
 
         return Value(write=write, norm_of=(x, norm))
 
+    def linear(
+        self, module: nn.Module, x: Value, gate: Value | None = None, activation: Any = None
+    ) -> Value:
+        segment = self._layers.linear(module)
+        function = None if gate is None else self._layers.activation(activation)
+
+        def write(out: str, residual: str | None) -> None:
+            if gate is None:
+                op = self._projection(x, [segment], [out])
+            else:
+                names = self._written(x), self._written(gate)
+                op = Projection(names[0], (segment,), (out,), activation=function, gate=names[1])
+            self.ops.append(op._replace(residual=residual))
+
+        return Value(write=write, product=segment)
+
     def attend(self, module: Any, x: Value) -> Value:
-        q, query_heads, state = self.qkv(module, x)
-        parts = self._family.attention
-        heads = self._new_name("heads")
-        self.ops.append(
-            Attention(
-                q,
-                heads,
-                heads=query_heads,
-                cache=state,
-                scale=getattr(module, parts.scale),
-                window=self._place.window,
-                softcap=softcap_of(module, function_of(module)),
-            )
-        )
-        last = Projection(heads, (self._layers.linear(child(module, parts.out)),), ())
+        attention, gate = self.qkv(module, x)
+        self.ops.append(attention)
+        out = self._layers.linear(child(module, self._family.attention.out))
+        last = Projection(attention.out, (out,), (), activation=gate and "sigmoid", gate=gate)
         return Value(write=lambda out, residual: self._end_branch(last, out, residual))
 
-    def qkv(self, module: Any, x: Value) -> tuple[str, int, PagedState]:
-        """The ops before attention. Gives the queries' name and heads, and the keys' place."""
+    def qkv(self, module: Any, x: Value) -> Queries:
+        """Adds the ops before attention."""
         self._check_attention(module)
+        parts = self._family.attention
         rotary = self._family.rotary
-        tables = self._place.rotary_tables
-        segments = read_qkv(module, self._layers, rotates=tables is not None)
-        queries, keys, _ = segments
-        state = PagedState(self._place.state, keys.heads, keys.head_dim, self._place.window)
-        angles = Angles(*tables, rotary.interleaved, rotary.doubled) if rotary and tables else None
+        place = self._place
+        segments = read_qkv(module, self._layers, rotates=place.rotary_tables is not None)
+        queries = segments[0]
+        is_shared = parts.reads_shared_keys(module)
+        kv_heads = queries.heads // module.num_key_value_groups if is_shared else segments[-1].heads
+        state = PagedState(place.state, kv_heads, queries.head_dim, place.window)
         q = self._new_name("q")
-        self.ops.append(self._projection(x, segments, [q])._replace(rotary=angles, cache=state))
-        if not (rotary and rotary.query_factors):
-            return q, queries.heads, state
-        scaled = self._new_name("q")
-        self.ops.append(Scale(q, scaled, factors=QUERY_FACTORS))
-        return scaled, queries.heads, state
+        gate = self._new_name("gate of heads") if parts.has_gate else None
+        op = self._projection(x, segments, [q, gate] if gate else [q])
+        if rotary and place.rotary_tables:
+            op = op._replace(
+                rotary=Angles(*place.rotary_tables, rotary.interleaved, rotary.doubled)
+            )
+        self.ops.append(op if is_shared else op._replace(cache=state))
+        if rotary and rotary.query_factors:
+            scaled = self._new_name("q")
+            self.ops.append(Scale(q, scaled, factors=QUERY_FACTORS))
+            q = scaled
+        sinks = None
+        if parts.sinks:
+            sinks = self._layers.vector(module, getattr(module, parts.sinks), queries.heads)
+        attention = Attention(
+            q,
+            self._new_name("heads"),
+            heads=queries.heads,
+            cache=state,
+            scale=getattr(module, parts.scale),
+            window=place.window,
+            softcap=softcap_of(module, function_of(module)),
+            sinks=sinks,
+        )
+        return Queries(attention, gate)
+
+    def delta_net(self, module: nn.Module, x: Value, inputs: Sequence[nn.Module]) -> Value:
+        rule = read_rule(self.expect(module, "GatedDeltaNet"), self._layers)
+        segments = read_inputs(module, inputs, rule, self._layers)
+        norm = read_gated_norm(
+            self.expect(child(module, "norm"), "RMSNormGated"), rule, self._layers
+        )
+        q, k, v, z, b, a = names = [self._new_name(f"DeltaNet's {stem}") for stem in "qkvzba"]
+        heads = self._new_name("heads")
+        normed = self._new_name("normed heads")
+        self.ops.append(self._projection(x, segments, names))
+        self.ops.append(DeltaNet((q, k, v, b, a), heads, rule, rule.state(self._place.state)))
+        self.ops.append(Normalize(heads, normed, norm))
+        out = self._layers.linear(child(module, "out_proj"))
+        last = Projection(normed, (out,), (), activation="silu", gate=z)
+        return Value(write=lambda out, residual: self._end_branch(last, out, residual))
 
     def mlp(
         self,
@@ -172,30 +234,55 @@ class OpBuilder:
 
         return Value(write=write)
 
-    def experts(self, module: nn.Module, x: Value, *, renormalizes: bool) -> Value:
-        self._check_class(module, "SparseMoeBlock")
-        routing, router = read_router(child(module, "gate"), self._family, self._layers)
-        experts = child(module, "experts")
-        op = read_experts(experts, self._family, self._layers, routing, router.top_k, renormalizes)
+    def route(self, router: nn.Module, x: Value) -> Routing:
+        segment, settings = read_router(router, self._family, self._layers)
 
         def write(out: str, residual: str | None) -> None:
-            tokens = self._written(x)
-            logits = self._new_name("router")
-            self.ops.append(Projection(tokens, (routing,), (logits,)))
-            self.ops.append(op._replace(x=tokens, logits=logits, residual=residual, out=out))
+            self.ops.append(Projection(self._written(x), (segment,), (out,), residual=residual))
+
+        # A router that has no such setting always does it.
+        renormalizes = getattr(settings, "norm_topk_prob", True)
+        return Routing(Value(write=write, product=segment), settings.top_k, renormalizes)
+
+    def experts(self, module: nn.Module, x: Value, routing: Routing) -> Value:
+        logits, top_k, renormalizes, scales = routing
+        op = read_experts(module, self._family, self._layers, logits.product, top_k, renormalizes)
+        if scales is not None:
+            op = op._replace(scales=self._layers.vector(module, scales, op.down.experts))
+
+        def write(out: str, residual: str | None) -> None:
+            names = self._written(x), self._written(logits)
+            self.ops.append(op._replace(x=names[0], logits=names[1], residual=residual, out=out))
 
         return Value(write=write)
 
-    def scale(self, x: Value, factor: float) -> Value:
-        def write(out: str, residual: str | None) -> None:
-            self.ops.append(Scale(self._written(x), out, float(factor), residual=residual))
+    def scale(self, x: Value, factor: float | Tensor) -> Value:
+        if isinstance(factor, Tensor):
+            op = Scale("", "", factors=self._layers.vector(self._owner, factor, 1))
+        elif factor == 1:
+            return x
+        else:
+            op = Scale("", "", float(factor))
 
-        return x if factor == 1 else Value(write=write)
+        def write(out: str, residual: str | None) -> None:
+            self.ops.append(op._replace(x=self._written(x), out=out, residual=residual))
+
+        return Value(write=write)
+
+    def gate(self, x: Value, logit: Value) -> Value:
+        def write(out: str, residual: str | None) -> None:
+            names = self._written(x), self._written(logit)
+            self.ops.append(Scale(names[0], out, 1.0, names[1], residual, takes_sigmoid=True))
+
+        return Value(write=write)
 
     def add(self, residual: Value, branch: Value) -> Value:
-        assert branch.write, "a branch has an op to add the residual in"
         out = self._new_name("sum")
-        branch.write(out, self._written(residual))
+        name = self._written(residual)
+        if branch.write:
+            branch.write(out, name)
+        else:
+            self.ops.append(Scale(self._written(branch), out, residual=name))
         return Value(out)
 
     def _written(self, x: Value) -> str:
@@ -228,7 +315,7 @@ class OpBuilder:
         self.ops.append(AllReduce("term", out, last.x, group.all_reduce, residual))
 
     def _check_attention(self, module: Any) -> None:
-        self._check_class(module, "Attention")
+        self.expect(module, "Attention")
         if not hasattr(module, "family"):
             raise UnsupportedError(module, "is not patched")
         parts = self._family.attention
@@ -237,11 +324,3 @@ class OpBuilder:
         widest = self._layers.widest_head
         if widest and getattr(module, parts.head_dim) > widest:
             raise UnsupportedError(module, f"has heads of over {widest}")
-
-    def _check_class(self, module: Any, suffix: str) -> Any:
-        """Gives the module back, if it has the family's class of that name."""
-        floats = vars(type(module)).get("float_class")  # of NF4 experts
-        found = f"{floats.__module__}.{floats.__name__}" if floats else class_name(module)
-        if found != f"{self._family.home}.{self._family.prefix}{suffix}":
-            raise UnsupportedError(module, unknown(module))
-        return module

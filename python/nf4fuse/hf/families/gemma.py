@@ -4,7 +4,7 @@ from typing import Any
 
 from . import llama
 from .builder import Builder, Value
-from .record import AttentionModule, Family, LogitTransform, Rotary, window_by_layer_type
+from .record import AttentionModule, Family, LogitTransform, RMSNorm, Rotary, window_by_layer_type
 
 
 def _block(b: Builder, layer: Any, x: Value) -> Value:
@@ -18,7 +18,7 @@ GEMMA2 = Family(
     "gemma2",
     "Gemma2",
     _block,
-    norm_offset=1.0,
+    norm=RMSNorm(offset=1.0),
     attention=AttentionModule(softcap="attn_logit_softcapping"),
     window=window_by_layer_type,
     logits=lambda config: LogitTransform(softcap=config.final_logit_softcapping),

@@ -8,9 +8,8 @@ from .record import Family, Rotary, window_by_layer_type
 
 def mlp(b: Builder, module: Any, x: Value) -> Value:
     if hasattr(module, "experts"):
-        # Mixtral's router has no such setting, and always does it.
-        renormalizes = getattr(module.gate, "norm_topk_prob", True)
-        return b.experts(module, x, renormalizes=renormalizes)
+        b.expect(module, "SparseMoeBlock")
+        return b.experts(module.experts, x, b.route(module.gate, x))
     return b.mlp(
         module,
         x,

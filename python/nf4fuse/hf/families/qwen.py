@@ -18,11 +18,11 @@ QWEN2_VL = Family(
     ),
     rotary=Rotary(axes=3),
     window=window_by_layer_type,
-    model_class="Qwen2VLForConditionalGeneration",
-    text_model="language_model",
+    multimodal_class="Qwen2VLForConditionalGeneration",
+    text_class=None,
 )
 QWEN2_5_VL = QWEN2_VL._replace(
-    folder="qwen2_5_vl", prefix="Qwen2_5_VL", model_class="Qwen2_5_VLForConditionalGeneration"
+    folder="qwen2_5_vl", prefix="Qwen2_5_VL", multimodal_class="Qwen2_5_VLForConditionalGeneration"
 )
 QWEN3_VL = Family(
     "qwen3_vl",
@@ -30,6 +30,6 @@ QWEN3_VL = Family(
     llama.block,
     attention=_NORMED,
     rotary=Rotary(axes=3),
-    model_class="Qwen3VLForConditionalGeneration",
-    text_model="language_model",
+    multimodal_class="Qwen3VLForConditionalGeneration",
+    text_class=None,
 )

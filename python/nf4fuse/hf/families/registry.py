@@ -7,7 +7,23 @@ from torch import nn
 from ...torch_compat import children_of
 from ..multimodal import LANGUAGE_MODELS
 from ..reasons import UnsupportedError, child, stock_class, unknown
-from . import bloom, falcon, gemma, gpt_neox, gptj, granite, llama, mistral, mpt, olmo, phi, qwen
+from . import (
+    bloom,
+    falcon,
+    gemma,
+    gemma4,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    granite,
+    llama,
+    mistral,
+    mpt,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+)
 from .record import Family, LogitTransform
 
 FAMILIES = (
@@ -15,7 +31,10 @@ FAMILIES = (
     falcon.FALCON,
     gemma.GEMMA2,
     gemma.GEMMA3,
+    gemma4.GEMMA4,
+    gemma4.GEMMA4_UNIFIED,
     gpt_neox.GPT_NEOX,
+    gpt_oss.GPT_OSS,
     gptj.GPTJ,
     granite.GRANITE,
     llama.LLAMA,
@@ -35,6 +54,9 @@ FAMILIES = (
     qwen.QWEN3,
     qwen.QWEN3_MOE,
     qwen.QWEN3_VL,
+    qwen3_5.QWEN3_5,
+    qwen3_5.QWEN3_5_MOE,
+    qwen3_5.QWEN3_NEXT,
 )
 _BY_HOME = {family.home: family for family in FAMILIES}
 
@@ -45,6 +67,7 @@ class LanguageModel(NamedTuple):
     family: Family
     text_model: Any  # the module that has the blocks
     logits: LogitTransform
+    aliases: dict[int, int]  # see Family
 
     @property
     def blocks(self) -> list[Any]:
@@ -62,7 +85,7 @@ def is_whole_model(kind: type) -> bool:
     if kind.__name__ in LANGUAGE_MODELS:
         return kind.__module__.startswith("transformers.models.")
     family = family_of(kind)
-    return family is not None and kind.__name__ == family.causal_class
+    return family is not None and kind.__name__ in family.causal_classes
 
 
 def language_model(model: Any) -> LanguageModel:
@@ -74,12 +97,14 @@ def language_model(model: Any) -> LanguageModel:
         return _wrapped_language_model(model, LANGUAGE_MODELS[kind.__name__])
     family = _BY_HOME[kind.__module__]
     text_model = model.base_model
-    if family.text_model:
-        text_model = child(text_model, family.text_model)
+    aliases = {}
+    if kind.__name__ == family.multimodal_class:
+        text_model = child(text_model, "language_model")
+        aliases = family.aliases(model.config)
     for part in (model.base_model, text_model):
         if family_of(type(part)) is not family:
             raise UnsupportedError(part, unknown(part))
-    return LanguageModel(family, text_model, family.logits(text_model.config))
+    return LanguageModel(family, text_model, family.logits(text_model.config), aliases)
 
 
 def _wrapped_language_model(model: Any, name: str) -> LanguageModel:
@@ -90,7 +115,7 @@ def _wrapped_language_model(model: Any, name: str) -> LanguageModel:
         raise UnsupportedError(text_model, f"is a {found}, of none of the fused families")
     if family.logits(text_model.config).divisor != 1:  # some classes apply it, in some versions
         raise UnsupportedError(model, "may or may not scale its language model's logits")
-    return LanguageModel(family, text_model, LogitTransform())
+    return LanguageModel(family, text_model, LogitTransform(), {})
 
 
 def attention_of(block: nn.Module, family: Family) -> Any:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,15 +22,28 @@ from ..families.record import Arguments, AttentionModule, Family
 from ..gate import has_kernels
 from . import qkv
 from .caches import ModelCache
-from .programs import QKVProgram
+from .programs import QKV, QKVProgram
 
-_OWN = ("hidden_states", "position_embeddings", "attention_mask")
+# Arguments that no attention function gets.
+_OWN = (
+    "hidden_states",
+    "position_embeddings",
+    "attention_mask",
+    "shared_kv_states",
+    "per_layer_input",
+)
+
+
+class Heads(NamedTuple):
+    heads: Tensor  # [B, T, heads * head_dim]
+    weights: Tensor | None
+    gate: Tensor | None
 
 
 def why_stock(module: Any, parts: AttentionModule) -> str | None:
     """Why no call of the module can use our kernels."""
     found = children_of(module)
-    for name in parts.qkv:
+    for name in parts.layers(module):
         if reason := reasons.why_projection_is_called(found[name]):
             return f"{name} {reason}"
     for name in parts.norms:
@@ -75,8 +88,8 @@ def heads_of(
     cache: Any,
     tables: Sequence[Tensor] | None,
     program: QKVProgram | None,
-) -> tuple[Tensor, Tensor | None]:
-    """The input of the output projection, and any attention weights.
+) -> Heads:
+    """All that comes before the output projection.
 
     Without a program, Q, K and V take the checked route.
     """
@@ -86,13 +99,25 @@ def heads_of(
     factors = _query_factors(module, x, keywords)
     if cache is not None:
         cache = ModelCache(cache, module.layer_idx, x.dtype, keywords)
-    if program:
-        q, k, v, is_foreign = program.run(x, (*(tables or ()), *factors), cache)
-    else:
+    if not program:
         q, k, v = qkv.project_checked(module, x, tables, cache)
-        q = q * factors[0][:, None] if factors else q
-        is_foreign = True
+        found = QKV(q * factors[0][:, None] if factors else q, k, v, True)
+    elif sharing := module.family.attention.shared_keys:
+        groups = arguments.get(sharing.argument)
+        group = getattr(module, sharing.group)
+        shared = groups[group] if getattr(module, sharing.reads) else None  # type: ignore[index]
+        found = program.run(x, (*(tables or ()), *factors), cache, shared)
+        if getattr(module, sharing.stores):
+            groups[group] = found.k, found.v  # type: ignore[index]
+    else:
+        found = program.run(x, (*(tables or ()), *factors), cache)
+    return Heads(*_attend(module, arguments, keywords, found, program), found.gate)
 
+
+def _attend(
+    module: Any, arguments: Arguments, keywords: Arguments, found: QKV, program: QKVProgram | None
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v, is_foreign, _ = found
     function = function_of(module, program.implementation if program else None)
     if not _takes_our_kernel(module, function, arguments, (q, k, v)):
         mask = arguments.get("attention_mask")
@@ -165,6 +190,7 @@ def _options(
         mask = mask.float()
     # Match eager attention on fully masked rows: with left padding, they reach the loss.
     is_added = mask is not None and (function.is_eager or mask.is_floating_point())
+    sinks = getattr(module, family.attention.sinks) if family.attention.sinks else None
     return AttentionOptions(
         scale=getattr(module, family.attention.scale),
         length=queries if causal else keys,  # a static cache has more keys than queries
@@ -172,7 +198,8 @@ def _options(
         mask=mask,
         bias=family.alibi.of_call(module, arguments, keys) if family.alibi else None,
         softcap=softcap_of(module, function),
-        masked_rows_attend_uniformly=is_added,
+        masked_rows_attend_uniformly=is_added and sinks is None,
+        sinks=sinks,
     )
 
 
@@ -201,7 +228,9 @@ def _attend_checked(
         q, k, v = (cast(tensor, dtype) for tensor in (q, k, v))
     settings = options.causal, None, None, options.softcap, options.scale, options.length
     checked = describe_options(q, k, v, options.mask, bias, *settings)
-    checked = checked._replace(masked_rows_attend_uniformly=options.masked_rows_attend_uniformly)
+    checked = checked._replace(
+        masked_rows_attend_uniformly=options.masked_rows_attend_uniformly, sinks=options.sinks
+    )
     weights = None
     if with_weights:
         weights = cast(reference.weights(q, k, checked), dtype)
@@ -225,5 +254,7 @@ def _delegate(
         keywords["sliding_window"] = getattr(module, "sliding_window", of_config)
     if family.attention.softcap:
         keywords["softcap"] = getattr(module, family.attention.softcap)
+    if family.attention.sinks:
+        keywords["s_aux"] = getattr(module, family.attention.sinks)
     heads, weights = function.function(module, q, *rest, **keywords)
     return heads.reshape(q.shape[0], q.shape[2], -1, q.shape[3]), weights

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ...engine.paged.lockstep import Lockstep
-from ..families.registry import attention_of, language_model
 from .generate_calls import Call
 from .multinomial import draw
 
@@ -68,9 +67,7 @@ class _Forward:
     def __init__(self, call: Call, rows: Lockstep, cached_tokens: int) -> None:
         self._call = call
         self._cache = DynamicCache(config=call.model.inner.config)
-        language = language_model(call.model.inner)
-        for block, cached in zip(language.blocks, rows.caches(cached_tokens), strict=False):
-            self._cache.update(*cached, attention_of(block, language.family).layer_idx)
+        rows.fill(self._cache, cached_tokens)
 
     def next_tokens(self, sequences: Tensor) -> Tensor:
         call = self._call

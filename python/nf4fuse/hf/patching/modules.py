@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ... import bnb
 from ...backends.attention import WIDEST_GPU_HEAD
+from ...backends.delta_net import DeltaNet
 from ...backends.program import HIDDEN, Op
 from ...distributed.share import SHARE
 from ...errors import FallbackWarning
@@ -34,6 +35,7 @@ from . import attention, qkv
 from .maker import Maker
 from .prepared import forget
 from .programs import BlockProgram, QKVProgram, place_of
+from .recurrent import RecurrentProgram
 from .route import Route, choose
 
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
@@ -172,7 +174,7 @@ class FusedAttentionModule(_StandsIn):
         found = children_of(self)
         for name in (*self.family.attention.qkv, *self.family.attention.norms):
             check_unwatched(found[name].modules() if name in found else (), layers.trains)
-        builder = OpBuilder(self.family, layers, place_of(rotates))
+        builder = OpBuilder(self, self.family, layers, place_of(rotates))
         builder.qkv(self, Value(HIDDEN))
         return QKVProgram(builder.ops, maker, self)
 
@@ -180,6 +182,8 @@ class FusedAttentionModule(_StandsIn):
         reason: str | None = self._why_stock_aloud()
         if reason:
             return reason
+        if not self.family.attention.fits_public_ops:
+            return "the public ops lack a part of its attention"
         is_compiled_eager = self.family.attention.is_always_eager and torch.compiler.is_compiling()
         if is_compiled_eager and needs_grad((x, *self.parameters())):
             return "torch.compile has the faster gradients of its own eager attention"
@@ -193,7 +197,9 @@ class FusedAttentionModule(_StandsIn):
         route, _, program = choose(self, arguments["hidden_states"], arguments, tables is not None)
         if route is Route.STOCK:
             return None
-        heads, weights = attention.heads_of(self, arguments, cache, tables, program)
+        heads, weights, gate = attention.heads_of(self, arguments, cache, tables, program)
+        if gate is not None:
+            heads = heads * gate.sigmoid()
         parts = self.family.attention
         out = children_of(self)[parts.out](heads)
         return parts.after(self, arguments, out) if parts.after else out, weights
@@ -215,17 +221,26 @@ class FusedBlock(_StandsIn):
             return False
         return True
 
-    def prepare(self: Any, layers: LayerReader, maker: Maker, rotates: bool) -> BlockProgram:
+    def prepare(
+        self: Any, layers: LayerReader, maker: Maker, rotates: bool
+    ) -> BlockProgram | RecurrentProgram:
         ops = self._describe(layers, rotates)
+        if any(isinstance(op, DeltaNet) for op in ops):
+            configs = (vars(part).get("config") for part in self.modules())
+            config = next((each for each in configs if each is not None), None)
+            return RecurrentProgram(ops, maker, self.linear_attn.layer_idx, config)
         return BlockProgram(ops, maker, attention_of(self, self.family))
 
-    def why_not_described(self: Any, program: BlockProgram, arguments: Arguments) -> str | None:
-        module = program.attention
-        # transformers takes these two from hooks on the block's parts.
-        config = vars(module).get("config")
-        routes = config is not None and vars(config).get("output_router_logits")
+    def why_not_described(
+        self: Any, program: BlockProgram | RecurrentProgram, arguments: Arguments
+    ) -> str | None:
+        # transformers takes routers' logits and attention's weights from hooks on its parts.
+        routes = program.config is not None and vars(program.config).get("output_router_logits")
         if routes or arguments.get("output_router_logits"):
             return "the call asks for its router's logits"
+        if isinstance(program, RecurrentProgram):
+            return program.why_not(arguments)
+        module = program.attention
         function = function_of(module, program.qkv.implementation)
         if not function.is_sdpa and attention.wants_weights(module, arguments):
             return "the call asks for attention's weights"
@@ -238,6 +253,8 @@ class FusedBlock(_StandsIn):
 
     def _forward(self: Any, arguments: Arguments, cache: Any) -> Any:
         module = attention_of(self, self.family)
+        if module is None and self.family.is_recurrent:
+            return self._recur(arguments, cache)
         if not getattr(module, "has_known_signature", False):
             return None
         x = arguments["hidden_states"]
@@ -245,15 +262,25 @@ class FusedBlock(_StandsIn):
         route, _, program = choose(self, x, arguments, tables is not None)
         if route is Route.STOCK:
             return None
-        heads, _ = attention.heads_of(module, arguments, cache, tables, program.qkv)
-        out = program.finish(x, heads)
+        heads, _, gate = attention.heads_of(module, arguments, cache, tables, program.qkv)
+        inputs = [x, heads] if gate is None else [x, heads, gate]
+        if program.reads_layer_input:
+            inputs.append(arguments["per_layer_input"])
+        out = program.finish(*inputs)
         return (out, None) if self.family.returns_pair else out
+
+    def _recur(self: Any, arguments: Arguments, cache: Any) -> Tensor | None:
+        x = arguments["hidden_states"]
+        route, _, program = choose(self, x, arguments | {"cache": cache})
+        return (
+            None if route is Route.STOCK else program.run(x, arguments.get("attention_mask"), cache)
+        )
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _why_code_differs(kind: type[_StandsIn]) -> str | None:
     if not kind.has_known_signature:
-        return "this version of transformers has other code for it than 5.25 to 5.27 have"
+        return reasons.OTHER_CODE
     return reasons.why_replaced(kind.replaces)
 
 
@@ -328,7 +355,7 @@ def fused_class(stock: type) -> Any:
 def _replaced_functions(home: ModuleType, stock: type, family: Family) -> list[tuple[Any, str]]:
     found: list[tuple[Any, str]] = [(stock, "forward")]
     if stock.__name__ == family.attention_class and family.attention.norms:
-        found.append((getattr(home, f"{family.prefix}RMSNorm", None), "forward"))
+        found.append((getattr(home, family.norm_class, None), "forward"))
     found += [(home, name) for name in ("apply_rotary_pos_emb", "rotate_half", "rotate_every_two")]
     return [(owner, name) for owner, name in found if hasattr(owner, name)]
 

@@ -86,7 +86,7 @@ class _LiveReader:
         check_operand("an adapter's output", addend, (*x.shape[:2], weight.shape[0]), x)
         return whole_segment(weight, bias)._replace(addend=addend)
 
-    def norm(self, module: Any) -> Norm:
+    def norm(self, module: Any, *, width: int = 0) -> Norm:
         norm = layers.read_norm(module)
         shape = (norm.weight.numel(),)
         check_operand("a norm's weight", norm.weight, shape, self._x)

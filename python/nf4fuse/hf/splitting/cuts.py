@@ -1,13 +1,13 @@
 """Finds each layer's cut in a model that has no weights yet, or says why it cannot be split."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from ..description.attention import count_heads
 from ..description.layers import LayerReader
-from ..families.builder import Value
+from ..families.builder import Builder, Value
 from ..families.record import Family
 from ..families.registry import language_model
 from ..patching.modules import fused_class
@@ -29,7 +29,10 @@ def cuts_of(model: Any, rank: int, count: int) -> list[BlockCuts]:
     """
     try:
         language = language_model(model)
-        if language.family.text_model:  # `try_family` needs a class for its text model alone
+        if not language.family.can_be_split:
+            name = type(model).__name__
+            raise UnsupportedError(model, f"is a {name}, whose family has no tensor parallelism")
+        if not language.family.text_class:  # `try_family` needs one
             raise UnsupportedError(model, f"is a {type(model).__name__}, which also takes images")
         return [_Cutter(language.family, rank, count).follow(block) for block in language.blocks]
     except UnsupportedError as error:
@@ -44,7 +47,7 @@ def heads_of(attention: Any, family: Family) -> tuple[int, int, int]:
 
 
 class _Cutter:
-    """The Builder of families/builder.py that cuts one block's layers. It has no values."""
+    """Cuts one block's layers. It has no values, and only the steps that such families take."""
 
     def __init__(self, family: Family, rank: int, count: int) -> None:
         self._family = family
@@ -55,7 +58,7 @@ class _Cutter:
 
     def follow(self, block: nn.Module) -> BlockCuts:
         with reading(block):
-            self._family.block(self, block, None)
+            self._family.block(cast(Builder, self), block, None)
         assert self._attention
         return BlockCuts(block, *self._attention, self._layers)
 
@@ -106,7 +109,8 @@ class _Cutter:
             halves = range(0, layer.out_features, width)  # one weight may hold both gate and up
             self._layers[layer] = _by_rows(layer, tuple(shifted(own, first) for first in halves))
 
-    def experts(self, module: nn.Module, x: Value, *, renormalizes: bool) -> None:
+    def expect(self, module: nn.Module, suffix: str) -> None:
+        """These families expect nothing but a SparseMoeBlock."""
         raise UnsupportedError(module, "is a mixture of experts")
 
     # Every rank does these whole.

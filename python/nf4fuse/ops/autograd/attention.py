@@ -1,7 +1,7 @@
 """Attention with gradients: our kernel computes the result, and another one the gradients.
 
 Where no kernel serves, the backward pass computes the result again in PyTorch, a few queries at a
-time: for a mask, a bias or slopes that are trained, and for a second derivative. Under
+time: for a mask, a bias, slopes or sinks that are trained, and for a second derivative. Under
 torch.compile, attention with gradients is all torch's own.
 """
 
@@ -36,7 +36,7 @@ def attend(
     """
     transform = active_transform()
     backend = choose(backend_name, q, transform)
-    inputs = q, k, v, options.mask, options.bias, options.slopes
+    inputs = q, k, v, options.mask, options.bias, options.slopes, options.sinks
     if transform or not q.numel() or not needs_grad(inputs):
         return _forward(backend, q, k, v, options)
     if not torch.compiler.is_compiling():
@@ -61,7 +61,8 @@ def _suits_sdpa(k: Tensor, options: AttentionOptions) -> bool:
 
     Its kernels round what is added to q's dtype, and mishandle large offsets in gradients.
     """
-    if options.bias is not None or options.slopes is not None or options.softcap:
+    terms = options.bias, options.slopes, options.sinks
+    if options.softcap or any([term is not None for term in terms]):
         return False
     plain_mask = options.mask is None or not (
         options.mask.is_floating_point() or options.masked_rows_attend_uniformly
@@ -123,7 +124,7 @@ def _in_slices(
 
 
 class _Attention(torch.autograd.Function):
-    """Its inputs are q, k, v, the mask, the bias and the slopes."""
+    """Its inputs are q, k, v, the mask, the bias, the slopes and the sinks."""
 
     @staticmethod
     def forward(ctx: Any, backend: Chosen, options: AttentionOptions, *inputs: Tensor) -> Tensor:
@@ -131,13 +132,13 @@ class _Attention(torch.autograd.Function):
         ctx.backend = backend
         # A cache moves its length on in place. The tensors are autograd's alone to keep.
         length = options.length.clone() if isinstance(options.length, Tensor) else options.length
-        ctx.options = options._replace(length=length, mask=None, bias=None, slopes=None)
+        ctx.options = options._replace(length=length, mask=None, bias=None, slopes=None, sinks=None)
         return _forward(backend, inputs[0], inputs[1], inputs[2], options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors  # checkpointing allows one look
-        q, k, v, mask, bias, slopes = inputs
+        q, k, v, mask, bias, slopes, sinks = inputs
         needs = ctx.needs_input_grad[2:]
         length = ctx.options.length
         has_kernel = isinstance(length, int) and length > 0 and not any(needs[3:])
@@ -145,11 +146,11 @@ class _Attention(torch.autograd.Function):
             return None, None, *_composed_gradients(inputs, needs, ctx.options, grad)
         k, v = (x[:, :, :length] for x in (k, v))
         mask, bias = (x if x is None else x[..., :length] for x in (mask, bias))
-        options = ctx.options._replace(mask=mask, bias=bias, slopes=slopes)
+        options = ctx.options._replace(mask=mask, bias=bias, slopes=slopes, sinks=sinks)
         q_grad, *others = ctx.backend.attend_backward(q, k, v, options, grad)
         if unread := inputs[1].shape[2] - length:
             others = [torch.nn.functional.pad(each, (0, 0, 0, unread)) for each in others]
-        return None, None, q_grad, *others, None, None, None
+        return None, None, q_grad, *others, None, None, None, None
 
 
 def _composed_gradients(
@@ -161,8 +162,8 @@ def _composed_gradients(
     with torch.enable_grad():
         # Views, so that a tensor that was passed twice gets each of its gradients once.
         inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
-        q, k, v, mask, bias, slopes = inputs
-        options = options._replace(mask=mask, bias=bias, slopes=slopes)
+        q, k, v, mask, bias, slopes, sinks = inputs
+        options = options._replace(mask=mask, bias=bias, slopes=slopes, sinks=sinks)
         for queries, out in _in_slices(q, k, v, options):
             sources = [inputs[i] for i in wanted]
             parts = torch.autograd.grad(out, sources, grad[:, :, queries], create_graph=twice)

@@ -39,6 +39,9 @@ class FlatKeys:
         )
         is_shared = key_starts[-1] > query_starts[-1]
         self._rows = on_device(np.concatenate(rows), torch.int64) if is_shared else None
+        shifts = np.subtract(key_starts[1:], query_starts[1:]).repeat(np.diff(query_starts))
+        own_keys = np.arange(query_starts[-1]) + shifts
+        self._own_keys = on_device(own_keys, torch.int64) if is_shared else None
         positions = np.concatenate([np.arange(length) for length in lengths])
         self.positions = on_device(positions, torch.int64)  # of each key, in its sequence
 
@@ -58,6 +61,10 @@ class FlatKeys:
     def gather(self, x: Tensor) -> Tensor:
         """From [1, tokens, any] to all sequences' keys, one sequence after the other."""
         return x if self._rows is None else x.index_select(1, self._rows)
+
+    def own(self, x: Tensor) -> Tensor:
+        """From a value for each key to one for each token."""
+        return x if self._own_keys is None else x.index_select(1, self._own_keys)
 
     def scatter(self, grad: Tensor) -> Tensor:
         """The gradient of `gather`. Each device has its op that sums in a fixed order."""
@@ -118,12 +125,8 @@ class AttentionCall(NamedTuple):
         v = self._by_head(self.keys.gather(self.v))
         bias = None if op.bias is None else op.bias[None, :, None, self.keys.positions]
         settings = bias, op.slopes, op.window, op.softcap
-        return (
-            self._by_head(self.q),
-            k,
-            v,
-            AttentionOptions(op.scale, k.shape[2], True, None, *settings),
-        )
+        options = AttentionOptions(op.scale, k.shape[2], True, None, *settings, sinks=op.sinks)
+        return self._by_head(self.q), k, v, options
 
     def _by_head(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, 2, (-1, self.q.shape[2] // self.op.heads)).transpose(1, 2)

@@ -1,5 +1,7 @@
 """A Projection op as an autograd node."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,7 +20,7 @@ from .node import Found
 
 class ProjectionCall(NamedTuple):
     x: Tensor
-    segments: tuple[Segment, ...]  # each with a whole weight, or else all with one
+    segments: tuple[Segment, ...]  # those of one weight are neighbours, and cover it
     prologue: Prologue
     residual: Tensor | None = None  # its dtype is the output's
     rotary: Rotary | None = None
@@ -48,10 +50,11 @@ class ProjectionCall(NamedTuple):
 
     def composed(self) -> list[Tensor]:
         x = apply_prologue(self.x, self.prologue)
-        products = [_composed_product(x, segment) for segment in self._of_each_weight()]
+        products = {id(s.weight): _composed_product(x, s) for s in self._of_each_weight()}
         outs = []
-        for index, segment in enumerate(self.segments):
-            y = products[index] if len(products) > 1 else products[0][..., segment.rows()]
+        for segment in self.segments:
+            y = products[id(segment.weight)]
+            y = y[..., segment.rows()] if segment.shares_its_weight else y
             y = finish(by_head(y, segment), segment._replace(raw=None), self.rotary)
             outs.append(y.transpose(1, 2).flatten(2))
         return outs if self.residual is None else [outs[0] + self.residual]
@@ -96,7 +99,7 @@ class ProjectionCall(NamedTuple):
         return [(tensor, grad) for tensor, grad in found if wants(tensor)]
 
     def _of_each_weight(self) -> Sequence[Segment]:
-        return self.segments[:1] if self.segments[0].shares_its_weight else self.segments
+        return list({id(segment.weight): segment for segment in self.segments}.values())
 
     def _by_weight(self, backend: Backend, grads: Sequence[Tensor]) -> list[Tensor]:
         """The gradient of each weight's product, from those of the outputs."""
@@ -104,7 +107,12 @@ class ProjectionCall(NamedTuple):
             self._before_epilogue(backend, segment, grad.to(self.x.dtype))
             for segment, grad in zip(self.segments, grads, strict=True)
         ]
-        return join_segments(grads, self.segments)
+        joined = []
+        pairs = zip(self.segments, grads, strict=True)
+        for _, group in itertools.groupby(pairs, lambda pair: id(pair[0].weight)):
+            segments, parts = zip(*group, strict=True)
+            joined.append(functools.reduce(torch.add, join_segments(parts, segments)))
+        return joined
 
     def _before_epilogue(self, backend: Backend, segment: Segment, grad: Tensor) -> Tensor:
         """Takes a gradient back through rotary, the norm and the clip."""

@@ -30,7 +30,7 @@ class NormalizeCall(NamedTuple):
         backend.run([op], inputs, {"out": outs[0]})
 
     def composed(self) -> list[Tensor]:
-        y = apply_prologue(self.x, Prologue(self.norm))
+        y = apply_prologue(self._by_run(self.x), Prologue(self.norm)).reshape(self.x.shape)
         return [y if self.residual is None else y + self.residual]
 
     def served(self) -> list[Tensor | None]:
@@ -40,9 +40,14 @@ class NormalizeCall(NamedTuple):
         self, backend: Backend, grads: Sequence[Tensor], wants: Callable[[Tensor | None], bool]
     ) -> Found:
         (x_grad,) = self.new_outputs()
-        backend.norm_backward(self.x, self.norm, grads[0], x_grad)
+        x, grad, out = map(self._by_run, (self.x, grads[0], x_grad))
+        backend.norm_backward(x, self.norm, grad, out)
         found = [(self.x, x_grad), (self.residual, grads[0])]
         return [(tensor, grad) for tensor, grad in found if tensor is not None and wants(tensor)]
+
+    def _by_run(self, x: Tensor) -> Tensor:
+        """A norm that is shorter than x takes each run of its length as a token."""
+        return x.reshape(len(x), -1, len(self.norm.weight))
 
 
 class SoftcapCall(NamedTuple):

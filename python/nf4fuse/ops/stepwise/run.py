@@ -7,31 +7,38 @@ from torch import Tensor
 
 from ...allocation import allocate_tokens
 from ...backends import Backend
+from ...backends.delta_net import DeltaNet
 from ...backends.program import (
     Attention,
     Gather,
     Mixture,
     Normalize,
     Op,
+    PagedState,
     Projection,
     Scale,
+    Slice,
     Softcap,
 )
 from ...backends.projection import LoRA, Prologue, Segment
 from ...torch_compat import without_autocast
 from .attention import AttentionCall, FlatKeys
+from .delta_net import DeltaNetCall
 from .experts import run_mixture
 from .node import apply
 from .projection import ProjectionCall
 from .rowwise import NormalizeCall, SoftcapCall
 
-_KEYS = "k"
-_VALUES = "v"
+
+def key_names(op: Projection | Attention) -> tuple[str, str]:
+    """The values that stand in for the keys and the values of the op's cache."""
+    assert isinstance(op.cache, PagedState)
+    return f"keys of {op.cache.name}", f"values of {op.cache.name}"
 
 
 def with_keys_as_outputs(op: Projection) -> Projection:
-    """The projection, with "k" and "v" as its last two outputs in place of a cache."""
-    return op._replace(outs=(*op.outs, _KEYS, _VALUES), cache=None)
+    """The projection, with keys and values as its last two outputs in place of a cache."""
+    return op._replace(outs=(*op.outs, *key_names(op)), cache=None) if op.cache else op
 
 
 class Stepwise:
@@ -40,7 +47,7 @@ class Stepwise:
     Args:
         narrow: a dtype of 16 bits for NF4 products, LoRAs and attention, as autocast would have
             it. The residual stream keeps the model's dtype.
-        keys: of a flat batch, for ops with attention.
+        keys: of a flat batch, for ops with attention or a DeltaNet.
     """
 
     def __init__(
@@ -62,7 +69,7 @@ class Stepwise:
         with without_autocast(self._device):
             for op in ops:
                 if isinstance(op, Projection):
-                    op = with_keys_as_outputs(op) if op.cache else op
+                    op = with_keys_as_outputs(op)
                     values.update(zip(op.outs, self._project(op, values), strict=True))
                 else:
                     values[op.out] = self._run_other(op, values)
@@ -106,8 +113,15 @@ class Stepwise:
             return rows if op.scale == 1 else rows * op.scale
         if isinstance(op, Attention):
             assert self._keys
-            q, k, v = (values[name] for name in (op.q, _KEYS, _VALUES))
+            q, k, v = (values[name] for name in (op.q, *key_names(op)))
             return apply(AttentionCall(q, k, v, op, self._keys), self.backend)[0]
+        if isinstance(op, DeltaNet):  # a sequence computes a start that it shares again
+            assert self._keys
+            inputs = tuple([self._keys.gather(values[name]) for name in op.inputs])
+            (out,) = apply(DeltaNetCall(inputs, op.rule, self._keys.sequences), self.backend)
+            return self._keys.own(out)
+        if isinstance(op, Slice):
+            return values[op.x].narrow(2, op.first, op.width)
         if isinstance(op, Softcap):
             return apply(SoftcapCall(values[op.x], op.cap), self.backend)[0]
         if isinstance(op, Mixture):
@@ -117,7 +131,11 @@ class Stepwise:
         residual = None if op.residual is None else values[op.residual]
         if isinstance(op, Normalize):
             return apply(NormalizeCall(x.to(self._dtype), op.norm, residual), self.backend)[0]
-        y = (x * (op.scale if op.factors is None else values[op.factors] * op.scale)).to(x.dtype)
+        factors = values[op.factors] if isinstance(op.factors, str) else op.factors
+        if factors is None:
+            y = x if op.scale == 1 else x * op.scale
+        else:
+            y = (x * ((factors.sigmoid() if op.takes_sigmoid else factors) * op.scale)).to(x.dtype)
         return y if residual is None else y + residual
 
 
