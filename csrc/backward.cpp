@@ -38,13 +38,13 @@ class Backward {
         tokens_(forward_.x.shape[0] * forward_.x.shape[1]),
         K_(forward_.x.shape[2]),
         slab_(even_part(tokens_, kSlabTokens)),
-        threads_(threads_for(K_ * std::max(tokens_, forward_.segments[0].weight.rows), machine)) {
+        threads_(threads_for(K_ * std::max(tokens_, forward_.segments[0].out.shape[3]), machine)) {
     job_.slab = slab_;
     Job& product = job_.product;
     product.projection = &forward_;
     product.method = machine.winograd ? Method::kWinograd : Method::kTiled;
     for (int s = 0; s < forward_.num_segments; s++) {
-      product.K += round_up(forward_.segments[s].weight.rows, kRowChunk);
+      product.K += round_up(forward_.segments[s].out.shape[3], kRowChunk);
       job_.first_row[s + 1] = product.K;
     }
     product.chunk = kRowChunk;
@@ -93,8 +93,9 @@ class Backward {
       const int64_t rows = job_.first_row[s + 1] - job_.first_row[s];
       for (const Lora* lora = segment.loras; lora != segment.loras + segment.num_loras; lora++) {
         const int64_t rank = lora->down.shape[0], stride = round_up(rank, 16);
+        const Tensor up = some_rows(lora->up, segment.first_row, segment.out.shape[3]);
         loras_.push_back({lora, s, rank, ranks, stride, widened(lora->down, K_),
-                          widened(lora->up, stride), floats(rank * K_), floats(rank * rows)});
+                          widened(up, stride), floats(rank * K_), floats(rank * rows)});
         ranks += rank;
       }
     }
@@ -120,9 +121,10 @@ class Backward {
     parallel_chunks(product.K, kRowChunk, threads_, [&](int64_t first, int64_t end) {
       int s = 0;
       while (first >= job_.first_row[s + 1]) s++;
-      const Weight& weight = forward_.segments[s].weight;
+      const Segment& segment = forward_.segments[s];
       for (int64_t n = first, row = first - job_.first_row[s]; n < end; n++, row++) {
-        sizes[n] = row < weight.rows ? kernels_.row_size(weight, row) : 0;
+        const bool exists = row < segment.out.shape[3];
+        sizes[n] = exists ? kernels_.row_size(segment.weight, segment.first_row + row) : 0;
       }
     });
   }

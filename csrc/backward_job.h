@@ -8,6 +8,13 @@ namespace nf4fuse {
 constexpr int kRowChunk = 64;     // a weight's rows that have one exact integer sum
 constexpr int kGroupTokens = 12;  // that a thread prepares at a time
 
+// Of a matrix. Static, as each instruction set must have its own copy.
+static inline Tensor some_rows(Tensor matrix, int64_t first, int64_t count) {
+  matrix.data = static_cast<char*>(matrix.data) + first * matrix.stride[0] * size_of(matrix.dtype);
+  matrix.shape[0] = count;
+  return matrix;
+}
+
 // One LoRA's part of a job.
 struct LoraJob {
   const Lora* lora;

@@ -86,6 +86,15 @@ void py_project_backward(py::handle x, py::handle prologue, const py::sequence& 
   project_backward(backward, machine);
 }
 
+void py_mix_backward(py::handle x, py::handle op, py::handle routing, py::handle grad,
+                     py::handle gradients, int threads, bool winograd) {
+  Reader reader;
+  const MixtureBackward backward = to_mixture_backward(reader, x, op, routing, grad, gradients);
+  const Machine machine = to_machine(threads, winograd);
+  py::gil_scoped_release release;
+  mix_backward(backward, machine);
+}
+
 void py_norm_backward(py::handle x, py::handle norm, py::handle grad, py::handle out, int threads) {
   Reader reader;
   const Projection p = to_prologue(reader, x, norm);
@@ -224,6 +233,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("dequantize", &nf4fuse::py_dequantize);
   module.def("attend", &nf4fuse::py_attend);
   module.def("project_backward", &nf4fuse::py_project_backward);
+  module.def("mix_backward", &nf4fuse::py_mix_backward);
   module.def("norm_backward", &nf4fuse::py_norm_backward);
   module.def("rotary_backward", &nf4fuse::py_rotary_backward);
   module.def("attend_backward", &nf4fuse::py_attend_backward);

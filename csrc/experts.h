@@ -6,6 +6,8 @@
 // Pointers and sizes, already checked by the caller.
 #pragma once
 
+#include <vector>
+
 #include "projection.h"
 
 namespace nf4fuse {
@@ -19,15 +21,30 @@ struct Grouped {
   Tensor out;  // [1, pairs, N]
 };
 
-// out = residual + the sum over a token's top_k experts of weight * down(up(x) *
-// activation(gate(x)))
+// A weight of each expert, and what is added to its products.
+struct Stack : Weight {
+  Tensor bias;  // [rows], contiguous
+  // All experts' factors, as PEFT holds them: `down` is [experts * rank, K], and `up` is
+  // [N, rank * experts], with contiguous rows.
+  std::vector<Lora> loras;
+};
+
+// With an activation, up * activation(gate). Without, the ClampedGate of backends/experts.py.
+struct Gate {
+  Activation activation;
+  float alpha, limit;
+  bool interleaved;  // an expert's rows are gate, up, gate, up; or else all of the gate's first
+};
+
+// out = residual + the sum over a token's top_k experts of weight * down(gate(gate_up(x)))
 struct Mixture {
   Tensor x, residual, out;  // [B, T, K]
   Tensor logits;            // [B, T, experts]. Their softmax gives the weights.
-  Weight gate_up, down;     // an expert has all its gate's rows, and then those of up
+  Stack gate_up, down;
   int64_t experts, top_k;
   bool renormalizes;  // a token's top_k weights add up to 1
-  Activation activation;
+  Tensor scales;      // [experts], or absent. After that, a weight is multiplied by its expert's.
+  Gate gate;
 };
 
 void project_experts(const Grouped& grouped, const Machine& machine);

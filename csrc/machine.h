@@ -9,6 +9,7 @@ struct Weight;
 struct Segment;
 struct Projection;
 struct Mixture;
+struct Gate;
 struct Job;
 struct Item;
 struct Scratch;
@@ -43,6 +44,10 @@ struct Kernels {
                 float* weights);
   void (*combine)(const Mixture& mixture, int64_t token, const Tensor& results,
                   const float* weights, float* sum, float* buffer);
+  void (*apply_gate)(const Gate& gate, const Tensor& products, int64_t token, float* hidden,
+                     float* buffer);
+  float (*gate_backward)(const Gate& gate, const Tensor& products, int64_t token, float weight,
+                         const Tensor& out, float* scratch);
   // rowwise.h
   void (*map_row)(const Rowwise& op, int64_t token, float* values, float* buffer);
   // attention_job.h

@@ -16,6 +16,7 @@ from . import (
     launch_attention_backward,
     launch_backward,
     launch_experts,
+    launch_experts_backward,
     launch_projection,
 )
 from .program import prepare, run
@@ -26,6 +27,7 @@ __all__ = [
     "attend",
     "attend_backward",
     "dequantize",
+    "mix_backward",
     "norm_backward",
     "prepare",
     "prepare_step",
@@ -61,6 +63,7 @@ attend = _or_else(launch_attention.attend, reference.attend)
 project = _or_else(launch_projection.project, reference.project)
 project_experts = _or_else(launch_experts.project_experts, reference.project_experts)
 attend_backward = _or_else(launch_attention_backward.attend_backward, reference.attend_backward)
+mix_backward = _or_else(launch_experts_backward.mix_backward, reference.mix_backward)
 norm_backward = _or_else(launch_backward.norm_backward, reference.norm_backward)
 project_backward = _or_else(launch_backward.project_backward, reference.project_backward)
 recur_backward = reference.recur_backward  # by chunks, on the vendor's matrix product

@@ -123,16 +123,32 @@ def normalise(
 
 
 @triton.jit
+def apply_gate(
+    gate: tl.tensor, up: tl.tensor, dtype: tl.constexpr, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    if LAYOUT.limit is not None:  # with `where`, a NaN stays one
+        LIMIT: tl.constexpr = LAYOUT.limit
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        up = round_to(up + 1, dtype).to(tl.float32)
+        factor = gate / (1 + tl.exp(gate * -LAYOUT.alpha))
+    else:
+        ACTIVATION: tl.constexpr = LAYOUT.activation
+        factor = activate(gate, ACTIVATION)
+    return up * round_to(factor, dtype).to(tl.float32)
+
+
+@triton.jit
 def finish(
     y: tl.tensor, epilogue: tl.tuple, segment: tl.tensor, tokens: tl.tensor, slots: tl.tensor,
-    M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr,
+    M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr, first_row: tl.tensor = 0,
 ) -> None:  # fmt: skip
-    """Finishes and stores y, the [TOKENS, ROWS] product."""
+    """Finishes and stores y, the [TOKENS, ROWS] product. An expert's bias is at `first_row`."""
     dtype: tl.constexpr = epilogue.outs[0].dtype.element_ty
     b, t = (tokens // T).to(tl.int64), (tokens % T).to(tl.int64)
     head, dim, live = channels(segment, slots, LAYOUT)
     if epilogue.biases is not None:
-        bias_ptrs = pick(epilogue.biases, segment) + weight_rows(segment, slots, LAYOUT)
+        bias_ptrs = pick(epilogue.biases, segment) + first_row + weight_rows(segment, slots, LAYOUT)
         bias = tl.load(bias_ptrs, mask=only_if(LAYOUT.has_bias, segment, live), other=0)
         y += bias.to(tl.float32)[None, :]
     if epilogue.addends is not None:
@@ -144,8 +160,7 @@ def finish(
     if LAYOUT.activation is not None:
         PAIRS: tl.constexpr = y.shape[1] // 2
         gate, y = tl.split(tl.reshape(round_to(y, dtype).to(tl.float32), (y.shape[0], PAIRS, 2)))
-        ACTIVATION: tl.constexpr = LAYOUT.activation
-        y *= round_to(activate(gate, ACTIVATION), dtype).to(tl.float32)
+        y = apply_gate(gate, y, dtype, LAYOUT)
         segment, slots = 0, tl.split(tl.reshape(slots, (PAIRS, 2)))[0]
         head, dim, live = channels(segment, slots, LAYOUT)
     if LAYOUT.clip is not None:

@@ -50,12 +50,12 @@ def begin(
 @triton.jit
 def end_with(
     y: tl.tensor, epilogue: tl.tuple, products: tl.tuple, stride: tl.tensor, place: tl.tuple,
-    M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr,
+    first_row: tl.tensor, M: tl.tensor, T: tl.tensor, LAYOUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finishes or stores y, the [TOKENS, ROWS] product. `place` is what `locate` gave."""
+    """Finishes or stores y, the [TOKENS, ROWS] product, at the place that `assign` gave."""
     segment, tokens, slots, split = place
     if products is None:
-        finish(y, epilogue, segment, tokens, slots, M, T, LAYOUT)
+        finish(y, epilogue, segment, tokens, slots, M, T, LAYOUT, first_row)
     else:
         _, _, live = channels(segment, slots, LAYOUT)
         at = (split * M + tokens)[:, None].to(tl.int64) * stride
@@ -121,7 +121,7 @@ def few_kernel(
         acc = tl.fma(dot(w, x), scales[:, :, None], acc)
 
     y = tl.trans(tl.sum(acc, 0)) * (1 / FORMAT.gain)
-    end_with(y, epilogue, products, stride, place, M, T, LAYOUT)
+    end_with(y, epilogue, products, stride, place, first_row, M, T, LAYOUT)
 
 
 @triton.jit
@@ -176,7 +176,8 @@ def many_kernel(
             w = decode(bytes_of(part(words, i), FORMAT), weights, x.dtype, FORMAT)
             acc = tl.fma(dot(tl.reshape(w, (ROWS, CHUNK)), x), part(scales, i), acc)
 
-    end_with(tl.trans(acc) * (1 / FORMAT.gain), epilogue, products, stride, place, M, T, LAYOUT)
+    y = tl.trans(acc) * (1 / FORMAT.gain)
+    end_with(y, epilogue, products, stride, place, first_row, M, T, LAYOUT)
 
 
 @triton.jit(do_not_specialize=["M", "T"])
@@ -208,15 +209,19 @@ def ragged_kernel(
         x = tl.load(x_ptrs + offs_k[None, :], mask=(offs_k < K)[None, :], other=0)
         acc += dot(x.to(tl.float32), tl.load(weights.levels + codes) * scales)
 
-    end_with(acc, epilogue, products, stride, place, M, T, LAYOUT)
+    end_with(acc, epilogue, products, stride, place, first_row, M, T, LAYOUT)
 
 
 @triton.jit(do_not_specialize=["M"])
 def dense_kernel(
-    x_ptr: tl.tensor, w_ptr: tl.tensor, epilogue: tl.tuple, M: tl.tensor, K: tl.constexpr,
+    x_ptr: tl.tensor, w_ptr: tl.tensor, epilogue: tl.tuple, M: tl.tensor, gain: tl.tensor,
+    K: tl.constexpr, STRIDE_E: tl.constexpr, STRIDE_N: tl.constexpr, STRIDE_K: tl.constexpr,
     LAYOUT: tl.constexpr, TILES: tl.constexpr, groups: tl.tuple, GROUPING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The product for dense experts: the vendor's would need their counts on the host."""
+    """gain times the product with floats of [experts, N, K]: dense experts, or a LoRA's factors.
+
+    The vendor's product would need the experts' counts on the host.
+    """
     ROWS: tl.constexpr = TILES.rows
     TOKENS: tl.constexpr = TILES.tokens
     STEP: tl.constexpr = 32
@@ -224,13 +229,18 @@ def dense_kernel(
     if is_spare:
         return
     segment, tokens, slots, _ = place
-    w_ptrs = w_ptr + (first_row + weight_rows(segment, slots, LAYOUT))[None, :].to(tl.int64) * K
+    w_ptrs = w_ptr + (first_row // GROUPING.rows).to(tl.int64) * STRIDE_E
+    w_ptrs += weight_rows(segment, slots, LAYOUT)[None, :].to(tl.int64) * STRIDE_N
     x_ptrs = x_ptr + sources(tl.minimum(tokens, M - 1), GROUPING)[:, None] * K
 
     acc = tl.zeros((TOKENS, ROWS), tl.float32)
     for start in tl.range(0, K, STEP, num_stages=TILES.stages):
         offs_k = start + tl.arange(0, STEP)
         x = tl.load(x_ptrs + offs_k[None, :], mask=(offs_k < K)[None, :], other=0)
-        acc += dot(x, tl.load(w_ptrs + offs_k[:, None], mask=(offs_k < K)[:, None], other=0))
+        w = tl.load(w_ptrs + offs_k[:, None] * STRIDE_K, mask=(offs_k < K)[:, None], other=0)
+        if x.dtype == w.dtype:
+            acc += dot(x, w)
+        else:
+            acc += dot(x.to(tl.float32), w.to(tl.float32))
 
-    finish(acc, epilogue, segment, tokens, slots, M, M, LAYOUT)
+    finish(acc * gain, epilogue, segment, tokens, slots, M, M, LAYOUT, first_row)

@@ -30,6 +30,10 @@ class Grouping(NamedTuple):
     rows: int  # of one expert
     top_k: int  # pairs for each row of x
 
+    @classmethod
+    def of(cls, experts: int, rows: int, top_k: int) -> "Grouping":
+        return cls(experts, max(2, triton.next_power_of_2(experts)), rows, top_k)
+
 
 def most_tiles(pairs: int, experts: int, tokens: int) -> int:
     """As in `assign`. Each expert's last tile may be almost empty."""
@@ -77,8 +81,8 @@ def sources(tokens: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def route_kernel(
-    logits_ptr: tl.tensor, choices_ptr: tl.tensor, weights_ptr: tl.tensor, GROUPING: tl.constexpr,
-    RENORMALIZES: tl.constexpr,
+    logits_ptr: tl.tensor, scales_ptr: tl.tensor, choices_ptr: tl.tensor, weights_ptr: tl.tensor,
+    GROUPING: tl.constexpr, RENORMALIZES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a token. Its choices are experts even where its logits are NaN."""
     PADDED: tl.constexpr = GROUPING.padded
@@ -97,6 +101,8 @@ def route_kernel(
         keys = tl.where(offs_e == best, float("-inf"), keys)
     if RENORMALIZES:
         shares /= tl.sum(tl.where(ranks < TOP_K, shares, 0))
+    if scales_ptr is not None:
+        shares *= tl.load(scales_ptr + offs_e, exists, 0).to(tl.float32)
     tl.store(choices_ptr + token * TOP_K + ranks, offs_e, mask=ranks < TOP_K)
     tl.store(weights_ptr + token * TOP_K + ranks, shares, mask=ranks < TOP_K)
 

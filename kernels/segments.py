@@ -18,6 +18,8 @@ from torch import Tensor
 from ..backends.projection import Rotary, Segment
 from .portable import select
 
+CLAMPED = "clamped"
+
 
 class Layout(NamedTuple):
     """A launch's segments, as compile-time constants. Tuples have one entry a segment."""
@@ -41,6 +43,9 @@ class Layout(NamedTuple):
     eps: float | None = None  # of the norm
     offset: float | None = None
     centers: bool | None = None
+    row_step: int = 1  # between a head's neighbouring channels
+    alpha: float | None = None  # of a ClampedGate, whose `activation` is CLAMPED
+    limit: float | None = None
 
     @classmethod
     def of(
@@ -132,6 +137,6 @@ def weight_rows(segment: tl.tensor, slots: tl.tensor, LAYOUT: tl.constexpr) -> t
     rows = tl.zeros_like(slots)
     for i in tl.static_range(len(LAYOUT.heads)):
         start = LAYOUT.first_row[i] + head // LAYOUT.run[i] * LAYOUT.run_stride[i]
-        row = start + head % LAYOUT.run[i] * LAYOUT.head_dim + dim
+        row = start + head % LAYOUT.run[i] * LAYOUT.head_dim + dim * LAYOUT.row_step
         rows = tl.where(live & (segment == i), row, rows)
     return rows

@@ -5,6 +5,7 @@
 #include "stages/attention_block.h"
 #include "stages/delta_backward.h"
 #include "stages/epilogue.h"
+#include "stages/gate.h"
 #include "stages/map_row.h"
 #include "stages/product_dense.h"
 #include "stages/product_ragged.h"
@@ -52,6 +53,8 @@ constexpr Kernels make_kernels(const char* name) {
           finish_heads,
           route<Isa>,
           combine,
+          apply_gate<Isa>,
+          gate_backward<Isa>,
           map_row<Isa>,
           scan_mask,
           attend_block<Isa>,

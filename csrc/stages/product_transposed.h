@@ -32,10 +32,10 @@ struct RowChunk {
     const int64_t row = chunk * kRowChunk;
     int s = 0;
     while (row >= job.first_row[s + 1]) s++;
-    const Weight& weight = job.product.projection->segments[s].weight;
+    const Segment& segment = job.product.projection->segments[s];
     const int64_t first = row - job.first_row[s];
-    const int rows = least<int64_t>(kRowChunk, weight.rows - first);
-    return {weight, first, rows, job.row_sizes + row};
+    const int rows = least<int64_t>(kRowChunk, segment.out.shape[3] - first);
+    return {segment.weight, segment.first_row + first, rows, job.row_sizes + row};
   }
 };
 

@@ -62,7 +62,7 @@ void prepare_gradients(const BackwardJob& job, int64_t first, int64_t tokens, fl
     }
   }
   for (const LoraJob* lora = job.loras; lora != job.loras + job.num_loras; lora++) {
-    const int64_t N = p.segments[lora->segment].weight.rows, stride = lora->rank_stride;
+    const int64_t N = p.segments[lora->segment].out.shape[3], stride = lora->rank_stride;
     for (int64_t n = 0; n < N; n += kItemRows) {
       const float* grads = job.grads + in_strips(job, first, job.first_row[lora->segment] + n);
       const Product part{grads, kItemRows, scratch, stride, 0, least<int64_t>(kItemRows, N - n),

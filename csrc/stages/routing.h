@@ -35,6 +35,11 @@ void route(const Mixture& m, int64_t token, float* logits, int32_t* choices, flo
   }
   const float total = m.renormalizes && all == all ? chosen : all;
   for (int64_t j = 0; j < m.top_k; j++) weights[j] /= total;
+  for (int64_t j = 0; j < m.top_k && m.scales.data; j++) {
+    float scale;
+    read(m.scales, choices[j] * m.scales.stride[0], 1, 1, &scale);
+    weights[j] *= scale;
+  }
 }
 
 // `results` is [1, pairs, K]. They are added in the order of the choices.

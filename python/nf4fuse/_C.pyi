@@ -6,7 +6,7 @@ from torch import Tensor
 from .backends.attention import AttentionOptions
 from .backends.backward import Gradients, Linear, Sequences
 from .backends.delta_net import DeltaRule
-from .backends.experts import Stack
+from .backends.experts import Mixture, MixtureGradients, Routing, Stack
 from .backends.projection import Norm, Prologue, Rotary, Segment
 from .nf4 import NF4Weight
 
@@ -70,6 +70,16 @@ def project_backward(
     prologue: Prologue,
     linears: Sequence[Linear],
     out: Gradients,
+    threads: int,
+    winograd: bool,
+    /,
+) -> None: ...
+def mix_backward(
+    x: Tensor,
+    op: Mixture,
+    routing: Routing,
+    grad: Tensor,
+    out: MixtureGradients,
     threads: int,
     winograd: bool,
     /,

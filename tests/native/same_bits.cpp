@@ -272,6 +272,19 @@ Run step(Problem& draw) {
   return [=](const Machine& machine) { run(program, inputs, outputs, machine); };
 }
 
+Stack stack(Problem& draw, int64_t E, int64_t N, int64_t K) {
+  Stack s{draw.weight(E * N, K), draw.maybe({E * N}), {}};
+  for (int64_t count = draw.below(3); count > 0; count--) {
+    const int64_t ranks = E * draw.among({1, 8, 19});
+    s.loras.push_back({draw.floats({ranks, K}), draw.floats({N, ranks}), 0.1f, 0, 0});
+  }
+  return s;
+}
+
+Gate gate(Problem& draw) {
+  return {draw.below(2) ? Activation::kSilu : Activation::kNone, 1.702f, 1.5f, draw.below(2) == 0};
+}
+
 // A mixture of experts, some of which get no token.
 Run mixture(Problem& draw) {
   const int64_t T = draw.among({1, 2, 9, 30}), K = draw.among({24, 64}),
@@ -281,13 +294,41 @@ Run mixture(Problem& draw) {
                   draw.floats({2, T, K}),
                   draw.output({2, T, K}),
                   draw.floats({2, T, E}),
-                  draw.weight(E * 2 * width, K),
-                  draw.weight(E * K, width),
+                  stack(draw, E, 2 * width, K),
+                  stack(draw, E, K, width),
                   E,
                   1 + draw.below(std::min<int64_t>(E, 3)),
                   draw.below(2) == 0,
-                  Activation::kSilu};
+                  draw.maybe({E}),
+                  gate(draw)};
   return [=](const Machine& machine) { mix(m, machine); };
+}
+
+Run mixture_gradients(Problem& draw) {
+  const int64_t T = draw.among({1, 9, 30}), K = draw.among({32, 96}), width = draw.among({32, 64});
+  MixtureBackward b{};
+  Mixture& m = b.forward;
+  m.experts = draw.among({1, 4, 17});
+  m.top_k = 1 + draw.below(std::min<int64_t>(m.experts, 3));
+  m.x = draw.floats({1, T, K});
+  m.gate_up = stack(draw, m.experts, 2 * width, K);
+  m.down = stack(draw, m.experts, K, width);
+  m.gate = gate(draw);
+  const int64_t pairs = T * m.top_k;
+  std::vector<int32_t> choices(pairs);
+  for (int32_t& choice : choices) choice = draw.below(m.experts);
+  b.choices = static_cast<int32_t*>(draw.indices(choices, {pairs}).tensor.data);
+  b.weights = draw.array(pairs);
+  b.weights_grad = static_cast<float*>(draw.output({4 * pairs / size_of(m.x.dtype)}).data);
+  b.grad = draw.floats({1, T, K});
+  b.x_grad = draw.output({1, T, K});
+  for (const Stack* each : {&m.gate_up, &m.down}) {
+    for (const Lora& lora : each->loras) {
+      b.loras.push_back({draw.output({lora.down.shape[0], lora.down.shape[1]}),
+                         draw.output({lora.up.shape[0], lora.up.shape[1]})});
+    }
+  }
+  return [=](const Machine& machine) { mix_backward(b, machine); };
 }
 
 // The likeliest rows of a dense head.
@@ -321,7 +362,8 @@ int main() {
     Problem problem(seed);
     const auto kind = seed >= 460   ? attention_gradients
                       : seed >= 420 ? projection_gradients
-                      : seed >= 400 ? mixture
+                      : seed >= 410 ? mixture_gradients
+                      : seed >= 390 ? mixture
                       : seed >= 360 ? screen
                       : seed >= 300 ? step
                       : seed % 3    ? projection

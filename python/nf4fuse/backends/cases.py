@@ -16,7 +16,7 @@ from . import reference
 from .attention import AttentionOptions
 from .backward import Gradients, Linear, Sequences
 from .delta_net import DeltaNet, DeltaRule, StatePages
-from .experts import Stack
+from .experts import ClampedGate, MixtureGradients, Routing, Stack
 from .program import PAGE_TOKENS, Angles, Attention, Mixture, Normalize, Op, Pages, Projection
 from .projection import LoRA, Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
 
@@ -153,6 +153,34 @@ def _experts(make: _Inputs) -> Iterator[Case]:
         return out
 
     yield Case("experts' product alone", multiply)
+
+    gate_up, down = [_with_terms(make, stack) for stack in nf4]
+    gate = ClampedGate(1.7, 1.5)
+    full = Mixture("x", "logits", None, "y", gate_up, down, gate, 2, True, make.floats(3), True)
+    inputs = {"x": x[None], "logits": make.floats(1, 3, 3)}
+    yield _program("experts with biases, LoRAs and a clamped gate", [full], **inputs)
+    # A value that rounds across a limit would change its gradient, so here there is none.
+    smooth = full._replace(activation="silu")
+    routing = Routing(choices.view(3, 2), make.floats(3, 2).float().sigmoid())
+    run = functools.partial(_mix_backward, x, smooth, routing, make.floats(3, 64))
+    yield Case("gradients, experts with LoRAs", run)
+
+
+def _with_terms(make: _Inputs, stack: Stack) -> Stack:
+    E = stack.experts
+    lora = LoRA(make.floats(E * 4, 64) / 8, make.floats(stack.rows, 4 * E), 0.5)
+    return stack._replace(bias=make.floats(E, stack.rows), loras=(lora,))
+
+
+def _mix_backward(x: Tensor, op: Mixture, routing: Routing, grad: Tensor, backend: Any) -> Tensor:
+    def blank(like: Tensor) -> Tensor:
+        return torch.full_like(like, torch.nan)
+
+    loras = [(blank(lora.down), blank(lora.up)) for lora in op.gate_up.loras + op.down.loras]
+    out = MixtureGradients(blank(x), blank(routing.weights), loras)
+    backend.mix_backward(x, op, routing, grad, out)
+    outs = [out.x, out.weights, *[factor for pair in loras for factor in pair]]
+    return torch.cat([each.flatten().float() for each in outs])
 
 
 def _attention(make: _Inputs) -> Iterator[Case]:

@@ -14,7 +14,7 @@ from . import cpu, reference, trust
 from .attention import AttentionOptions
 from .backward import Gradients, Linear, Sequences
 from .delta_net import DeltaRule
-from .experts import Stack
+from .experts import Mixture, MixtureGradients, Routing, Stack
 from .program import Op, Program
 from .projection import Norm, Prologue, Rotary, Segment
 from .step import Step, StepSpec
@@ -48,6 +48,11 @@ class Backend(Protocol):
         self, x: Tensor, prologue: Prologue, linears: Sequence[Linear], out: Gradients
     ) -> None:
         """x is read only for a prologue or a LoRA."""
+
+    def mix_backward(
+        self, x: Tensor, op: Mixture, routing: Routing, grad: Tensor, out: MixtureGradients
+    ) -> None:
+        """For NF4 experts. x, which is contiguous, and the output's gradient are [tokens, K]."""
 
     def norm_backward(self, x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:
         """Fills x's gradient, which is contiguous. All three are [B, T, the norm's width]."""

@@ -15,7 +15,7 @@ from . import reference
 from .attention import AttentionOptions, checked_length, new_output
 from .backward import Gradients, Linear, Sequences
 from .delta_net import DeltaRule
-from .experts import Stack
+from .experts import Mixture, MixtureGradients, Routing, Stack
 from .program import AllReduce, Op
 from .projection import Norm, Prologue, Rotary, Segment
 from .step import DirectStep, Inputs, Step, StepSpec
@@ -56,6 +56,14 @@ def project_backward(
     if x.shape[2] % 32 or any([isinstance(linear.weight, Tensor) for linear in linears]):
         return reference.project_backward(x, prologue, linears, out, dequantize)
     return _C.project_backward(x, prologue, linears, out, threads.count(), WINOGRAD)
+
+
+def mix_backward(
+    x: Tensor, op: Mixture, routing: Routing, grad: Tensor, out: MixtureGradients
+) -> None:
+    if x.shape[1] % 32 or op.down.weight.shape[1] % 32:
+        return reference.mix_backward(x, op, routing, grad, out)
+    return _C.mix_backward(x, op, routing, grad, out, threads.count(), WINOGRAD)
 
 
 def norm_backward(x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:

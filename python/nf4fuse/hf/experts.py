@@ -5,6 +5,7 @@ that `bitsandbytes.nn.parametrize` gives a bare parameter, and the module needs 
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -12,11 +13,16 @@ from torch import Tensor, nn
 
 from .. import bnb
 from ..backends.experts import Stack
+from ..backends.projection import LoRA
+from ..backends.reference.experts import add_terms
 from ..nf4 import NF4Weight
 from ..ops.experts import project_experts
 from ..torch_compat import SavesEntries
 from .gate import has_kernels
+from .reasons import class_name
 
+PARAMETER_LORA = "peft.tuners.lora.layer.ParamWrapper"
+NF4_PARAMETER_LORA = "nf4fuse.hf.expert_loras.ParamWrapper"
 _SETTINGS = ("has_gate", "has_bias", "is_transposed")  # from `use_experts_implementation`
 
 
@@ -40,8 +46,8 @@ def read_stack(module: Any, name: str) -> Stack:
     parameter = getattr(module, name)
     if reason := bnb.why_not_nf4(parameter):
         raise ValueError(
-            f"{name} of this {type(module).__name__} was replaced, perhaps by an adapter, which "
-            f"NF4 experts cannot take: {reason}"
+            f"{name} of this {type(module).__name__} was replaced by something that is not NF4: "
+            f"{reason}"
         )
     experts, N, K = parameter.quant_state.shape
     return Stack(NF4Weight._of_parameter(parameter, (experts * N, K)), experts)
@@ -89,26 +95,32 @@ class NF4Experts(SavesEntries):
     uses_reference = False  # where the rest of its model runs stock code
 
     def forward(
-        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+        self: Any,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        loras: Mapping[str, tuple[LoRA, ...]] | None = None,
     ) -> Any:
+        """The wrappers of expert_loras.py pass their `loras`, by the name of a weight."""
+        loras = loras or {}
         up, down = stack_names(self)
         x = hidden_states.float() if hidden_states.dtype is torch.float64 else hidden_states
-        y = self._product(up, x, top_k_index)
+        y = self._product(up, x, top_k_index, loras.get(up, ()))
         y = self._apply_gate(y) if self.has_gate else self.act_fn(y)
-        y = self._product(down, y, top_k_index.reshape(-1, 1))
+        y = self._product(down, y, top_k_index.reshape(-1, 1), loras.get(down, ()))
         if getattr(self, "has_post_expert_norm", False):
             y = self._apply_post_expert_norm(y, top_k_index.flatten())
         y = y.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
         return y.sum(1).to(hidden_states.dtype)
 
-    def _product(self: Any, name: str, x: Tensor, choices: Tensor) -> Tensor:
+    def _product(
+        self: Any, name: str, x: Tensor, choices: Tensor, loras: tuple[LoRA, ...]
+    ) -> Tensor:
         """Multiplies each token by its chosen experts, and gives [pairs, out]."""
         backend = "reference" if self.uses_reference or not has_kernels(x.device, x.dtype) else None
         y = project_experts(x, stack := read_stack(self, name), choices, backend)
-        if self.has_bias:  # transformers marks an unused choice with the count of experts
-            biases = getattr(self, f"{name}_bias")[choices.clamp(0, stack.experts - 1)]
-            y = y + (biases * (choices < stack.experts)[..., None]).to(y.dtype)
-        return y.flatten(0, 1)
+        bias = getattr(self, f"{name}_bias") if self.has_bias else None
+        return add_terms(y, x, stack._replace(bias=bias, loras=loras), choices).flatten(0, 1)
 
     def _entries(self: Any) -> dict[str, Tensor]:
         states = {
@@ -131,7 +143,27 @@ def nf4_class(kind: Any) -> Any:
 
     It keeps the name, by which accelerate and FSDP look for a class.
     """
+    _watch_for_wrappers()
     return type(kind.__name__, (NF4Experts, kind), {"__module__": __name__, "float_class": kind})
+
+
+@functools.cache
+def _watch_for_wrappers() -> None:
+    """Has torch report each new child of a module, from the first NF4 experts on.
+
+    PEFT tells a module nothing of its wrapper, and sizes the factors before anyone else sees that.
+    """
+    nn.modules.module.register_module_module_registration_hook(_adopt_wrapper)
+
+
+def _adopt_wrapper(parent: nn.Module, name: str, child: Any) -> None:
+    """Gives our class to a wrapper that PEFT is building around NF4 experts."""
+    if name != "base_layer" or class_name(parent) != PARAMETER_LORA:
+        return
+    if isinstance(child.get_base_layer() if bnb.is_adapter(child) else child, NF4Experts):
+        from .expert_loras import ParamWrapper  # which imports PEFT
+
+        parent.__class__ = ParamWrapper
 
 
 def _new(kind: type) -> Any:

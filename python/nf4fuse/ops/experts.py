@@ -62,8 +62,8 @@ def _grouped(
     out = _new_output(x, choices, tensors, sizes, transposes, backend)
     if transposes:
         with without_autocast(x.device):
-            for pairs, weight in stack.chosen(choices, x.dtype, chosen.dequantize):
-                out[pairs] = x[pairs] @ weight
+            for expert, pairs in stack.shares(choices):
+                out[pairs] = x[pairs] @ stack.floats(expert, x.dtype, chosen.dequantize)
     elif len(choices):
         chosen.project_experts(x, stack, choices, out)
     return out

@@ -4,7 +4,7 @@ from ..traits import Traits
 from .attention import attend
 from .backward import attend_backward, norm_backward, project_backward, rotary_backward
 from .delta_net import recur_backward
-from .experts import project_experts
+from .experts import mix_backward, project_experts
 from .program import prepare, prepare_step, run
 from .projection import dequantize, project
 
@@ -15,6 +15,7 @@ __all__ = [
     "attend",
     "attend_backward",
     "dequantize",
+    "mix_backward",
     "norm_backward",
     "prepare",
     "prepare_step",
