@@ -14,6 +14,7 @@ from nf4fuse.cli import main
 from nf4fuse.hf.experts import as_weight
 from nf4fuse.nf4 import CODES
 from ranks import Ranks
+from test_mixtures import OTHERS
 from tiny import BYTE_VOCABULARY, CLOSE, distance, edit_json, edit_tensors, logits, transformers
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
@@ -169,7 +170,7 @@ def test_nf4_experts_are_decoded_or_kept(tmp_path, capsys):
     assert torch.equal(experts, plain(floats).get_parameter(name).flatten(0, 1))
 
 
-def test_a_lora_on_float_experts(tmp_path, capsys):
+def test_a_lora_on_float_experts(tmp_path):
     base = save_base(tmp_path / "base", "olmoe")
     with tiny.fallbacks():
         model = load(base, device_map="cpu")
@@ -177,8 +178,25 @@ def test_a_lora_on_float_experts(tmp_path, capsys):
         trained = logits(train(model, tmp_path / "lora", ["q_proj"], target_parameters=parameters))
     floats = run("merge", tmp_path / "lora", tmp_path / "floats")
     assert distance(logits(plain(floats)), trained) < CLOSE
-    error = error_of(capsys, tmp_path / "lora", tmp_path / "nf4", "--quantize-experts")
-    assert "the adapter changes experts" in error
+
+
+@pytest.mark.filterwarnings("ignore:part of the model")
+@pytest.mark.parametrize("name", ["gpt_oss", pytest.param("olmoe", marks=pytest.mark.slow)])
+def test_a_lora_on_nf4_experts(tmp_path, name):
+    base = save_base(tmp_path / "base", name, **OTHERS.get(name, {}))
+    model = load(base, device_map="cpu", quantize_experts=True)
+    stack = "model.layers.1.mlp.experts.gate_up_proj"
+    before = decode(model.get_parameter(stack))
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    tuned = train(model, tmp_path / "lora", [], target_parameters=parameters, lora_alpha=2)
+    trained = logits(tuned)
+    floats = run("merge", tmp_path / "lora", tmp_path / "floats", "--quantize-experts")
+    assert distance(logits(plain(floats)), trained) < CLOSE
+    nf4 = run("merge", tmp_path / "lora", tmp_path / "nf4", "--quantize-experts", "--nf4")
+    merged = plain(floats).get_parameter(stack)
+    wanted = (merged.mT if name == "gpt_oss" else merged).flatten(0, 1) - before
+    moved = decode(load(nf4, device_map="cpu").get_parameter(stack)) - before
+    assert 0.85 < (moved * wanted).sum() / wanted.square().sum() < 1.15
 
 
 def test_shards_a_dtype_and_the_files_beside_them(byte_model, tmp_path, monkeypatch, capsys):

@@ -165,15 +165,11 @@ def test_a_replaced_stack_is_never_missed(stock_and_patched):
     assert torch.equal(logits(ours), logits(copy.deepcopy(ours)))
 
 
-def test_an_adapter_beside_the_experts_works_and_one_on_them_is_refused(tmp_path):
+def test_an_adapter_beside_the_experts_works(tmp_path):
     folder = save_model(tmp_path / "base", "qwen3_moe")
     tuned = tiny.add_lora(stock(folder), ["q_proj", "o_proj"], task_type="CAUSAL_LM")
     tuned.save_pretrained(tmp_path / "beside")
     check_on_the_engine(tuned, load(tmp_path / "beside", quantize_experts=True), PROMPTS[:1])
-    options = {"target_parameters": ["mlp.experts.down_proj"]}
-    tiny.add_lora(stock(folder), ["q_proj"], **options).save_pretrained(tmp_path / "on")
-    with pytest.raises(ValueError, match=r"changes experts.*layers\.0\.mlp\.experts\.lora_A"):
-        load(tmp_path / "on", quantize_experts=True)
 
 
 def test_olmoes_clip_is_left_to_stock(tmp_path):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ...checks import require_extra
-from ..experts import NF4Experts, stack_names
 from ..multimodal import text_uses
 from .faults import reporting, some_of
 from .sources import Source
@@ -55,7 +54,6 @@ class Adapter:
     def onto(self, model: Any, key: str = "default") -> Any:
         from peft import PeftModel
 
-        self._check_experts(model)
         self._add_tokens(model)
         with self._loading():
             tuned = PeftModel.from_pretrained(model, self._source.name, key, **self._source.options)
@@ -63,7 +61,6 @@ class Adapter:
 
     def beside(self, tuned: Any, key: str) -> Any:
         """Adds it to a PeftModel."""
-        self._check_experts(tuned)
         with self._loading():
             report = tuned.load_adapter(self._source.name, key, **self._source.options)
         self._check_report(tuned.get_base_model(), report)
@@ -71,7 +68,6 @@ class Adapter:
 
     def into(self, model: Any, adapter_name: str | None) -> None:
         """Loads it in place, as transformers does with an adapter in the model's own folder."""
-        self._check_experts(model)
         with reporting():
             report = model.load_adapter(self._source.name, adapter_name, dtype=model.dtype)
             self._check_report(model, report)
@@ -104,18 +100,6 @@ class Adapter:
         """With a whole embedding or head, PEFT saves one of `modules_to_save` under two keys."""
         first = key.replace(".modules_to_save.", ".")
         return first != key and first in self.shapes
-
-    def _check_experts(self, model: Any) -> None:
-        names = {
-            f".{path.rpartition('.')[2]}."
-            for path, module in model.named_modules()
-            if isinstance(module, NF4Experts) and stack_names(module)
-        }
-        if keys := [key for key in self.shapes if any(name in key for name in names)]:
-            raise ValueError(
-                f"the adapter changes experts, which it cannot in NF4: {some_of(keys)}. Load a "
-                "float checkpoint, without quantize_experts"
-            )
 
     def _add_tokens(self, model: Any) -> None:
         """An adapter that changed the vocabulary has the whole embedding, or the whole head."""

@@ -55,10 +55,12 @@ class Merge:
         self.float_layers: list[str] = []  # those that had a LoRA
         for path, layer in layers.items():
             _check_bias(path, layer)
-            if _is_quantized(getattr(layer.get_base_layer(), "weight", None)):
+            name = getattr(layer, "parameter_name", "weight")
+            if _is_quantized(getattr(layer.get_base_layer(), name, None)):
                 _merge_bias(layer)
+                path = path.replace(".base_layer", "")  # the wrappers of experts are nested
                 model.set_submodule(path, layer.get_base_layer())
-                self._loras[f"{path}.weight"] = layer
+                self._loras[f"{path}.{name}"] = layer
             else:
                 self.float_layers.append(path)
         with one_thread(), _untied(model):
@@ -124,7 +126,9 @@ def one_thread() -> Iterator[None]:
 
 def _merge_weight(name: str, layer: Any, base: Tensor) -> Tensor:
     with one_thread():
-        weight: Tensor = base + layer.get_delta_weight(_ADAPTER)
+        delta: Tensor = layer.get_delta_weight(_ADAPTER)
+        is_transposed = getattr(layer.get_base_layer(), "is_transposed", False)  # as its floats
+        weight = base + (delta.mT if is_transposed else delta)
         if layer.use_dora[_ADAPTER]:
             magnitude = layer.lora_magnitude_vector[_ADAPTER].weight
             weight *= (magnitude / weight.norm(dim=1))[:, None]
