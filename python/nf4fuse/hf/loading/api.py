@@ -23,6 +23,10 @@ from .faults import check_report, reporting
 from .sources import HUB_OPTIONS, REPOSITORY_OPTIONS, Source, locate, without_adapter
 
 _CODE_OPTIONS = ("trust_remote_code", "code_revision")  # only the Auto classes take them
+_ROUNDED_TWICE = (
+    "the checkpoint's experts are in MXFP4, and making them NF4 rounds them a second time; "
+    "quantize=False (--no-quantize) keeps their values, on stock code"
+)
 
 
 def load(
@@ -39,6 +43,7 @@ def load(
     A float checkpoint is quantized on the way in, with plain scales. The model keeps the
     checkpoint's dtype and computes in it, unless `dtype` or `quantization_config` says otherwise.
     Weights that hold a merged QLoRA are rounded without bias, since the nearest levels lack it.
+    gpt-oss's MXFP4 experts become NF4 experts, with a warning that this rounds them again.
     If the files lack a tensor that text needs, or an adapter's has no place, it raises ValueError.
 
     Args:
@@ -103,7 +108,12 @@ def _load_base(
     dtype = options.pop("dtype", None), options.pop("torch_dtype", None), "auto"
     config, options = _config(source, options)
     options["dtype"] = next(each for each in dtype if each is not None)
-    if (settings := _quantization(config, asked, quantize, experts, options, splitter)) is not None:
+    from_mxfp4 = quantize and _converts_mxfp4(config, asked)
+    if from_mxfp4:
+        del config.quantization_config
+        experts = True  # as floats they would be four times as large
+    settings = _quantization(config, asked, quantize, experts, options, splitter, from_mxfp4)
+    if settings is not None:
         options["quantization_config"] = settings
     kind = _model_class(config, as_text)
     if not kind.__name__.startswith("Auto"):
@@ -123,6 +133,8 @@ def _load_base(
     mark_absent(model, report["missing_keys"])
     if asked is None:
         compute_in_own_dtype(model)
+    if from_mxfp4:
+        warnings.warn(_ROUNDED_TWICE, stacklevel=3)
     return model
 
 
@@ -139,8 +151,27 @@ def _config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any
     return config, {k: v for k, v in options.items() if k in rest or k in _CODE_OPTIONS}
 
 
+def _converts_mxfp4(config: Any, asked: Any) -> bool:
+    """Whether the checkpoint is in MXFP4, and the caller has asked for nothing but 4 bits."""
+    stored = getattr(config, "quantization_config", None)
+    if _setting(stored, "quant_method") != "mxfp4":
+        return False
+    return asked is None or bool(_setting(asked, "load_in_4bit"))
+
+
+def _setting(settings: Any, name: str) -> Any:
+    """A `quantization_config` may be a dict or an object."""
+    return settings.get(name) if isinstance(settings, dict) else getattr(settings, name, None)
+
+
 def _quantization(
-    config: Any, asked: Any, quantize: bool, experts: bool, options: dict[str, Any], splitter: Any
+    config: Any,
+    asked: Any,
+    quantize: bool,
+    experts: bool,
+    options: dict[str, Any],
+    splitter: Any,
+    from_mxfp4: bool,
 ) -> Any:
     """The `quantization_config` to load with. One for 4 bits moves there from `config`."""
     from transformers import BitsAndBytesConfig
@@ -169,7 +200,9 @@ def _quantization(
     with _needing_transformers():
         from .quantizer import request
 
-    return request(settings, bool(stored), experts, options.get("key_mapping"), splitter)
+    return request(
+        settings, bool(stored), experts, options.get("key_mapping"), splitter, from_mxfp4
+    )
 
 
 @contextlib.contextmanager

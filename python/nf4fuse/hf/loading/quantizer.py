@@ -21,6 +21,7 @@ from ..weights.fitting import check_model
 from ..weights.floats import float_layers
 from ..weights.mapped import give_back
 from ..weights.rounding import keep_fine_tune
+from . import mxfp4
 from .faults import some_of, wrong_shape
 from .stored import Stored
 
@@ -28,7 +29,12 @@ _METHOD = "nf4fuse"
 
 
 def request(
-    settings: Any, is_quantized: bool, experts: bool, key_mapping: Any, splitter: Splitter | None
+    settings: Any,
+    is_quantized: bool,
+    experts: bool,
+    key_mapping: Any,
+    splitter: Splitter | None,
+    from_mxfp4: bool,
 ) -> Any:
     """A `quantization_config` that gets our quantizer, for a config that has none of its own.
 
@@ -36,7 +42,7 @@ def request(
     """
     own = copy.deepcopy(settings)
     # transformers may copy the settings, and it leaves a function as it is.
-    arguments = own.quant_method, is_quantized, experts, key_mapping, splitter
+    arguments = own.quant_method, from_mxfp4, is_quantized, experts, key_mapping, splitter
     own.quant_method = _METHOD
     own._nf4fuse = lambda: arguments
     return own
@@ -49,7 +55,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
     """
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
-        method, *arguments = vars(quantization_config).pop("_nf4fuse")()
+        method, self.from_mxfp4, *arguments = vars(quantization_config).pop("_nf4fuse")()
         self._is_quantized, self._quantizes_experts, self._key_mapping, self._splitter = arguments
         quantization_config.quant_method = method
         super().__init__(quantization_config, **kwargs)
@@ -101,7 +107,8 @@ class _Quantizer(Bnb4BitHfQuantizer):
         )
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
-        return [self._stored, *conversions]
+        decoders = mxfp4.converters() if self.from_mxfp4 else []
+        return [self._stored, *decoders, *conversions]
 
     def get_quantize_ops(self) -> Any:
         return _Quantize(self)
@@ -158,7 +165,9 @@ class _Quantize(Bnb4bitQuantize):
                 found |= super().convert({name: value}, model=model, **kwargs)
                 layer = model.get_submodule(name.rpartition(".")[0])
                 weight = floats.T if issubclass(layer.source_cls, Conv1D) else floats
-            keep_fine_tune(found[name], weight)
+            # Several of MXFP4's levels lie so near NF4's that they could pass for a fine-tune.
+            if module is None or not self.hf_quantizer.from_mxfp4:
+                keep_fine_tune(found[name], weight)
             if found[name].data_ptr() != floats.data_ptr():
                 give_back(floats)
         return found
