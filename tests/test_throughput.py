@@ -69,7 +69,7 @@ def test_steps_are_cut_before_tokens(tmp_path, capsys, monkeypatch, fixed, per_t
     spent = []
 
     def modelled(_self, _block, calls):
-        x = calls[0][0][0]
+        x = calls[0][0][0][0]
         spent.append(len(calls) * (fixed + per_token * x.shape[1]))
         return spent[-1], x
 

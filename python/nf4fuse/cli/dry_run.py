@@ -1,12 +1,15 @@
 """Tokens per second of one decoder block with random weights, stock and patched.
 
-The two phases are those of Petals' `--throughput dry_run`.
+The two phases are those of Petals' `--throughput dry_run`. Where a model's blocks differ in their
+weights, one of each kind is timed, and the figure is that of the model's average block.
 """
 
+import contextlib
 import inspect
 import itertools
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from ..hf.families.registry import FAMILIES
 from ..hf.patching.api import CPU_KERNEL, patch
-from ..hf.weights.synthetic import decode_experts, random_decoder
+from ..hf.weights.synthetic import decode_experts, random_decoder, shares_keys, with_blocks
 
 INFERENCE_STEPS = 100
 FORWARD_STEPS = 10
@@ -27,6 +30,7 @@ _MOST_TURNS = 10  # the ratios of the turns give the spread
 _LARGEST_DIFFERENCE = 0.05
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Step = list[Call]  # one for each kind of block
 
 
 class Result(NamedTuple):
@@ -41,17 +45,18 @@ class Result(NamedTuple):
 
 class DryRun:
     def __init__(self, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        folders = [family.folder for family in FAMILIES if not family.text_model]
-        if type(config).__module__.rpartition(".configuration_")[2] not in folders:
+        families = {family.folder: family for family in FAMILIES if not family.text_model}
+        family = families.get(type(config).__module__.rpartition(".configuration_")[2])
+        if family is None:
             raise ValueError(
                 f"model type {config.model_type!r} is not supported; these are: "
-                + ", ".join(folders)
+                + ", ".join(families)
             )
-        heads = config.num_attention_heads
-        kv_heads = getattr(config, "num_key_value_heads", 1)
-        if heads % (kv_heads or 1):
-            raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
-        stock, self._model = (random_decoder(config, 1, dtype, device) for _ in range(2))
+        kinds = _kinds_of_blocks(config)
+        # Their mean is 1, so a weighted time stays near what the blocks really take.
+        self._weights = [len(kinds) * len(each) / config.num_hidden_layers for each in kinds]
+        config = with_blocks(config, [each[0] for each in kinds])
+        stock, self._model = (random_decoder(config, len(kinds), dtype, device) for _ in range(2))
         decode_experts(stock)
         for layer in stock.modules() if device.type == "cpu" else ():
             if getattr(layer, CPU_KERNEL, False) and layer.in_features % 64:
@@ -62,8 +67,7 @@ class DryRun:
         report = patch(self._model)
         if not report.fused:
             raise ValueError(f"this {config.model_type} block is not supported: {report}")
-        name = report.fused[0].rpartition(".")[0]
-        self._blocks = stock.get_submodule(name), self._model.get_submodule(name)
+        self._blocks = stock.get_submodule(family.blocks), self._model.get_submodule(family.blocks)
         self._hidden = config.hidden_size
         self._dtype = dtype
         self._device = device
@@ -97,24 +101,37 @@ class DryRun:
             seconds = seconds - before
         return self._race(calls * (steps or _fitting(seconds / cost - 1, FORWARD_STEPS)), size)
 
-    def _record(self, tokens: int, steps: int, use_cache: bool) -> list[Call]:
-        """What the model hands its block at each step, so that only the block is timed."""
-        calls: list[Call] = []
+    def _record(self, tokens: int, steps: int, use_cache: bool) -> list[Step]:
+        """What the model hands its blocks at each step, so that only the blocks are timed."""
+        calls: list[Step] = []
         is_new = "cache" in inspect.signature(self._model.forward).parameters
         cache = {"cache" if is_new else "past_key_values": self._new_cache()} if use_cache else {}
-        with self._blocks[1].register_forward_pre_hook(
-            lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
-        ):
+
+        def record(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            calls[-1].append((args, kwargs))
+
+        with contextlib.ExitStack() as hooks:
+            for block in self._blocks[1]:
+                hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
             for _ in range(steps):
-                x = torch.randn(1, tokens, self._hidden, dtype=self._dtype, device=self._device)
-                self._model(inputs_embeds=x, use_cache=use_cache, **cache)
+                calls.append([])
+                self._model(**self._inputs(tokens), use_cache=use_cache, **cache)
         return calls
 
-    def _cost(self, calls: list[Call]) -> float:
-        """Times those calls on both blocks. This is also their warm-up."""
-        return sum(self._time(block, self._with_new_cache(calls))[0] for block in self._blocks)
+    def _inputs(self, tokens: int) -> dict[str, Tensor]:
+        shapes: dict[str, tuple[int, ...]] = {"inputs_embeds": (self._hidden,)}
+        if width := getattr(self._model.config, "hidden_size_per_layer_input", 0):
+            shapes["per_layer_inputs"] = len(self._weights), width
+        return {
+            name: torch.randn(1, tokens, *shape, dtype=self._dtype, device=self._device)
+            for name, shape in shapes.items()
+        }
 
-    def _race(self, calls: list[Call], tokens: int) -> Result:
+    def _cost(self, calls: list[Step]) -> float:
+        """Times those calls on both models. This is also their warm-up."""
+        return sum(self._time(each, self._with_new_cache(calls))[0] for each in self._blocks)
+
+    def _race(self, calls: list[Step], tokens: int) -> Result:
         own = [self._with_new_cache(calls) for _ in self._blocks]
         turns = min(len(calls), _MOST_TURNS)
         times = []
@@ -128,20 +145,27 @@ class DryRun:
                     "nothing; run `nf4fuse check`"
                 )
             times.append((stock, ours))
-        stock, ours = (len(calls) * tokens / sum(column) for column in zip(*times, strict=True))
+        work = len(calls) * tokens * len(self._weights)
+        stock, ours = (work / sum(column) for column in zip(*times, strict=True))
         ratios = sorted(a / b for a, b in times)
         return Result(
             tokens, len(calls), stock, ours, statistics.median(ratios), ratios[0], ratios[-1]
         )
 
-    def _time(self, block: Any, calls: Sequence[Call]) -> tuple[float, Tensor]:
-        """The seconds of all the calls, and the output of the last."""
-        self._synchronize()
-        start = time.perf_counter()
-        for args, kwargs in calls:
-            out = block(*args, **kwargs)
-        self._synchronize()
-        return time.perf_counter() - start, (out[0] if isinstance(out, tuple) else out).float()
+    def _time(self, blocks: Any, calls: Sequence[Step]) -> tuple[float, Tensor]:
+        """The weighted seconds of all the calls, and each block's last output."""
+        seconds = 0.0
+        outputs = []
+        for index, (block, weight) in enumerate(zip(blocks, self._weights, strict=True)):
+            self._synchronize()
+            start = time.perf_counter()
+            for step in calls:
+                args, kwargs = step[index]
+                out = block(*args, **kwargs)
+            self._synchronize()
+            seconds += weight * (time.perf_counter() - start)
+            outputs.append(out[0] if isinstance(out, tuple) else out)
+        return seconds, torch.stack(outputs).float()
 
     def _synchronize(self) -> None:
         if self._device.type != "cpu":
@@ -152,16 +176,32 @@ class DryRun:
 
         return DynamicCache(config=self._model.config)
 
-    def _with_new_cache(self, calls: list[Call]) -> list[Call]:
+    def _with_new_cache(self, calls: list[Step]) -> list[Step]:
         cache = self._new_cache()
 
         def swap(value: Any) -> Any:
             return cache if isinstance(value, type(cache)) else value
 
-        return [
-            (tuple(map(swap, args)), {name: swap(value) for name, value in kwargs.items()})
-            for args, kwargs in calls
-        ]
+        def swapped(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+            return tuple(map(swap, args)), {name: swap(value) for name, value in kwargs.items()}
+
+        return [[swapped(*call) for call in step] for step in calls]
+
+
+def _kinds_of_blocks(config: Any) -> list[list[int]]:
+    """The blocks' indices, in groups whose attention has weights of the same shapes."""
+    kinds = defaultdict(list)
+    layer_types = getattr(config, "layer_types", None)
+    for index in range(config.num_hidden_layers):
+        own = config.per_layer_config[index] if getattr(config, "is_heterogeneous", 0) else config
+        heads = own.num_attention_heads
+        kv_heads = getattr(own, "num_key_value_heads", 1)
+        if heads % (kv_heads or 1):
+            raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
+        is_recurrent = bool(layer_types and layer_types[index] == "linear_attention")
+        head_dim = getattr(own, "head_dim", None)
+        kinds[is_recurrent, kv_heads, head_dim, shares_keys(config, index)].append(index)
+    return list(kinds.values())
 
 
 def _fitting(affordable: float, most: int) -> int:
