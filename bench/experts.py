@@ -54,6 +54,7 @@ def error_of(ours: Any, stock: Any) -> float:
 
 def races(ours: Any, stock: Any, args: argparse.Namespace) -> list[results.Row]:
     error, blocks, rows = error_of(ours, stock), ours.config.num_hidden_layers, []
+    timed_stock = None if args.no_stock else stock
     with contextlib.ExitStack() as stack:
         peers, folder = {}, Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for format in model_runs.llama_formats(ours.config, _CPU):
@@ -67,7 +68,7 @@ def races(ours: Any, stock: Any, args: argparse.Namespace) -> list[results.Row]:
             tokens, steps = (1, args.steps) if phase == "decode" else (args.prefill, 1)
             entries = [
                 results.Entry(name, [call], 0, error if name == "nf4fuse" else None, blocks * steps)
-                for name, call in contenders(ours, stock, peers, tokens, steps).items()
+                for name, call in contenders(ours, timed_stock, peers, tokens, steps).items()
             ]
             found = results.race(entries, tokens, _CPU, args.seconds)
             results.show(title := f"{Path(args.model).name}, per block: {phase}", found)
@@ -87,7 +88,7 @@ def contenders(
         else functools.partial(nf4fuse.score, ours, None, [[*ids[0].tolist(), 0]])
     }
     # The last copies an expert for each of its tokens, which takes gigabytes in prefill.
-    for name in _IMPLEMENTATIONS[: 3 if tokens == 1 else 2]:
+    for name in _IMPLEMENTATIONS[: 3 if tokens == 1 else 2] if stock else ():
         calls[f"dense bf16, {name}"] = functools.partial(stock_call, stock, name, ids, tokens)
 
     def peer_call(context: Any) -> None:
@@ -135,6 +136,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     add("--steps", type=count, default=32, help="of decode in a call; default: 32")
     add("--prefill", type=count, default=256, help="tokens; default: 256")
+    add("--no-stock", action="store_true", help="check against transformers, but do not time it")
     parser.set_defaults(device="cpu")
     args = command.parse(parser)
     if args.device != "cpu":

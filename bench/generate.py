@@ -8,6 +8,7 @@ or of all that a forward pass gives.
 """
 
 import argparse
+import copy
 import functools
 import os
 import warnings
@@ -56,10 +57,14 @@ def in_transformers_loop(model: Any, prompts: Tensor, new_tokens: int) -> Callab
     warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
     cache = model(prompts[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
     options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": new_tokens}
+    # A window's cache and a recurrent state cannot go back.
+    can_crop = set(getattr(model.config, "layer_types", None) or ()) <= {"full_attention"}
 
     def call() -> Tensor:
-        tokens: Tensor = model.generate(prompts, past_key_values=cache, do_sample=False, **options)
-        cache.crop(-new_tokens)
+        own = cache if can_crop else copy.deepcopy(cache)
+        tokens: Tensor = model.generate(prompts, past_key_values=own, do_sample=False, **options)
+        if can_crop:
+            cache.crop(-new_tokens)
         return tokens[:, prompts.shape[1] :]
 
     return call
@@ -81,7 +86,9 @@ def generation_entry(
     return results.Entry(name, [call], bytes_read(model), error, tokens.shape[1])
 
 
-def generation(models: Models, prompts: Tensor, args: argparse.Namespace) -> list[results.Entry]:
+def generation(
+    nf4: Any, models: Models, prompts: Tensor, args: argparse.Namespace
+) -> list[results.Entry]:
     ours, stock = models["nf4fuse"], models["bitsandbytes"]
     engine = functools.partial(on_engine, prompts=prompts.tolist(), new_tokens=args.new_tokens)
     calls: dict[str, tuple[Callable[[], Tensor], Any]] = {
@@ -89,7 +96,7 @@ def generation(models: Models, prompts: Tensor, args: argparse.Namespace) -> lis
     }
     calls["nf4fuse model.generate"] = lambda: its_own(ours, prompts, args.new_tokens), ours
     if prompts.is_cuda and "no-graphs" not in args.skip:
-        twin = random_models.patched(stock)  # or each call would undo what the other has kept
+        twin = random_models.patched(nf4)  # or each call would undo what the other has kept
         calls["nf4fuse.generate, no graphs"] = lambda: engine(twin, graphs=False), twin
     for kind, model in models.items():
         if model is not ours or "patched" not in args.skip:
@@ -111,9 +118,11 @@ def prefill(models: Models, prompt: Tensor) -> list[results.Entry]:
 
 
 @torch.no_grad()
-def races(stock: Any, args: argparse.Namespace) -> Iterator[tuple[str, list[results.Row]]]:
+def races(nf4: Any, args: argparse.Namespace) -> Iterator[tuple[str, list[results.Row]]]:
     """Each piece of work, and its rows."""
-    models, device = {"nf4fuse": random_models.patched(stock), "bitsandbytes": stock}, stock.device
+    stock = random_models.bitsandbytes(nf4)
+    models = {"nf4fuse": random_models.patched(nf4), "bitsandbytes": stock}
+    device = nf4.device
     if "dense" not in args.skip:
         models["dense"] = random_models.dense(stock)
     runner = open_runner(Model(models["nf4fuse"]), Limits.checked(None, None, None)).name
@@ -121,7 +130,7 @@ def races(stock: Any, args: argparse.Namespace) -> Iterator[tuple[str, list[resu
         raise ValueError(f"the model must run on the engine, got {runner}")
     ids = functools.partial(torch.randint, stock.config.vocab_size, device=device)
     for rows in args.rows if "generate" in args.parts else ():
-        entries = generation(models, ids((rows, args.prompt)), args)
+        entries = generation(nf4, models, ids((rows, args.prompt)), args)
         found = results.race(entries, rows, device, args.seconds)
         pairs = zip(found, entries, strict=True)
         yield f"generate, {rows} row(s)", [row | {"new_tokens": e.repeats} for row, e in pairs]
@@ -136,6 +145,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--skip", nargs="+", choices=_OPTIONAL, default=[], help="contenders")
     parser.add_argument("--rows", nargs="+", type=count, default=[1, 16], help="default: 1 16")
+    parser.add_argument("--vocabulary", type=count, help="to spare the head; default: the config's")
     for flag, default, meaning in (
         ("--prompt", 128, "tokens before generation"),
         ("--new-tokens", 256, "of nf4fuse.generate"),
@@ -154,6 +164,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     config, blocks, name = random_models.shape_of(args)
+    if args.vocabulary:
+        config.vocab_size = args.vocabulary
+        config.bos_token_id = None
+        name += f", with a vocabulary of {args.vocabulary}"
     device, machine = command.start(args, __doc__)
     print(
         f"\nAfter a prompt of {args.prompt}, nf4fuse.generate makes {args.new_tokens} tokens a "
@@ -161,8 +175,8 @@ def main() -> None:
     )
     rows = []
     for dtype in args.dtypes:
-        stock = random_causal_lm(config, blocks, getattr(torch, dtype), device)
-        for work, found in races(stock, args):
+        nf4 = random_causal_lm(config, blocks, getattr(torch, dtype), device)
+        for work, found in races(nf4, args):
             results.show(title := f"{name}, {dtype}: {work}", found)
             rows += [{"title": title, "dtype": dtype, **row} for row in found]
             if args.json:

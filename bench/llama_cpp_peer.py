@@ -1,4 +1,4 @@
-"""llama.cpp on a Llama or a Qwen3-MoE of any shape. Its weights are random: only its speed counts.
+"""llama.cpp on a model of any shape. Its weights are random: only its speed counts.
 
 It needs `gguf`, and `llama-cpp-python` built for this CPU:
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python gguf
@@ -11,73 +11,20 @@ import ctypes
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 
+import gguf_files
+
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
-
-
-def _add_random(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], format: str) -> None:
-    kind, (*rows, columns) = gguf.GGMLQuantizationType[format], shape
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(0).integers(
-        256, size=(*rows, columns // weights, size), dtype="B"
-    )
-    blocks.view(np.float16)[..., -1 if format == "Q6_K" else 0] = 2e-4  # each block's scale
-    writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=kind)
-
-
-def _write(path: Path, config: Any, format: str, context: int) -> None:
-    hidden, inner, D = config.hidden_size, config.intermediate_size, config.head_dim
-    experts = config.num_experts if config.model_type == "qwen3_moe" else 0
-    writer = gguf.GGUFWriter(path, "qwen3moe" if experts else "llama")
-    writer.add_tokenizer_model("no_vocab")
-    settings = {
-        "context_length": context, "embedding_length": hidden, "feed_forward_length": inner,
-        "block_count": config.num_hidden_layers, "head_count": config.num_attention_heads,
-        "head_count_kv": config.num_key_value_heads, "key_length": D, "value_length": D,
-        "layer_norm_rms_eps": config.rms_norm_eps, "vocab_size": config.vocab_size,
-    }  # fmt: skip
-    if experts:
-        inner = settings["expert_feed_forward_length"] = config.moe_intermediate_size
-        settings |= {"expert_count": experts, "expert_used_count": config.num_experts_per_tok}
-    for name, value in settings.items():
-        getattr(writer, f"add_{name}")(value)
-    # The head is tied to it, in the format that llama.cpp's own quantizer picks.
-    _add_random(
-        writer, "token_embd", (config.vocab_size, hidden), "Q8_0" if hidden % 256 else "Q6_K"
-    )
-    writer.add_tensor("output_norm.weight", ones := np.ones(hidden, np.float32))
-    q, kv = D * config.num_attention_heads, D * config.num_key_value_heads
-    shapes = {
-        "attn_q": (q, hidden), "attn_k": (kv, hidden), "attn_v": (kv, hidden),
-        "attn_output": (hidden, q), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden),
-        "ffn_down": (hidden, inner),
-    }  # fmt: skip
-    for block in range(config.num_hidden_layers):
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{block}.{name}.weight", ones)
-        for name, shape in shapes.items():
-            if experts and name.startswith("ffn"):
-                name, shape = f"{name}_exps", (experts, *shape)
-            _add_random(writer, f"blk.{block}.{name}", shape, format)
-        if experts:
-            router = np.random.default_rng(block).standard_normal((experts, hidden), np.float32)
-            writer.add_tensor(f"blk.{block}.ffn_gate_inp.weight", router / np.float32(hidden**0.5))
-            for name in ("attn_q_norm", "attn_k_norm"):
-                writer.add_tensor(f"blk.{block}.{name}.weight", np.ones(D, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class LlamaCpp:
     """A model of that shape, in a file in `folder`."""
 
     def __init__(self, config: Any, format: str, context: int, threads: int, folder: Path) -> None:
-        _write(path := folder / f"{format}.gguf", config, format, context)
+        path = folder / f"{format}.gguf"
+        gguf_files.write(path, config, format, context)
         self.config, self.threads, self.bytes = config, threads, path.stat().st_size
         llama_cpp.llama_log_set(_QUIET, None)
         llama_cpp.llama_backend_init()
@@ -100,6 +47,7 @@ class Context:
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.n_batch = tokens * rows, rows, tokens * rows
         options.n_threads = options.n_threads_batch = model.threads
+        options.swa_full = False  # as in llama.cpp's own programs
         self._model, self._rows, self.length = model, rows, 0
         self._handle = llama_cpp.llama_init_from_model(model.handle, options)
         self._batch = llama_cpp.llama_batch_init(tokens * rows, 0, 1)
@@ -109,13 +57,17 @@ class Context:
         llama_cpp.llama_free(self._handle)
 
     def crop(self, length: int) -> None:
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._handle), -1, length, -1)
+        memory = llama_cpp.llama_get_memory(self._handle)
+        for row in range(self._rows):
+            if not llama_cpp.llama_memory_seq_rm(memory, row, length, -1):
+                raise OSError("llama.cpp cannot take a recurrent state back, except to its start")
         self.length = length
 
     def step(self, tokens: int, all_logits: bool = False) -> None:
         """Runs so many tokens of each row.
 
-        For tokens whose logits are not wanted, llama.cpp skips the last block's MLP.
+        For tokens whose logits are not wanted, llama.cpp skips the last block's MLP, and
+        Gemma 4's blocks that share keys.
         """
         batch = self._batch
         batch.n_tokens = tokens * self._rows

@@ -1,6 +1,5 @@
 """The contenders of model.py: each can read a prompt, and step on from it through a cache."""
 
-import copy
 import importlib.util
 import warnings
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import nf4fuse
-from nf4fuse.hf.weights.synthetic import random_decoder
+from nf4fuse.hf.weights.synthetic import random_decoder, with_blocks
 
 KINDS = ("nf4fuse", "bitsandbytes", "dense")
 DTYPES = (torch.bfloat16, torch.float32)
@@ -92,8 +91,8 @@ class Llama:
         from llama_cpp_peer import LlamaCpp
 
         if count:
-            config = copy.deepcopy(config)
-            config.num_hidden_layers, config.vocab_size = count, 32
+            config = with_blocks(config, range(count))
+            config.vocab_size = 32
         model = LlamaCpp(config, format, tokens + _STEPS, torch.get_num_threads(), folder)
         self._peer = model.context(tokens + _STEPS)
         self._tokens, self._all_logits, self.bytes = tokens, bool(count), model.bytes
@@ -118,9 +117,11 @@ def llama_formats(config: Any, device: torch.device) -> tuple[str, ...]:
     missing = [name for name in ("llama_cpp", "gguf") if not importlib.util.find_spec(name)]
     if missing:
         reason = f"{' and '.join(missing)} not found; bench/llama_cpp_peer.py has the command"
-    elif device.type != "cpu" or config.model_type not in ("llama", "qwen3_moe"):
-        reason = "it is compared on the shapes of Llama and Qwen3-MoE, and on a CPU only"
     else:
-        return "Q4_0", "IQ4_NL"
+        from gguf_files import ARCHITECTURES
+
+        if device.type == "cpu" and config.model_type in ARCHITECTURES:
+            return "Q4_0", "IQ4_NL", *["MXFP4"] * (config.model_type == "gpt_oss")
+        reason = f"it is compared on a CPU only, and on these types: {', '.join(ARCHITECTURES)}"
     print(f"\nllama.cpp is skipped: {reason}")
     return ()

@@ -9,7 +9,7 @@ from torch import nn
 
 import nf4fuse
 from nf4fuse.checks import require_extra
-from nf4fuse.hf.weights.synthetic import sharing_weights
+from nf4fuse.hf.weights.synthetic import decode_experts, sharing_weights
 
 
 def count(text: str) -> int:
@@ -31,7 +31,8 @@ def shape_of(args: argparse.Namespace) -> tuple[Any, int, str]:
     require_extra("hf", "transformers", "accelerate", "bitsandbytes")
     from transformers import AutoConfig
 
-    config, name = AutoConfig.from_pretrained(args.model), Path(args.model).name
+    config = AutoConfig.from_pretrained(args.model).get_text_config(decoder=True)
+    name = Path(args.model).name
     if args.blocks and args.blocks < config.num_hidden_layers:
         return config, args.blocks, f"{name} cut to {args.blocks} block(s)"
     return config, config.num_hidden_layers, name
@@ -41,6 +42,11 @@ def patched(stock: Any) -> Any:
     model = sharing_weights(stock)
     nf4fuse.patch(model, strict=True)
     return model
+
+
+def bitsandbytes(nf4: Any) -> Any:
+    """All that stock can run: NF4 linear layers, and any experts in floats."""
+    return decode_experts(sharing_weights(nf4))
 
 
 def dense(stock: Any) -> Any:
@@ -55,7 +61,8 @@ def dense(stock: Any) -> Any:
 
 
 def bytes_read(model: Any) -> int:
-    """What a forward pass reads: all weights and scales, less the embedding."""
+    """What a forward pass reads: all weights and scales, less the embeddings."""
     scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
     tensors: list[torch.Tensor] = [*model.parameters(), *scales]
-    return int(sum(t.nbytes for t in tensors) - model.get_input_embeddings().weight.nbytes)
+    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    return int(sum(t.nbytes for t in tensors) - sum(table.nbytes for table in tables))

@@ -17,12 +17,14 @@ import torch
 
 import command
 import nf4fuse
+import random_models
 import results
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
 from nf4fuse.engine.scheduler import Scheduler
+from nf4fuse.hf.weights.synthetic import random_causal_lm
 from random_models import count
 
 _PARTS = ["drafts", "scoring", "chat"]
@@ -91,10 +93,12 @@ def chat(model: Any, tokenizer: Any) -> Iterator[Race]:
     cold, warm = (Scheduler(Engine(Model(model), Limits(shares_prefixes=s))) for s in (False, True))
     for scheduler in (cold, warm):
         scheduler.runner.reserve(None)
-    reply = "assistant", tokenizer.decode(answer(warm, opening, 24), skip_special_tokens=True)
+    # The reply stays ids, since those of random weights have no text.
+    history = opening + answer(warm, opening, 24)
+    so_far = system, first, ("assistant", "")
     # Each question begins with another number, or the last call's would be shared too.
     turns = (
-        chat_ids(tokenizer, system, first, reply, ("user", f"{number}. {second[1]}"))
+        history + chat_ids(tokenizer, *so_far, ("user", f"{number}. {second[1]}"))[len(opening) :]
         for number in itertools.count()
     )
     turn = next(turns)
@@ -110,11 +114,24 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--new-tokens", type=count, default=160, help="at most; default: 160")
+    parser.add_argument("--shape", help="random weights of this config, on the model's token ids")
     parser.set_defaults(device="cpu")
     args = command.parse(parser)
     if args.device != "cpu":
         parser.error("this runs on a CPU, where the results keep their bits")
+    if args.shape and "drafts" in args.parts:
+        parser.error("random weights would flatter drafts: give --parts scoring chat")
     return args
+
+
+def build(args: argparse.Namespace, device: torch.device) -> Any:
+    from transformers import AutoConfig
+
+    if not args.shape:
+        return nf4fuse.load(args.model, device_map="cpu")
+    config = AutoConfig.from_pretrained(args.shape).get_text_config(decoder=True)
+    stock = random_causal_lm(config, config.num_hidden_layers, torch.bfloat16, device)
+    return random_models.patched(stock)
 
 
 @torch.no_grad()
@@ -123,7 +140,7 @@ def main() -> None:
 
     args = parse_arguments()
     device, machine = command.start(args, __doc__)
-    both = nf4fuse.load(args.model, device_map="cpu"), AutoTokenizer.from_pretrained(args.model)
+    both = build(args, device), AutoTokenizer.from_pretrained(args.model)
     races = {
         "drafts": drafts(*both, args.new_tokens),
         "scoring": scoring(*both),

@@ -52,7 +52,7 @@ def build(name: str, is_random: bool, kind: str = "nf4fuse") -> Any:
         model = model_runs.checkpoint(name, kind, torch.bfloat16, _CPU)
         model.generation_config.eos_token_id = None
         return model
-    config = AutoConfig.from_pretrained(name)
+    config = AutoConfig.from_pretrained(name).get_text_config(decoder=True)
     stock = random_causal_lm(config, config.num_hidden_layers, torch.bfloat16, _CPU)
     return random_models.patched(stock) if kind == "nf4fuse" else stock
 

@@ -1,5 +1,6 @@
 """The benchmarks run, and refuse to time a wrong result. No speed is asserted."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -7,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import nf4fuse
 from nf4fuse import linear
@@ -178,9 +180,40 @@ def test_experts_are_timed_only_if_they_are_right(on_random_model, tmp_path, mon
     flags = "--parts decode prefill --steps 2 --prefill 9"
     rows = on_random_model("experts", flags)
     assert [row["tokens"] for row in rows if row["contender"] == "nf4fuse"] == [1, 9]
-    monkeypatch.setattr("nf4fuse.hf.description.ops.Mixture", lambda *a: Mixture(*a[:7], 1, True))
+    monkeypatch.setattr(
+        "nf4fuse.hf.description.experts.Mixture", lambda *a, **k: Mixture(*a, **k)._replace(top_k=1)
+    )
     with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
         on_random_model("experts", flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "format"),
+    [
+        ("Qwen3.5-0.8B", [0, 1, 2, 3], "IQ4_NL"),
+        ("Gemma-4-E2B", [3, 4, 15, 19], "Q4_0"),
+        ("gpt-oss-20b", [0, 1], "MXFP4"),
+    ],
+)
+def test_llama_cpp_runs_a_model_of_the_same_size(monkeypatch, tmp_path, name, blocks, format):
+    llama_cpp = pytest.importorskip("llama_cpp", reason="see bench/llama_cpp_peer.py")
+    import transformers
+
+    from nf4fuse.hf.weights.synthetic import with_blocks
+
+    bench = Path(__file__).parents[1] / "bench"
+    monkeypatch.syspath_prepend(bench)
+    config = with_blocks(transformers.AutoConfig.from_pretrained(bench / "configs" / name), blocks)
+    config.vocab_size = config.vocab_size_per_layer_input = 32
+    config.num_local_experts = 4
+    peer = importlib.import_module("llama_cpp_peer").LlamaCpp(config, format, 16, 1, tmp_path)
+    with contextlib.closing(peer), contextlib.closing(peer.context(16, rows=2)) as context:
+        for _ in range(2):
+            context.generate(3, 2)
+        size = llama_cpp.llama_model_n_params(peer.handle)
+    with torch.device("meta"):
+        stock = transformers.AutoModelForCausalLM.from_config(config)
+    assert 0 <= size - stock.num_parameters() < 300  # it also counts rotary's frequencies
 
 
 def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypatch):
