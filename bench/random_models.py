@@ -9,6 +9,7 @@ from torch import nn
 
 import nf4fuse
 from nf4fuse.checks import require_extra
+from nf4fuse.hf.experts import stack_names
 from nf4fuse.hf.weights.synthetic import decode_experts, sharing_weights
 
 
@@ -61,7 +62,12 @@ def dense(stock: Any) -> Any:
 
 
 def bytes_read(model: Any) -> int:
-    """What a forward pass reads: all weights and scales, less the embeddings."""
+    """What a forward pass reads: all weights and scales, less the embeddings.
+
+    For a mixture that depends on the routing, so it gives 0, which shows as no figure.
+    """
+    if any(map(stack_names, model.modules())):
+        return 0
     scales = [p.quant_state.absmax for p in model.parameters() if hasattr(p, "quant_state")]
     tensors: list[torch.Tensor] = [*model.parameters(), *scales]
     tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]

@@ -112,6 +112,12 @@ def test_it_keeps_its_values_if_it_is_not_quantized(original, decoded, monkeypat
     assert torch.equal(logits(model), logits(decoded))
 
 
+def test_decoded_floats_can_still_be_asked_for(original, decoded):
+    settings = transformers.Mxfp4Config(dequantize=True)
+    model = load(original, quantize=False, quantization_config=settings, device_map="cpu")
+    assert torch.equal(logits(model), logits(decoded))
+
+
 def with_nan(scales):
     scales[2, 5, 1] = 255
     return scales
