@@ -57,10 +57,7 @@ def decoded(original):
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float32])
-def test_all_becomes_the_nearest_nf4_of_what_transformers_decodes(
-    original, decoded, dtype, monkeypatch
-):
-    monkeypatch.setattr("nf4fuse.hf.weights.rounding._MAX_DISTANCE", 0.22)  # MXFP4 comes that near
+def test_all_becomes_the_nearest_nf4_of_what_transformers_decodes(original, decoded, dtype):
     with warnings.catch_warnings(record=True, action="always") as said:
         model = load(original, dtype=dtype, device_map="cpu")
     (warning,) = [each for each in said if "a second time" in str(each.message)]

@@ -55,7 +55,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
     """
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
-        method, self.from_mxfp4, *arguments = vars(quantization_config).pop("_nf4fuse")()
+        method, self._from_mxfp4, *arguments = vars(quantization_config).pop("_nf4fuse")()
         self._is_quantized, self._quantizes_experts, self._key_mapping, self._splitter = arguments
         quantization_config.quant_method = method
         super().__init__(quantization_config, **kwargs)
@@ -107,7 +107,7 @@ class _Quantizer(Bnb4BitHfQuantizer):
         )
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
-        decoders = mxfp4.converters() if self.from_mxfp4 else []
+        decoders = mxfp4.converters() if self._from_mxfp4 else []
         return [self._stored, *decoders, *conversions]
 
     def get_quantize_ops(self) -> Any:
@@ -165,9 +165,7 @@ class _Quantize(Bnb4bitQuantize):
                 found |= super().convert({name: value}, model=model, **kwargs)
                 layer = model.get_submodule(name.rpartition(".")[0])
                 weight = floats.T if issubclass(layer.source_cls, Conv1D) else floats
-            # Several of MXFP4's levels lie so near NF4's that they could pass for a fine-tune.
-            if module is None or not self.hf_quantizer.from_mxfp4:
-                keep_fine_tune(found[name], weight)
+            keep_fine_tune(found[name], weight)
             if found[name].data_ptr() != floats.data_ptr():
                 give_back(floats)
         return found
