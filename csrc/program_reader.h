@@ -202,6 +202,7 @@ class PreparedProgram {
       r.scale = fields.get<float>("scale");
     } else if (kind == "Scale") {
       r.scale = fields.get<float>("scale");
+      r.takes_sigmoid = fields.get<bool>("takes_sigmoid");
       if (Reader::is_tensor(fields["factors"])) {
         const Tensor factor = reader_.optional(fields["factors"], "a factor", {1});
         r.factors = {factor.data, factor.dtype, {}, {}};

@@ -135,7 +135,8 @@ def test_adapters_and_training_mode():
 )
 def test_listed_heads_see_one_row_at_a_time_in_chunks(kind, monkeypatch):
     name = getattr(tiny.transformers, kind).config_class.model_type
-    model = dense(name, **{"final_logit_softcapping": 1.5} if "gemma" in name else {})
+    changes = {"final_logit_softcapping": 1.5} if "gemma" in name else {}
+    model = dense(name, **changes | ({"num_kv_shared_layers": 0} if "gemma4" in name else {}))
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * tiny.BYTE_VOCABULARY)
     shapes = []
     with model.lm_head.register_forward_hook(lambda *call: shapes.append(call[2].shape[:2])):

@@ -60,7 +60,7 @@ def outcome(group):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom", "qwen3_5_text"])
 def test_whatever_happens_each_row_gets_its_solo_result_and_every_page_comes_back(
     stock_and_patched, monkeypatch, name, seed
 ):
@@ -148,7 +148,7 @@ def test_a_budget_and_a_size_cap_the_running_rows(stock_and_patched):
         assert max(scheduler.step().load.rows for _ in range(4)) == most
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5_text", "gemma4_text"])
 def test_beams_across_a_pages_edge_are_those_of_transformers(stock_and_patched, name):
     stock, model = stock_and_patched(name)
     prompt, search = random.Random(0).choices(range(3, 96), k=124), Search(3, 1.0)

@@ -108,9 +108,13 @@ def check_kept_pages(engine):
     for node in nodes:
         assert [child.ids for child in node.children] == sorted(c.ids for c in node.children)
         nodes += node.children
-    assert sorted(p for node in nodes for p in node.pages if p >= 0) == sorted(
-        engine.cache.pool._unused
-    )
+    pages = [page for node in nodes for page in node.pages if page >= 0]
+    states = {page for node in nodes for state, _ in node.states.values() for page in state.pages}
+    assert len(set(pages)) == len(pages) and states.isdisjoint(pages)
+    # A state outlives the keys before it, until the pool needs its pages.
+    others = engine.cache.pool._unused.keys() ^ {*pages, *states}
+    assert others <= engine.cache.pool._unused.keys()
+    assert not others or engine.cache.layout.state_tables
     assert engine.cache.pool.free == engine.cache.pool.count
 
 
@@ -134,7 +138,7 @@ def serve(model, seed, pages=None, **limits):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.parametrize("name", ["llama", "gemma2", "phi", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "phi", "bloom", "qwen3_5_text"])
 def test_any_mix_gives_the_same_tokens_and_logprobs(stock_and_patched, monkeypatch, name, seed):
     dtype = torch.bfloat16 if (seed + len(name)) % 2 == 0 else torch.float32
     model = crowd(stock_and_patched(name, dtype=dtype)[1])
@@ -173,7 +177,7 @@ def server(model, pages=None):
     return scheduler
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
 def test_a_later_turn_reads_only_what_is_new(stock_and_patched, name):
     scheduler = server(stock_and_patched(name)[1])
     first = finished(scheduler, STEM[:250], 10)

@@ -21,6 +21,7 @@ from ranks import Ranks
 from solo import PROMPTS
 
 REFUSED = ("mixtral", "qwen3_moe", "olmoe", "olmo2", "olmo3")
+REFUSED += tuple(name for name in tiny.CONFIGS if name.startswith(tiny.NEWEST))
 SHAPES = {  # the family, the ranks, and changes to its config
     "uneven heads": ("llama", 2, {"hidden_size": 192, "num_attention_heads": 6}, 3),
     "one kv head": ("llama", 3, {"hidden_size": 128}, 1),

@@ -44,7 +44,13 @@ def folders(tmp_path_factory):
         settings = {"vocab_size": tiny.BYTE_VOCABULARY, "router_aux_loss_coef": 0.5}
         return tiny.save_model(folder, name, **settings)
 
-    return {name: save(name) for name in ("llama", "mixtral", "bloom")}
+    class Folders(dict):
+        def __missing__(self, name):
+            if name.startswith(tiny.OLD_CODE):
+                pytest.skip("this family is fused on newer transformers only")
+            return self.setdefault(name, save(name))
+
+    return Folders()
 
 
 def byte_tokenizer():
@@ -121,6 +127,9 @@ def assert_alike(actual, expected, limit=2e-3):
         ("SFT", {"packing": True, "max_length": 64, "loss_type": "dft"}),
         ("SFT", {"gradient_checkpointing_kwargs": {"use_reentrant": True}}),
         ("SFT", {"family": "mixtral", "router_aux_loss_coef": 0.3}),
+        ("SFT", {"family": "gpt_oss", "router_aux_loss_coef": 0.3}),
+        ("SFT", {"family": "gemma4_text", "packing": True, "max_length": 64}),
+        ("DPO", {"family": "qwen3_5_text"}),
         ("DPO", {}),
         ("DPO", {"use_weighting": True, "learning_rate": 100.0}),
         ("DPO", {"family": "mixtral", "router_aux_loss_coef": 0.3}),
@@ -138,6 +147,16 @@ def test_losses_metrics_and_weights_are_stocks(make, name, settings):
         assert_alike(trained(trainer), expected)
     assert passes.call_count >= 1 + 3 + 3 * ("eval_strategy" in settings)
     assert ("aux_loss" in expected[0][0]) == ("router_aux_loss_coef" in settings)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_recurrent_model_trains_on_packed_rows_as_on_padded_ones(make, family):
+    """Stock itself cannot keep the documents of a row apart."""
+    expected = trained(make("SFT", family))
+    nf4fuse.patch(trainer := make("SFT", family, padding_free=True, max_length=None), strict=True)
+    with flat_passes() as passes:
+        assert_alike(trained(trainer), expected, 5e-3)
+    assert passes.call_args.args[1].is_packed
 
 
 def test_a_mixture_keeps_its_own_auxiliary_loss(make):

@@ -67,6 +67,7 @@ _NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2}
 _PLAIN_FALCON = {"multi_query": False, "parallel_attn": False, "bias": True}
 _DELTA = _LLAMA | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 3}
+_DELTA |= {"rms_norm_eps": 1e-3}  # or the norm of a head whose q and k hardly meet amplifies noise
 _DELTA |= {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
 _DELTA_EXPERTS = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _DELTA_EXPERTS |= {"shared_expert_intermediate_size": 32}
@@ -131,6 +132,7 @@ RECURRENT = {
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
     "jamba": _LLAMA | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
 }
+NEWEST = "gemma4", "gpt_oss", "qwen3_5", "qwen3_next"  # the starts of their names
 ONLY_ATTENTION = [name for name, each in CONFIGS.items() if "linear_num_key_heads" not in each]
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Before these versions their attention is other code, which `patch` skips.

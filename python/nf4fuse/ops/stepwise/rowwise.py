@@ -1,4 +1,4 @@
-"""A norm and a softcap as autograd nodes."""
+"""A norm, a softcap and a sigmoid gate as autograd nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...allocation import allocate_tokens
 from ...backends import Backend
-from ...backends.program import Normalize, Softcap
+from ...backends.program import Normalize, Scale, Softcap
 from ...backends.projection import Norm, Prologue
 from ...backends.reference.projection import apply_prologue
 from .node import Found
@@ -62,3 +62,20 @@ class SoftcapCall(NamedTuple):
 
     def composed(self) -> list[Tensor]:
         return [torch.tanh(self.x / self.cap) * self.cap]
+
+
+class GateCall(NamedTuple):
+    """torch's own sigmoid has other bits than the kernels', and they depend on a token's place."""
+
+    x: Tensor
+    logits: Tensor  # [B, T, 1]
+
+    def new_outputs(self) -> list[Tensor]:
+        return [allocate_tokens(self.x, self.x.shape[2])]
+
+    def forward(self, backend: Backend, outs: Sequence[Tensor]) -> None:
+        op = Scale("x", "out", factors="logits", takes_sigmoid=True)
+        backend.run([op], {"x": self.x, "logits": self.logits}, {"out": outs[0]})
+
+    def composed(self) -> list[Tensor]:
+        return [(self.x * self.logits.sigmoid()).to(self.x.dtype)]

@@ -27,7 +27,7 @@ from .delta_net import DeltaNetCall
 from .experts import run_mixture
 from .node import apply
 from .projection import ProjectionCall
-from .rowwise import NormalizeCall, SoftcapCall
+from .rowwise import GateCall, NormalizeCall, SoftcapCall
 
 
 def key_names(op: Projection | Attention) -> tuple[str, str]:
@@ -132,10 +132,11 @@ class Stepwise:
         if isinstance(op, Normalize):
             return apply(NormalizeCall(x.to(self._dtype), op.norm, residual), self.backend)[0]
         factors = values[op.factors] if isinstance(op.factors, str) else op.factors
-        if factors is None:
-            y = x if op.scale == 1 else x * op.scale
-        else:
-            y = (x * ((factors.sigmoid() if op.takes_sigmoid else factors) * op.scale)).to(x.dtype)
+        if factors is not None and op.takes_sigmoid:
+            (x,) = apply(GateCall(x, factors), self.backend)
+        elif factors is not None:
+            x = (x * factors).to(x.dtype)
+        y = x if op.scale == 1 else x * op.scale
         return y if residual is None else y + residual
 
 
