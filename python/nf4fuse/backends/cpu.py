@@ -26,6 +26,7 @@ INSTRUCTION_SETS = _C.instruction_sets()  # those that this CPU runs, best first
 WINOGRAD = _C.prefers_winograd()
 instruction_set = _C.instruction_set  # the best, or the one that NF4FUSE_ISA names
 _WIDEST_SCREEN = 2**16
+_LARGEST_ROUTER = 2**22  # weights
 
 
 def project(
@@ -54,8 +55,17 @@ def project_backward(
     x: Tensor, prologue: Prologue, linears: Sequence[Linear], out: Gradients
 ) -> None:
     if x.shape[2] % 32 or any([isinstance(linear.weight, Tensor) for linear in linears]):
+        linears = [_widened_if_small(linear) for linear in linears]
         return reference.project_backward(x, prologue, linears, out, dequantize)
     return _C.project_backward(x, prologue, linears, out, threads.count(), WINOGRAD)
+
+
+def _widened_if_small(linear: Linear) -> Linear:
+    """On a CPU with no 16-bit products, torch's take a router longer than all its experts."""
+    weight = linear.weight
+    if isinstance(weight, Tensor) and weight.numel() <= _LARGEST_ROUTER:
+        return linear._replace(weight=weight.detach().float())
+    return linear
 
 
 def mix_backward(
