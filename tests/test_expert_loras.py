@@ -1,28 +1,27 @@
 """PEFT's LoRAs on NF4 experts and on routers, against stock PEFT on floats of the same values."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 
+import contract
 import nf4fuse
 import tiny
-from nf4fuse import load
-from nf4fuse.backends.program import Projection
-from nf4fuse.hf.description.experts import read_experts, read_router
-from nf4fuse.hf.description.layers import LayerReader
-from nf4fuse.hf.families.record import Family
-from nf4fuse.hf.reasons import UnsupportedError
+from nf4fuse import backends, load
+from nf4fuse.engine.model import activate_adapter
+from nf4fuse.hf.loading.named_adapters import add_named
+from nf4fuse.hf.loading.sources import Source
 from nf4fuse.ops.stepwise.experts import MixtureCall
-from problems import run_ops
 from solo import PROMPTS
 from test_engine import check_on_the_engine
-from test_mixtures import OTHERS
+from test_experts import Extended
 from tiny import CLOSE, TOKENS, add_lora, distance, logits, save_model, stock
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:part of the model")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ON_EXPERTS = {"targets": ["q_proj"], "target_parameters": STACKS, "task_type": "CAUSAL_LM"}
@@ -35,7 +34,7 @@ def folder_of(tmp_path_factory):
 
     def folder(name):
         if name not in folders:
-            folders[name] = save_model(tmp_path_factory.mktemp(name), name, **OTHERS.get(name, {}))
+            folders[name] = save_model(tmp_path_factory.mktemp(name), name)
         return folders[name]
 
     return folder
@@ -46,8 +45,12 @@ def both(folder_of):
     """Gives stock's model and ours, with the same adapter."""
 
     def build(name, **options):
-        theirs = add_lora(stock(folder_of(name)), **options)
-        ours = add_lora(load(folder_of(name), quantize_experts=True), **options)
+        base = load(folder_of(name), quantize_experts=True)
+        floats = [path for path, each in base.named_modules() if not hasattr(each, "quant_state")]
+        routers = [path for path in floats if path.endswith(("router.proj", "expert_gate"))]
+        settings = tiny.nf4(llm_int8_skip_modules=["lm_head", *routers])
+        theirs = add_lora(stock(folder_of(name), settings), **options)
+        ours = add_lora(base, **options)
         assert not peft.set_peft_model_state_dict(ours, state_of(theirs)).unexpected_keys
         return theirs, ours
 
@@ -79,12 +82,21 @@ def assert_same_gradients(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_moe", pytest.param("mixtral", marks=slow), pytest.param("olmoe", marks=slow)]
+    ("name", "parameters"),
+    [
+        ("qwen3_moe", None),  # PEFT adds the experts and the routers by itself
+        ("gpt_oss", [*STACKS, "router.weight"]),
+        pytest.param("mixtral", None, marks=slow),
+        pytest.param("olmoe", None, marks=slow),
+        pytest.param("qwen3_next", None, marks=slow),
+        pytest.param("qwen3_5_moe_text", STACKS, marks=slow),
+        pytest.param("gemma4_text-experts", STACKS, marks=slow),
+    ],
+    ids=str,
 )
-def test_all_linear_runs_on_the_engine_and_trains_on_the_kernels(both, name, monkeypatch):
-    theirs, ours = both(name, task_type="CAUSAL_LM")
+def test_they_run_on_the_engine_and_train_on_the_kernels(both, name, parameters, monkeypatch):
+    theirs, ours = both(name, target_parameters=parameters, lora_alpha=2, task_type="CAUSAL_LM")
     assert any(".experts." in key for key in state_of(ours))
-    assert any(".gate." in key for key in state_of(ours))
     check_on_the_engine(theirs, ours, PROMPTS[:1])
     expected = gradients(theirs.train(), own_loss)
     monkeypatch.delattr(MixtureCall, "composed")
@@ -181,23 +193,48 @@ def test_dense_experts_have_their_loras_on_the_engine(folder_of):
     check_on_the_engine(theirs, ours, PROMPTS[:1])
 
 
-def test_gpt_oss_is_read_as_an_op(both):
-    targets = [*STACKS, "router.weight"]
-    models = both("gpt_oss", targets=[], target_parameters=targets)
-    theirs, ours = mlps = [model.base_model.model.model.layers[0].mlp for model in models]
-    for mlp in mlps:
+def test_gpt_oss_has_its_biases_and_its_limit_on_the_engine(both):
+    for model in (models := both("gpt_oss", **ON_EXPERTS)):
         torch.manual_seed(0)
-        mlp.experts.get_base_layer().limit = 1.0
-        for name, parameter in mlp.named_parameters():
-            if name.endswith("bias"):
-                parameter.data.normal_()
-    family = Family("gpt_oss", "GptOss", None)
-    layers = LayerReader(torch.float32, torch.device("cpu"))
-    routing, router = read_router(ours.router, family, layers)
-    op = read_experts(ours.experts, family, layers, routing, router.top_k, True)
-    ops = [Projection("x", (routing,), ("logits",)), op._replace(x="x", logits="logits", out="y")]
-    x = torch.randn(1, 9, routing.weight.shape[1])
-    (y,) = run_ops(ops, {"x": x}, {"y": x.shape}, "cpu")
-    assert distance(y, theirs(x)[0]) < CLOSE
-    with pytest.raises(UnsupportedError, match=r"transposed; .* quantize_experts=True"):
-        read_experts(theirs.experts, family, layers, routing, router.top_k, True)
+        for block in model.get_base_model().model.layers:
+            block.mlp.experts.get_base_layer().limit = 1.0
+            for name, parameter in sorted(block.mlp.named_parameters()):
+                if name.endswith("bias"):
+                    parameter.data.normal_()
+    check_on_the_engine(*models, PROMPTS[:1])
+
+
+@slow
+def test_named_adapters_each_have_their_own_experts(both, folder_of, tmp_path):
+    theirs, ours = both("qwen3_moe", **ON_EXPERTS)
+    ours.save_pretrained(tmp_path / "first")
+    other = add_lora(stock(folder_of("qwen3_moe")), **ON_EXPERTS, lora_alpha=3)
+    other.save_pretrained(tmp_path / "second")
+    sources = {key: Source(str(tmp_path / key), {}) for key in ("first", "second")}
+    model = add_named(load(folder_of("qwen3_moe"), quantize_experts=True), sources)
+    for key, expected in (("first", theirs), ("second", other)):
+        activate_adapter(model, key)
+        check_on_the_engine(expected, model, PROMPTS[:1])
+
+
+@slow
+def test_they_train_under_autocast(both):
+    theirs, ours = both("qwen3_moe", **ON_EXPERTS)
+    expected = gradients(theirs, own_loss)
+    for change in (nf4fuse.patch, nf4fuse.unpatch):
+        change(ours)
+        actual = gradients(ours, torch.autocast("cpu", torch.bfloat16)(own_loss))
+        assert max(distance(actual[name], expected[name]) for name in expected) < 0.3
+
+
+@slow
+@pytest.mark.triton
+def test_triton_replays_them_with_the_factors_of_the_moment(triton_device):
+    problem = Extended(1, 32, N=32, experts=2, top_k=1)
+    op, inputs, _ = parts = problem.parts(triton_device)
+    program = backends.choose("triton", inputs["x"]).prepare([op], list(inputs), ["y"])
+    for _ in range(2):
+        y = torch.full_like(inputs["x"], torch.nan)
+        program.run(tuple(inputs.values()), (y,))
+        contract.assert_accurate(y[0], functools.partial(problem.exact, *parts))
+        op.down.loras[0].up.mul_(-2)

@@ -14,7 +14,6 @@ from nf4fuse.cli import main
 from nf4fuse.hf.experts import as_weight
 from nf4fuse.nf4 import CODES
 from ranks import Ranks
-from test_mixtures import OTHERS
 from tiny import BYTE_VOCABULARY, CLOSE, distance, edit_json, edit_tensors, logits, transformers
 
 peft = pytest.importorskip("peft", reason="needs peft: install nf4fuse[hf]")
@@ -180,10 +179,9 @@ def test_a_lora_on_float_experts(tmp_path):
     assert distance(logits(plain(floats)), trained) < CLOSE
 
 
-@pytest.mark.filterwarnings("ignore:part of the model")
 @pytest.mark.parametrize("name", ["gpt_oss", pytest.param("olmoe", marks=pytest.mark.slow)])
 def test_a_lora_on_nf4_experts(tmp_path, name):
-    base = save_base(tmp_path / "base", name, **OTHERS.get(name, {}))
+    base = save_base(tmp_path / "base", name)
     model = load(base, device_map="cpu", quantize_experts=True)
     stack = "model.layers.1.mlp.experts.gate_up_proj"
     before = decode(model.get_parameter(stack))
@@ -269,7 +267,7 @@ def test_load_keeps_a_fine_tune_that_was_saved_in_bfloat16(weak, tmp_path, dtype
 def test_load_keeps_a_fine_tune_in_transposed_layers_and_experts(tmp_path, family):
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 192}
     if family == "gpt_oss":
-        sizes |= {"num_local_experts": 4, "head_dim": 32, "num_key_value_heads": 2}
+        sizes |= {"head_dim": 32, "layer_types": ["full_attention"]}
     folder = save_base(tmp_path / "base", family, **sizes)
     with tiny.fallbacks():
         base = load(folder, device_map="cpu", quantize_experts=True)
