@@ -66,7 +66,9 @@ class Problem {
     return {t, static_cast<int>(shape.size())};
   }
 
-  Norm norm(int64_t D) { return {maybe({D}), maybe({D}), 1e-5f, 1.0f * below(2), below(2) == 1}; }
+  Norm norm(int64_t D) {
+    return {maybe({D}), maybe({D}), 1e-5f, 1.0f * below(2), below(2) == 1, below(2) == 1};
+  }
 
   const Lora* lora(int64_t N, int64_t K) {
     const int64_t rank = among({1, 8, 19});
@@ -93,7 +95,7 @@ class Problem {
     Bytes all;
     for (Bytes* output : outputs_) {
       all.insert(all.end(), output->begin(), output->end());
-      std::memset(output->data(), 0xff, output->size());
+      output->assign(output->size(), 0xff);
     }
     return all;
   }
@@ -229,7 +231,7 @@ Run projection_gradients(Problem& draw) {
 
 // A flat batch of two sequences, from their ids through a paged cache to capped logits.
 Run step(Problem& draw) {
-  enum : int { kIds = kFirstFreeName, kX, kQ, kHeads, kLogits, kNames };
+  enum : int { kIds = kStates + 1, kLengths, kX, kQ, kHeads, kLogits, kNames };
   const int64_t G = 1 + draw.below(2), H = 2 * G, D = draw.among({6, 16, 24}), K = H * D;
   const int32_t first = draw.among({1, 3, 20}), M = first + 1;
   const std::vector<int32_t> starts{0, first, M}, tables{4, 0, 2, 5, 1, 3};
@@ -254,7 +256,7 @@ Run step(Problem& draw) {
     s.out.shape[3] = D;
     if (draw.below(3) == 0) s.norm = draw.norm(heads * D);
   }
-  AttentionOp attend{{}, kQ, kHeads, H, cache};
+  AttentionOp attend{{}, kQ, kHeads, kStarts, kLengths, H, cache};
   attend.attention.causal = true;
   attend.attention.scale = 0.1f;
   attend.attention.window = draw.among({0, 5, 130});
