@@ -124,12 +124,13 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def build(args: argparse.Namespace, device: torch.device) -> Any:
+def build(args: argparse.Namespace, vocabulary: int, device: torch.device) -> Any:
     from transformers import AutoConfig
 
     if not args.shape:
         return nf4fuse.load(args.model, device_map="cpu")
     config = AutoConfig.from_pretrained(args.shape).get_text_config(decoder=True)
+    config.vocab_size = max(config.vocab_size, vocabulary)
     stock = random_causal_lm(config, config.num_hidden_layers, torch.bfloat16, device)
     return random_models.patched(stock)
 
@@ -140,7 +141,8 @@ def main() -> None:
 
     args = parse_arguments()
     device, machine = command.start(args, __doc__)
-    both = build(args, device), AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    both = build(args, len(tokenizer), device), tokenizer
     races = {
         "drafts": drafts(*both, args.new_tokens),
         "scoring": scoring(*both),

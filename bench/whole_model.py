@@ -23,6 +23,7 @@ import nf4fuse
 import random_models
 import results
 from generate import generation_entry
+from nf4fuse.backends.program import PagedState
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
@@ -84,8 +85,10 @@ def stepper(model: Any, rows: int, cached: int) -> Callable[[], object]:
         state.tables = engine.cache.pool.extended(state.tables, cached)
         state.ids = row.prompt[:-1]
     assert engine.compiled.memory
-    for layer in range(len(engine.cache.layout.places)):
-        for pages in engine.compiled.memory.pages_of(layer)[:2]:
+    for kept in engine.cache.layout.places:
+        if not isinstance(kept, PagedState):
+            raise ValueError("no random cache is made for recurrent layers: give other --parts")
+        for pages in engine.compiled.memory.pages_of(kept)[:2]:
             pages.normal_()
     steps = Scheduler(engine).run(own)
     for _ in range(4):  # by then the head is screened

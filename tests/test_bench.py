@@ -127,6 +127,18 @@ def test_every_contender_generates_likely_tokens(on_random_model):
     assert all(row["error"] < 0.05 for row in rows)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_text", "gpt_oss"])
+def test_caches_that_cannot_go_back_are_copied(on_random_model, tmp_path, name):
+    import tiny
+
+    if name.startswith(tiny.OLD_CODE):
+        pytest.skip("this family is fused on newer transformers only")
+    tiny.config(name, hidden_size=128).save_pretrained(tmp_path)
+    rows = on_random_model("generate", f"{GENERATE} --parts generate --blocks 3 --vocabulary 64")
+    assert len(rows) == 5
+    assert all(row["error"] < 0.05 for row in rows)
+
+
 def test_wrong_tokens_are_not_timed(on_random_model, monkeypatch):
     generate = nf4fuse.generate
 
@@ -221,6 +233,13 @@ def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypat
     monkeypatch.setattr("nf4fuse.engine.paged.pool.Pool.unshare", _losing_the_last_page)
     with pytest.raises(ArithmeticError, match="different results"):
         on_bytes("shortcuts", "--parts scoring")
+
+
+def test_prefixes_are_shared_on_random_weights(on_bytes, tmp_path):
+    import tiny
+
+    tiny.config("qwen3_5_text").save_pretrained(tmp_path / "shape")
+    assert len(on_bytes("shortcuts", "--shape shape --parts scoring chat")) == 4
 
 
 def test_parsing_is_timed_within_steps_and_long_answers(on_bytes):

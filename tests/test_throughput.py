@@ -2,14 +2,22 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tiny
+from nf4fuse import patch
 from nf4fuse.backends import cpu
-from nf4fuse.cli import dry_run, main
+from nf4fuse.cli import dry_run, main, memory
+from nf4fuse.engine.model import Model
+from nf4fuse.engine.paged.engine import Engine
+from nf4fuse.engine.runner import Limits
+from nf4fuse.hf.weights.synthetic import random_causal_lm
 
 SMALL = ["--device", "cpu", "--inference-steps", "6", "--forward-steps", "2", "--forward-tokens"]
+KINDS_OF_ATTENTION = {"gemma4_text": 4, "gemma4_text-experts": 2, "gemma4_unified_text": 2}
 
 
 def config_only(folder, name="llama", **changes):
@@ -33,7 +41,42 @@ def test_every_family_runs_from_its_config(tmp_path, capsys, name):
         assert (result["tokens_per_batch"], result["steps"]) == sizes
         overall = result["nf4fuse_tokens_per_second"] / result["stock_tokens_per_second"]
         assert result["lowest_ratio"] <= overall <= result["highest_ratio"]
-    assert calls.count("attention") == 2 * (2 + 6) + 2 + 2  # trial, recording, warm-up and timing
+    steps = 2 * (2 + 6) + 2 + 2  # trial, recording, warm-up and timing
+    assert calls.count("attention") == steps * KINDS_OF_ATTENTION.get(name, 1)
+
+
+def test_each_kind_of_block_counts_by_its_share(tmp_path, capsys, monkeypatch):
+    now = [0.0]
+    time = dry_run.DryRun._time
+
+    def block_taking(seconds, block):
+        def call(*args, **kwargs):
+            now[0] += seconds
+            return block(*args, **kwargs)
+
+        return call
+
+    def modelled(self, blocks, calls):
+        costs = [4.0 if hasattr(block, "self_attn") else 1.0 for block in blocks]
+        return time(self, list(map(block_taking, costs, blocks)), calls)
+
+    monkeypatch.setattr(dry_run.DryRun, "_time", modelled)
+    monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    folder = config_only(tmp_path, "qwen3_5_text", num_hidden_layers=4, layer_types=kinds)
+    assert main(["throughput", folder, *SMALL, "9", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["inference"]
+    assert found["stock_tokens_per_second"] == pytest.approx(4 / (3 * 1.0 + 4.0))
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma4_text", "gemma4_unified_text", "gpt_oss"])
+def test_the_cache_is_as_large_as_the_engines(name):
+    config = tiny.config(name)
+    model = random_causal_lm(config, config.num_hidden_layers, torch.float32, torch.device("cpu"))
+    patch(model, strict=True)
+    layout = Engine(Model(model), Limits()).cache.layout
+    needed = memory.needed(memory.empty_model(config, torch.float32), 1000, 1)
+    assert needed.cache == layout.need(1000) * layout.page_bytes
 
 
 def test_a_width_that_stock_cannot_run_on_this_cpu_is_named(tmp_path, capsys, monkeypatch):

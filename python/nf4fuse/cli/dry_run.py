@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
 class DryRun:
     def __init__(self, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        families = {family.folder: family for family in FAMILIES if not family.text_model}
+        families = {family.folder: family for family in FAMILIES if family.text_class}
         family = families.get(type(config).__module__.rpartition(".configuration_")[2])
         if family is None:
             raise ValueError(

@@ -5,10 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..backends.delta_net import DeltaRule
+from ..backends.description import State
+from ..backends.program import PagedState
 from ..engine.paged.pages import Layout
+from ..hf.description.attention import count_heads
 from ..hf.experts import stack_names
-from ..hf.families.registry import attention_of, language_model
-from ..hf.splitting.cuts import cuts_of, heads_of
+from ..hf.families.record import Family
+from ..hf.families.registry import LanguageModel, attention_of, language_model
+from ..hf.splitting.cuts import cuts_of
 from ..hf.splitting.shares import Cut
 from ..hf.weights.fitting import nf4_bytes
 
@@ -30,20 +35,47 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
 def needed(model: Any, tokens: int, devices: int) -> Memory:
     """The memory for the model and one row of `tokens`. Raises ValueError if it cannot be split."""
     language = language_model(model)
-    family = language.family
     blocks = nn.ModuleList(language.blocks)
-    config = language.text_model.config
-    windows = [family.window(config, i) if family.window else None for i in range(len(blocks))]
-    _, kv_heads, D = heads_of(attention_of(blocks[0], family), family)
     found = []
     for rank in range(devices):
         cuts = cuts_of(model, rank, devices) if devices > 1 else []
-        heads = len(cuts[0].heads.kv) if cuts else kv_heads
-        layout = Layout(windows, heads, D, torch.empty(0, dtype=model.dtype))
+        states = _states(language, len(cuts[0].heads.kv) if cuts else None)
+        layout = Layout(states, torch.empty(0, dtype=model.dtype))
         by_layer = {layer: cut for block in cuts for layer, cut in block.layers.items()}
         weights = _weight_bytes(model, blocks, by_layer)
         found.append(Memory(weights, layout.need(tokens) * layout.page_bytes))
     return max(found, key=sum)
+
+
+def _states(language: LanguageModel, own_heads: int | None) -> list[State]:
+    """What the blocks keep between steps. `own_heads` are the kv heads of a rank's share."""
+    family = language.family
+    config = language.text_model.config
+    states: list[State] = []
+    for index, block in enumerate(language.blocks):
+        attention = attention_of(block, family)
+        if attention is None:
+            states.append(_delta_rule(block.linear_attn).state(str(index)))
+        elif not family.attention.reads_shared_keys(attention):
+            heads, D = _kv_heads(attention, family)
+            window = family.window(config, index) if family.window else None
+            states.append(PagedState(str(index), own_heads or heads, D, window))
+    return states
+
+
+def _kv_heads(attention: Any, family: Family) -> tuple[int, int]:
+    """Their count and their size."""
+    parts = family.attention
+    rows = [getattr(attention, name).out_features for name in parts.layers(attention)]
+    if len(rows) == 2:  # K serves as V
+        rows.append(rows[1])
+    _, heads, D = count_heads(attention, parts, rows)
+    return heads, D
+
+
+def _delta_rule(module: Any) -> DeltaRule:
+    weights = module.conv1d.weight, module.A_log, module.dt_bias
+    return DeltaRule(*weights, module.num_k_heads, module.head_k_dim, module.head_v_dim)
 
 
 def _weight_bytes(model: Any, blocks: nn.Module, cuts: dict[nn.Module, Cut]) -> int:

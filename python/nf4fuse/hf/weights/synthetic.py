@@ -101,7 +101,7 @@ def _draw_embedding(table: Any, distinct_rows: int, generator: torch.Generator) 
 
 def _norm_offset(norm: nn.Module) -> float:
     family = family_of(type(norm))
-    return family.norm_offset if family and type(norm).__name__.endswith("RMSNorm") else 0.0
+    return family.norm.offset if family and type(norm).__name__ == family.norm_class else 0.0
 
 
 def _soften_attention(model: Any) -> None:
