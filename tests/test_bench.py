@@ -238,6 +238,8 @@ def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypat
 def test_prefixes_are_shared_on_random_weights(on_bytes, tmp_path):
     import tiny
 
+    if "qwen3_5_text".startswith(tiny.OLD_CODE):
+        pytest.skip("this family is fused on newer transformers only")
     tiny.config("qwen3_5_text").save_pretrained(tmp_path / "shape")
     assert len(on_bytes("shortcuts", "--shape shape --parts scoring chat")) == 4
 

@@ -71,6 +71,8 @@ def test_each_kind_of_block_counts_by_its_share(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4_text", "gemma4_unified_text", "gpt_oss"])
 def test_the_cache_is_as_large_as_the_engines(name):
+    if name.startswith(tiny.OLD_CODE):
+        pytest.skip("this family is fused on newer transformers only")
     config = tiny.config(name)
     model = random_causal_lm(config, config.num_hidden_layers, torch.float32, torch.device("cpu"))
     patch(model, strict=True)
