@@ -7,6 +7,7 @@ from torch import Tensor
 from ..backends import reference
 from ..backends.attention import WIDEST_GPU_HEAD, AttentionOptions, new_output
 from ..backends.backward import Sequences
+from ..errors import warn_of_reference
 from ..torch_compat import without_autocast
 from . import attention_backward, target, tiles
 from .launch_attention import by_key, heads_of, mask_and_floor, sinks_of, strided
@@ -25,6 +26,9 @@ def attend_backward(
     B, H, T, D = q.shape
     _, G, S, _ = k.shape
     if D > WIDEST_GPU_HEAD:  # the forward pass has said so
+        return reference.attend_backward(q, k, v, options, grad, sequences)
+    if D > tiles.WIDE_HEAD and not target.current(q.device).has_tensor_cores(q.dtype):
+        warn_of_reference(f"attention's gradients need tensor cores for heads of {D}, in {q.dtype}")
         return reference.attend_backward(q, k, v, options, grad, sequences)
     spans = sequences.spans() if sequences else [(slice(0, T), slice(0, S))]
     if _FLASH_TOKENS * len(spans) <= T and _suits_flash(q, k, options):

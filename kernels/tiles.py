@@ -20,6 +20,7 @@ MOST_SPLITS = 32
 _MOST_K_SPLITS = 8
 _BUSY_WARPS = 8  # of a product, for each multiprocessor
 _BUSY_PROGRAMS = 4  # of decode attention, for each multiprocessor
+WIDE_HEAD = 256  # beyond, shared memory sets the size of attention's tiles
 
 
 class Tiles(NamedTuple):
@@ -148,6 +149,8 @@ def for_attention(
     `offsets` counts the mask and the bias, whose addresses take many.
     """
     registers = 255 if target.backend == "cuda" else None
+    if width > WIDE_HEAD:
+        return _for_wide_heads(dtype, target)
     if not target.has_tensor_cores(dtype):  # operands pass through registers
         most = 16 if width <= 128 else 4
         return AttentionTiles(4 if rows <= 4 else most, 16, 8 if width > 64 else 4, 1, registers)
@@ -165,6 +168,9 @@ def for_attention_backward(
 ) -> tuple[AttentionTiles, AttentionTiles]:
     """Tiles for the gradients of the queries, and for those of the keys and values."""
     registers = 255 if target.backend == "cuda" else None
+    if width > WIDE_HEAD:
+        tiles = _for_wide_heads(dtype, target)._replace(stages=1)
+        return tiles, tiles
     if not target.has_tensor_cores(dtype):  # operands pass through registers
         owned = 16 if width <= 64 else 8 if width <= 128 else 4
         warps = 8 if width > 64 else 4
@@ -175,6 +181,14 @@ def for_attention_backward(
     warps = 8 if width > 64 and registers else 4
     of_queries = AttentionTiles(owned, walked, warps, 2, registers)
     return of_queries, AttentionTiles(walked, owned, warps, 2, registers)
+
+
+def _for_wide_heads(dtype: torch.dtype, target: Target) -> AttentionTiles:
+    """The smallest that a dot takes. In 16 bits, each of them fills 16 KB of shared memory."""
+    registers = 255 if target.backend == "cuda" else None
+    if not target.has_tensor_cores(dtype):
+        return AttentionTiles(2, 16, 8, 1, registers)
+    return AttentionTiles(16, 16, 8 if registers else 4, 2 if registers else 1, registers)
 
 
 def key_splits(programs: int, tokens: int, target: Target) -> int:

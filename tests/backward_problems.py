@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import contract
+from expert_problems import SMALLEST_BACKWARD
 from nf4fuse import alibi_slopes, backends
 from nf4fuse.backends import program
 from nf4fuse.backends.projection import LoRA, Norm, qkv_segments, whole_segment
@@ -221,6 +222,7 @@ class FlatAttention(_Case):
     alibi: str | None = None  # "slopes" or "bias"
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
 
     def make(self):
         starts = [0, *itertools.accumulate(own for own, _ in self.runs)]
@@ -231,27 +233,28 @@ class FlatAttention(_Case):
         k, v = torch.randn(2, 1, starts[-1], self.kv_heads * self.head_dim).to(self.dtype)
         bias = torch.randn(self.heads, max(map(len, rows))) if self.alibi == "bias" else None
         slopes = alibi_slopes(self.heads) if self.alibi == "slopes" else None
-        return {"x": q, "k": k, "v": v}, (rows[1:], starts, slopes, bias)
+        sinks = torch.linspace(3, -1, self.heads) if self.sinks else None
+        return {"x": q, "k": k, "v": v}, (rows[1:], starts, slopes, bias, sinks)
 
     def ours(self, leaves, constants, backend):
         rows, starts, *terms = constants
         device = leaves["x"].device
-        slopes, bias = (each if each is None else each.to(device) for each in terms)
+        terms = [each if each is None else each.to(device) for each in terms]
         state = program.PagedState("keys", self.kv_heads, self.head_dim, self.window)
-        settings = self.head_dim**-0.5, self.window, self.softcap, slopes, bias
+        settings = self.head_dim**-0.5, self.window, self.softcap, *terms
         op = program.Attention("x", "y", self.heads, state, *settings)
         stepwise = Stepwise(backend, leaves["x"], keys=FlatKeys(rows, starts, device))
         return [stepwise.run([op], leaves)["y"]]
 
     def oracle(self, leaves, constants, dtype):
-        rows, starts, slopes, bias = constants
+        rows, starts, slopes, bias, sinks = constants
         q, k, v = (x.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in leaves.values())
         options = {"alibi_slopes": slopes, "softcap": self.softcap, "window": self.window or 2**40}
         parts = []
         for keys, (start, end) in zip(rows, itertools.pairwise(starts), strict=True):
             own = None if bias is None else bias[:, None, : len(keys)]
             tensors = q[:, :, start:end], k[:, :, keys], v[:, :, keys]
-            parts.append(contract.attention(*tensors, dtype, bias=own, **options))
+            parts.append(contract.attention(*tensors, dtype, bias=own, sinks=sinks, **options))
         return [torch.cat(parts, 2).transpose(1, 2).flatten(2)]
 
     def rows_of(self, values):
@@ -272,7 +275,11 @@ EVERY_BACKWARD_KERNEL = {
     Projected(2, 64, _BF16, N=16, layout="triple", rotary="halves", head_norm="rms"): _PRODUCT
     | {"finish_kernel", "rotary_backward_kernel", "norm_backward_kernel"},
     FlatAttention(((40, 0), (35, 9)), _BF16, 2, 1, 128, window=50, softcap=3.0): _ATTENTION,
-    FlatAttention(((70, 0), (3, 66)), _FP16, 1, 1, 40, alibi="bias"): _ATTENTION,
+    FlatAttention(((70, 0), (3, 66)), _FP16, 1, 1, 40, alibi="bias", sinks=True): _ATTENTION,
     FlatAttention(((35, 0),), _BF16, 1, 1, 256): _ATTENTION,
+    FlatAttention(((17, 0),), _FP16, 1, 1, 512): _ATTENTION,
     FlatAttention(((18, 0), (2, 0)), _FP32, 2, 1, 16, alibi="slopes"): _ATTENTION,
+    SMALLEST_BACKWARD: {"few_kernel"}
+    | {"route_kernel", "sort_kernel", "combine_kernel", "dense_kernel"}
+    | {"transposed_kernel", "factor_kernel"},
 }

@@ -69,7 +69,11 @@ def attention(q, k, v, dtype, **options):
     if get("mask") is not None:
         visible = visible & options["mask"].expand(*q.shape[:3], S)[..., :length]
     sees = visible.any(-1, keepdim=True)
-    return (scores.masked_fill(~visible & sees, -torch.inf).softmax(-1) * sees) @ v.nan_to_num()
+    scores = scores.masked_fill(~visible & sees, -torch.inf)
+    if get("sinks") is not None:
+        sinks = options["sinks"].to(dtype)[:, None, None].expand(*q.shape[:3], 1)
+        scores = torch.cat([scores, sinks], 3)
+    return (scores.softmax(-1)[..., :length] * sees) @ v.nan_to_num()
 
 
 def errors(actual, exact):

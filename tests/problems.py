@@ -90,7 +90,12 @@ def dense_linear(x, weight, bias=None):
     return run_ops([op], {"x": x}, {"y": (*x.shape[:2], len(weight))})[0]
 
 
-ACTIVATIONS = {"silu": torch.nn.SiLU(), "gelu": torch.nn.GELU(), "gelu_tanh": torch.nn.GELU("tanh")}
+ACTIVATIONS = {
+    "silu": torch.nn.SiLU(),
+    "gelu": torch.nn.GELU(),
+    "gelu_tanh": torch.nn.GELU("tanh"),
+    "sigmoid": torch.nn.Sigmoid(),
+}
 
 
 @dataclass(frozen=True)
@@ -288,6 +293,7 @@ class Paged(Named):
     alibi: str | None = None  # "slopes" or "bias"
     width: int = 3  # of the page table
     padding: int = 1  # tokens of no sequence
+    sinks: bool = False
 
     def parts(self, device="cpu"):
         """The ops, their inputs by name, and each sequence's keys and values before the step."""
@@ -313,9 +319,11 @@ class Paged(Named):
             if self.alibi == "bias"
             else None
         )
+        sinks = torch.linspace(6, -2, H).to(device, self.dtype) if self.sinks else None
+        terms = self.window, self.softcap, slopes, bias, sinks
         ops = [
             program.Projection("x", segments, ("q",), cache=cache),
-            program.Attention("q", "y", H, cache, 0.3, self.window, self.softcap, slopes, bias),
+            program.Attention("q", "y", H, cache, 0.3, *terms),
         ]
         slots = torch.tensor(slots + [-1] * self.padding, dtype=torch.int32)
         tokens, lengths = torch.tensor([(0, 0), *self.runs], dtype=torch.int32).T
@@ -348,6 +356,7 @@ class Paged(Named):
                 )
                 options = {"scale": 0.3, "window": self.window, "softcap": self.softcap}
                 options["alibi_slopes"] = to("cpu", op.slopes)
+                options["sinks"] = op.sinks
                 options["bias"] = None if op.bias is None else op.bias[:, None, :length].cpu()
                 found = (
                     out[:, start : start + tokens].unflatten(2, (self.heads, -1)).transpose(1, 2)
@@ -572,7 +581,7 @@ EVERY_KERNEL = {
     Paged(((1, 130), (1, 7)), _BF16, kv_heads=1, alibi="bias", width=4): _FEW | _PAGED | _MERGE,
     Paged(((20, 140), (1, 300)), _FP16, kv_heads=1, window=100, softcap=3.0): _FEW | _PAGED,
     Paged(((5, 131), (0, 0)), _FP32, heads=2, kv_heads=1, alibi="slopes"): _FEW | _PAGED | _MERGE,
-    Paged(((9, 140),), _BF16, kv_heads=1, window=100): _FEW | _PAGED | _MERGE,
+    Paged(((9, 140),), _BF16, kv_heads=1, window=100, sinks=True): _FEW | _PAGED | _MERGE,
     Attention(1, 530, _BF16, kv_heads=1, head_dim=64, alibi=True, spare=3): _DECODE,
     Attention(
         1, 512, _FP16, heads=2, kv_heads=1, head_dim=128, mask="padding", garbage=True
@@ -580,6 +589,7 @@ EVERY_KERNEL = {
     Attention(70, 140, _FP16, heads=2, kv_heads=1, head_dim=32, softcap=3.0): _ATTEND,
     Attention(20, 70, _BF16, heads=1, kv_heads=1, head_dim=80, bias="full", window=30): _ATTEND,
     Attention(17, 40, _BF16, heads=1, kv_heads=1, head_dim=256): _ATTEND,
+    Attention(2, 40, _FP16, heads=1, kv_heads=1, head_dim=512): _DECODE,
     Attention(1, 40, _FP32, alibi=True, softcap=50.0): _DECODE,
     Attention(9, 20, _FP32, batch=2, kv_heads=1, head_dim=10, mask="random"): _ATTEND,
 }

@@ -22,7 +22,7 @@ ONE_HEAD = {"heads": 1, "kv_heads": 1}
         *(Attention(1, keys, heads=3, kv_heads=1) for keys in (1, 127, 128, 129)),
         *(Attention(1, 600, dtype, head_dim=64, kv_heads=1, alibi=True) for dtype in DTYPES),
         *(Attention(67, 135, dtype, kv_heads=1, heads=2, head_dim=32) for dtype in DTYPES),
-        *(Attention(3, 40, BF16, head_dim=D) for D in (1, 7, 24, 80, 96, 256)),
+        *(Attention(3, 40, BF16, head_dim=D) for D in (1, 7, 24, 80, 96, 256, 512)),
         Attention(1, 520, FP16, heads=71, kv_heads=1),
         Attention(1, 700, BF16, batch=2, kv_heads=1, mask="padding", bias="keys", spare=9),
         Attention(2, 900, BF16, kv_heads=1, window=600),
@@ -167,8 +167,8 @@ def test_empty(backend, B, T, S):
 
 @pytest.mark.triton
 def test_a_head_too_wide_for_triton_falls_back_and_says_so(triton_device):
-    with pytest.warns(FallbackWarning, match="heads up to 256, got 264"):
-        Attention(head_dim=264).check("triton", triton_device)
+    with pytest.warns(FallbackWarning, match="heads up to 512, got 520"):
+        Attention(head_dim=520).check("triton", triton_device)
 
 
 @pytest.mark.parametrize(

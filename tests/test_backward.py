@@ -26,6 +26,7 @@ CASES = [
     Projected(K=160, dtype=FP16, blocksize=256, prologue="gelu_tanh", gated=True, residual=True),
     Projected(prologue="gelu_tanh"),
     Projected(prologue="gelu"),
+    Projected(prologue="sigmoid", gated=True),
     Projected(K=50, prologue="gemma", ranks=(2,), dropout=0.5),
     Projected(prologue="rms", dense=True, bias=True, ranks=(2,)),
     Projected(prologue="rms", trains_norm=True, ranks=(2,), dropout=0.5),
@@ -39,6 +40,7 @@ CASES = [
     FlatAttention(((7, 0), (3, 5), (1, 0)), alibi="slopes", softcap=2.0),
     FlatAttention(((70, 0), (66, 68)), heads=1, kv_heads=1, head_dim=10, window=33, alibi="bias"),
     FlatAttention(((20, 0), (9, 20)), BF16, kv_heads=1),
+    FlatAttention(((5, 0), (2, 3)), FP16, heads=2, kv_heads=1, head_dim=512, sinks=True),
 ]
 
 

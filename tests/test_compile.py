@@ -250,6 +250,22 @@ def test_experts_fit_in_five_launches_and_never_wait(outcome, arch, tokens, dtyp
     assert_fit(outcome.result(), arch, dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [BF16])
+@pytest.mark.parametrize("arch", [75, 80, 90, "gfx942"])
+@pytest.mark.compiles(function=compile_delta_net)
+def test_delta_net_fits(outcome, arch, dtype):
+    assert_fit(outcome.result(), arch, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (512, BF16)])
+@pytest.mark.parametrize("arch", [86, 90, "gfx942"])
+@pytest.mark.compiles(function=compile_wide_heads)
+def test_heads_of_512_fit(outcome, arch, tokens, dtype):
+    assert_fit(outcome.result(), arch, dtype)
+
+
 @every_target
 @pytest.mark.compiles(function=compile_epilogue)
 def test_the_whole_epilogue_fits(outcome, arch):

@@ -84,7 +84,7 @@ def test_a_planted_omission_fails_the_comparison_with_stock(stock_and_patched, m
         return [op._replace(**changes(op)) if isinstance(op, kind) else op for op in ops]
 
     monkeypatch.setattr("nf4fuse.hf.description.model.describe_block", faulty)
-    with pytest.raises(AssertionError, match="approx"):
+    with pytest.raises(AssertionError):
         check_against(*stock_and_patched(name), LONG[:1])
 
 

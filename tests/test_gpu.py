@@ -11,6 +11,7 @@ from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import FallbackWarning, FusedAttention, KVCache, generate
 from nf4fuse.cli import main
 from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
+from recurrent_problems import EVERY_RECURRENT_KERNEL
 
 pytestmark = [
     pytest.mark.triton,
@@ -21,7 +22,9 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("problem", EVERY_KERNEL | EVERY_BACKWARD_KERNEL, ids=str)
+@pytest.mark.parametrize(
+    "problem", EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL, ids=str
+)
 def test_each_kernel_on_the_device(problem):
     problem.check(None, "cuda")
 

@@ -14,6 +14,7 @@ import nf4fuse
 from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import patch
 from problems import DTYPES, EVERY_KERNEL, QKV, Gated
+from recurrent_problems import EVERY_RECURRENT_KERNEL
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -24,7 +25,7 @@ import emulator
 
 FP32, BF16, FP16 = DTYPES
 ONE_TOKEN = QKV(1, 2048, BF16)
-PROBLEMS = EVERY_KERNEL | EVERY_BACKWARD_KERNEL
+PROBLEMS = EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL
 
 
 def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80, kernel=""):

@@ -216,8 +216,6 @@ def test_graphs_and_their_check_advance_a_state_once(tmp_path, triton_device, mo
         monkeypatch.setattr("nf4fuse.kernels.replay.graph_capturer", capturer)
     prompts = [[5, 9], [7], [8]]  # in a bucket of four rows
     with tiny.on_backend("triton"):
-        made = generate(ours, None, prompts, max_new_tokens=3, max_length=128, logprobs=0)
+        made = generate(ours, None, prompts, max_new_tokens=4, max_length=128)
     assert captures or triton_device == "cuda"
-    for prompt, each in zip(prompts, made, strict=True):
-        (scored,) = score(theirs, None, [prompt + each.tokens])
-        assert each.logprobs == pytest.approx(scored.logprobs[-3:], abs=1e-3)
+    assert [each.tokens for each in made] == [solo_tokens(theirs, prompt) for prompt in prompts]

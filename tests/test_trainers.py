@@ -128,7 +128,7 @@ def assert_alike(actual, expected, limit=2e-3):
         ("SFT", {"gradient_checkpointing_kwargs": {"use_reentrant": True}}),
         ("SFT", {"family": "mixtral", "router_aux_loss_coef": 0.3}),
         ("SFT", {"family": "gpt_oss", "router_aux_loss_coef": 0.3}),
-        ("SFT", {"family": "gemma4_text", "packing": True, "max_length": 64}),
+        ("SFT", {"family": "gemma4_unified_text", "packing": True, "max_length": 64}),
         ("DPO", {"family": "qwen3_5_text"}),
         ("DPO", {}),
         ("DPO", {"use_weighting": True, "learning_rate": 100.0}),

@@ -136,9 +136,8 @@ NEWEST = "gemma4", "gpt_oss", "qwen3_5", "qwen3_next"  # the starts of their nam
 ONLY_ATTENTION = [name for name, each in CONFIGS.items() if "linear_num_key_heads" not in each]
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Before these versions their attention is other code, which `patch` skips.
-OLD_CODE = tuple(
-    name for name, since in (("gptj", (5, 24)), ("falcon", (5, 25))) if since > VERSION
-)
+_FUSED_SINCE = {"gptj": (5, 24), "falcon": (5, 25), "qwen3_5": (5, 24), "qwen3_next": (5, 24)}
+OLD_CODE = tuple(name for name, since in _FUSED_SINCE.items() if since > VERSION)
 
 
 def config(name, **changes):

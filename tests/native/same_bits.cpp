@@ -122,7 +122,7 @@ Run projection(Problem& draw) {
   Projection p{};
   p.x = draw.floats({B, T, K});
   p.norm = draw.norm(K);
-  p.activation = static_cast<Activation>(draw.below(4));
+  p.activation = static_cast<Activation>(draw.below(5));
   p.gate = draw.maybe({B, T, K});
   p.cos = draw.floats({B, T, 1 + draw.below(D / 2)});
   p.sin = draw.floats({B, T, p.cos.shape[2]});
@@ -169,6 +169,7 @@ Attention attention_of(Problem& draw) {
   a.causal = draw.below(2);
   a.window = a.causal ? draw.among({0, 0, 5, 130}) : 0;
   a.softcap = draw.among({0, 0, 3});
+  a.sinks = draw.maybe({H});
   a.scale = 0.3f;
   return a;
 }
@@ -196,7 +197,7 @@ Run projection_gradients(Problem& draw) {
   ProjectionBackward backward{};
   Projection& p = backward.forward;
   p.x = draw.floats({B, T, K});
-  p.activation = static_cast<Activation>(draw.below(4));
+  p.activation = static_cast<Activation>(draw.below(5));
   if (p.activation == Activation::kNone) p.norm = draw.norm(K);
   if (p.activation != Activation::kNone) p.gate = draw.maybe({B, T, K});
   if (draw.below(4)) backward.x_grad = draw.output({B, T, K});
@@ -333,6 +334,36 @@ Run mixture_gradients(Problem& draw) {
   return [=](const Machine& machine) { mix_backward(b, machine); };
 }
 
+// Two sequences, of which the first goes on from a state, and the gradients of both from zeros.
+Run recurrence(Problem& draw) {
+  DeltaNet op{};
+  op.key_heads = 1 + draw.below(2);
+  op.heads = op.key_heads * draw.among({1, 2});
+  op.key_dim = draw.among({5, 16, 70});
+  op.value_dim = draw.among({7, 64, 128});
+  const int64_t T = draw.among({4, 20}), taps = draw.among({1, 4});
+  const int64_t keys = op.key_heads * op.key_dim, values = op.heads * op.value_dim;
+  const int64_t widths[] = {keys, keys, values, op.heads, op.heads};
+  std::vector<Tensor> grads;
+  for (int i = 0; i < kDeltaInputs; i++) {
+    op.inputs[i] = draw.floats({1, T, widths[i]});
+    grads.push_back(draw.output({1, T, widths[i]}));
+  }
+  op.filters = draw.floats({2 * keys + values, 1, taps});
+  op.log_rates = draw.floats({op.heads});
+  op.step_bias = draw.floats({op.heads});
+  DeltaNet backward = op;
+  backward.out = draw.floats({1, T, values});
+  op.out = draw.output({1, T, values});
+  op.matrices = draw.tensor({2, op.heads, op.key_dim, op.value_dim}, DType::kFloat32);
+  op.log = draw.floats({2, taps - 1 + kLoggedTokens, 2 * keys + values + 2 * op.heads});
+  const int32_t replayed = draw.below(kLoggedTokens + 1);
+  return [=](const Machine& machine) {
+    recur(op, {{0, T - 1, 0, 1, replayed, 2}, {T - 1, 1}}, machine);
+    recur_backward(backward, {{0, T - 1}, {T - 1, 1}}, grads.data(), machine);
+  };
+}
+
 // The likeliest rows of a dense head.
 Run screen(Problem& draw) {
   const int64_t N = draw.among({1, 63, 64, 200}), K = draw.among({1, 15, 16, 100});
@@ -360,9 +391,10 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 500; seed++) {
+  for (int seed = 0; seed < 520; seed++) {
     Problem problem(seed);
-    const auto kind = seed >= 460   ? attention_gradients
+    const auto kind = seed >= 500   ? recurrence
+                      : seed >= 460 ? attention_gradients
                       : seed >= 420 ? projection_gradients
                       : seed >= 410 ? mixture_gradients
                       : seed >= 390 ? mixture
