@@ -13,6 +13,7 @@ from nf4fuse import alibi_slopes, backends
 from nf4fuse.backends import program
 from nf4fuse.backends.projection import LoRA, Norm, qkv_segments, whole_segment
 from nf4fuse.ops.stepwise import FlatKeys, Stepwise
+from nf4fuse.ops.stepwise.run import key_names
 from problems import ACTIVATIONS, DTYPES, Named, random_weight
 
 SEED = 2**31 - 5
@@ -244,7 +245,8 @@ class FlatAttention(_Case):
         settings = self.head_dim**-0.5, self.window, self.softcap, *terms
         op = program.Attention("x", "y", self.heads, state, *settings)
         stepwise = Stepwise(backend, leaves["x"], keys=FlatKeys(rows, starts, device))
-        return [stepwise.run([op], leaves)["y"]]
+        values = dict(zip(("x", *key_names(op)), leaves.values(), strict=True))
+        return [stepwise.run([op], values)["y"]]
 
     def oracle(self, leaves, constants, dtype):
         rows, starts, slopes, bias, sinks = constants

@@ -165,7 +165,7 @@ def test_a_second_derivative_of_described_ops():
             ]
         )
 
-    for case in (Projected(prologue="silu", gated=True, ranks=(2,)), CASES[9], CASES[16]):
+    for case in (Projected(prologue="silu", gated=True, ranks=(2,)), CASES[10], CASES[17]):
         leaves, constants = case.make()
         exact = {name: leaf.double().requires_grad_() for name, leaf in leaves.items()}
         ours = {name: leaf.clone().requires_grad_() for name, leaf in leaves.items()}

@@ -137,7 +137,7 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 102 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 114 checks passed", done.stdout, re.S
     )
 
 
@@ -157,7 +157,7 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 34 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 38 checks FAILED", capsys.readouterr().out)
 
 
 def _with_one_page(inputs):
@@ -180,7 +180,7 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
 
     monkeypatch.setattr(cpu.Program, "run", wrong)
     assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
-    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 34 checks"
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 38 checks"
     assert re.search(pattern, capsys.readouterr().out)
 
 

@@ -83,7 +83,7 @@ def test_16_bits_err_at_most_twice_as_much_as_stock(stock_and_patched, name, dty
     assert tiny.distance(ours, exact) < 2 * tiny.distance(theirs, exact)
 
 
-@every_family
+@tiny.mostly_slow()
 def test_a_row_has_the_same_bits_however_it_is_run(stock_and_patched, monkeypatch, threads, name):
     _, model = stock_and_patched(name, dtype=torch.bfloat16 if len(name) % 2 else torch.float32)
     threads(1)

@@ -19,6 +19,7 @@ from tiny import (
     distance,
     fallbacks,
     logits,
+    mostly_slow,
     on_backend,
     padded_logits,
     save_model,
@@ -53,7 +54,7 @@ def test_a_padded_row_has_its_solo_logits(stock_and_patched, name):
     assert distance(padded_logits(ours)[:5], logits(ours, TOKENS[:1, 3:])[0]) < CLOSE
 
 
-@every_family
+@mostly_slow()
 def test_a_static_cache(stock_and_patched, name):
     theirs, ours = stock_and_patched(name)
     if name.endswith("alibi"):
@@ -80,7 +81,7 @@ def test_attention_weights_and_hidden_states(stock_and_patched, name):
 
 
 @pytest.mark.parametrize("options", [{}, EAGER], ids=["default", "eager"])
-@every_family
+@mostly_slow()
 def test_gradients(stock_and_patched, name, options):
     def gradients(model):
         # With the usual labels, the last padding token's prediction counts.
@@ -97,7 +98,7 @@ def test_gradients(stock_and_patched, name, options):
     assert distance(ours, theirs) < (0.05 if "clip" in name else 3 * CLOSE)  # a clip's is a step
 
 
-@every_family
+@mostly_slow()
 def test_pickle_and_unpatch(stock_and_patched, name):
     theirs, ours = stock_and_patched(name)
     copied = pickle.loads(pickle.dumps(ours))

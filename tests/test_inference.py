@@ -49,7 +49,7 @@ def test_any_count_of_prompts_runs_in_whole_batches_with_solo_results(stock_and_
         ]
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@tiny.mostly_slow()
 def test_every_family_under_a_hook(stock_and_patched, name):
     stock, model = stock_and_patched(name)
     with watching(model) as seen:
@@ -89,7 +89,7 @@ def test_no_padding_reaches_a_recurrent_state(name):
 
 
 def test_a_cache_whose_layers_differ_in_size_can_be_limited():
-    model, bytes_a_token = dense("gemma4_text", **tiny.GEMMA_4), 2 * 2 * (16 + 32) * 4
+    model, bytes_a_token = dense("gemma4_text-plain", **tiny.GEMMA_4), 2 * 2 * (16 + 32) * 4
     check_both(model, max_cache_bytes=13 * bytes_a_token)
     with pytest.raises(ValueError, match="which holds 12 for each row"):
         generate(

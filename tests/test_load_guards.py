@@ -61,7 +61,7 @@ def test_large_tensors_are_copied_whole_and_tied_ones_stay_tied(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "floats"),
     [
-        ("gemma4_text", tiny.GEMMA_4 | tiny.GEMMA_4_EXPERTS, "router.proj"),
+        ("gemma4_text-experts", {}, "router.proj"),
         ("jamba", tiny.RECURRENT["jamba"] | {"num_experts": 4}, "mamba.dt_proj"),
         ("mamba", {}, "mixer.dt_proj"),
     ],

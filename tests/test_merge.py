@@ -341,6 +341,7 @@ def shares_of(folder):
     return decode(mlp.up_proj.weight).numpy(), decode(mlp.down_proj.weight).numpy()
 
 
+@pytest.mark.slow
 def test_a_ranks_share_has_the_values_of_the_whole(weak):
     ranks = Ranks(2)
     try:

@@ -40,7 +40,7 @@ def llamas(stock_and_patched):
     return stock_and_patched("llama")
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@tiny.mostly_slow()
 def test_every_family_gives_stocks_tokens_and_leaves_stocks_generator(stock_and_patched, name):
     pair = stock_and_patched(name)
     check_on_the_engine(*pair)

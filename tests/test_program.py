@@ -108,7 +108,9 @@ def test_row_ops_may_write_the_name_that_they_read(backend, dtype):
         Paged(((70, 140), (1, 1)), BF16, alibi="bias", heads=2, kv_heads=1, head_dim=24, padding=9),
         Paged(((3, 257),), window=1, head_dim=10, heads=1, kv_heads=1),
         Paged(((1, 200), (17, 17)), heads=2, kv_heads=1, window=128, sinks=True),
-        Paged(((1, 130), (2, 2)), BF16, heads=2, kv_heads=1, head_dim=512, sinks=True),
+        pytest.param(
+            Paged(((1, 130),), BF16, 1, 1, head_dim=512, sinks=True), marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )

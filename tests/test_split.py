@@ -74,7 +74,7 @@ def save(folder, name="llama", **changes):
     return tiny.save_model(folder, name, **changes)
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name not in REFUSED])
+@tiny.mostly_slow([name for name in tiny.CONFIGS if name not in REFUSED])
 def test_a_family_on_two_ranks(ranks, tmp_path, name):
     check(ranks(2), save(tmp_path, name))
 

@@ -27,7 +27,7 @@ def config_only(folder, name="llama", **changes):
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@tiny.mostly_slow()
 def test_every_family_runs_from_its_config(tmp_path, capsys, name):
     if name.startswith(tiny.OLD_CODE):
         pytest.skip("this family's attention is fused on newer transformers only")

@@ -71,7 +71,7 @@ def test_a_trained_head_embedding_norm_or_bias_gets_its_gradient(stock_and_patch
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@every_family
+@tiny.mostly_slow()
 def test_the_bits_are_the_same_with_gradients_and_those_of_score(pair, name, dtype):
     _, ours = pair(name, dtype=dtype)
     batch = BATCHES["left"]

@@ -70,7 +70,7 @@ _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_l
 _DELTA |= {"rms_norm_eps": 1e-3}  # or the norm of a head whose q and k hardly meet amplifies noise
 _DELTA |= {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
 _DELTA_EXPERTS = _DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_DELTA_EXPERTS |= {"shared_expert_intermediate_size": 32}
+_DELTA_EXPERTS |= {"shared_expert_intermediate_size": 32, "initializer_range": 0.15}
 _DELTA_EXPERTS |= {"layer_types": ["full_attention", "full_attention", "linear_attention"]}
 GEMMA_4 = _LLAMA | _MIXED | {"head_dim": 16, "global_head_dim": 32}
 GEMMA_4 |= {"hidden_size_per_layer_input": 0}
@@ -138,6 +138,15 @@ VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 # Before these versions their attention is other code, which `patch` skips.
 _FUSED_SINCE = {"gptj": (5, 24), "falcon": (5, 25), "qwen3_5": (5, 24), "qwen3_next": (5, 24)}
 OLD_CODE = tuple(name for name, since in _FUSED_SINCE.items() if since > VERSION)
+# Every family is compared with stock in its logits, on the engine and in training. Its other tests
+# are slow ones, unless it is among these, which have most of the features.
+_VARIED = "llama", "mixtral", "gemma4_text", "gpt_oss", "qwen3_5_text", "falcon-alibi", "bloom"
+
+
+def mostly_slow(names=CONFIGS):
+    """Parametrizes a test by `name`."""
+    slow = [pytest.param(name, marks=() if name in _VARIED else pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize("name", slow)
 
 
 def config(name, **changes):

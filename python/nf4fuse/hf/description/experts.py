@@ -104,7 +104,7 @@ def _read_loras(wrapper: Any, layers: LayerReader, count: int, N: int, K: int) -
     """The active LoRAs of any wrapper of a parameter that holds `count` weights of [N, K]."""
     if wrapper is None:
         return ()
-    loras = tuple(layers._lora(wrapper, name) for name in active_loras(wrapper))
+    loras = tuple(layers.lora(wrapper, name) for name in active_loras(wrapper))
     if len({factor.dtype for lora in loras for factor in (lora.down, lora.up)}) > 1:
         raise UnsupportedError(wrapper, "has LoRAs of several dtypes")
     for lora in loras:

@@ -104,7 +104,7 @@ class LayerReader:
         loras: tuple[LoRA, ...] = ()
         if bnb.is_adapter(module):
             refuse_if(module, reasons.why_not_plain_lora(module))
-            loras = tuple(self._lora(module, name) for name in active_loras(module))
+            loras = tuple(self.lora(module, name) for name in active_loras(module))
             if len({t.dtype for lora in loras for t in (lora.down, lora.up)}) > 1:
                 raise UnsupportedError(module, "has LoRAs of several dtypes")
             module = module.base_layer
@@ -175,7 +175,7 @@ class LayerReader:
             raise UnsupportedError(module, "has codes or scales in an unusual layout")
         return weight
 
-    def _lora(self, wrapper: Any, name: str) -> LoRA:
+    def lora(self, wrapper: Any, name: str) -> LoRA:
         down = wrapper.lora_A[name]
         up = wrapper.lora_B[name]
         for layer in (down, up):
