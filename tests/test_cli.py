@@ -192,6 +192,7 @@ def test_check_fails_a_graph_that_the_engine_would_give_up(monkeypatch, triton_d
         monkeypatch.setattr(name, lambda _: lambda launch: lambda: None)
     monkeypatch.setenv("NF4FUSE_BACKEND", "triton")
     monkeypatch.setattr(check_engine, "_STEPS", [[1]])
+    monkeypatch.setattr(check_engine, "_ROWS", 1)
     _, graphed = check_engine.cases(torch.device(triton_device), torch.float32)
     with warnings.catch_warnings(action="ignore"), pytest.raises(FallbackWarning, match="other"):
         graphed.run(backends.find(None, torch.empty(0, device=triton_device)))

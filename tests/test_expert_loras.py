@@ -36,6 +36,8 @@ def folder_of(tmp_path_factory):
     folders = {}
 
     def folder(name):
+        if name.startswith(tiny.OLD_CODE):
+            pytest.skip("this family is fused on newer transformers only")
         if name not in folders:
             folders[name] = save_model(tmp_path_factory.mktemp(name), name)
         return folders[name]

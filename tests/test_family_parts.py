@@ -138,6 +138,8 @@ def test_a_new_scalar_of_a_layer_is_not_missed(stock_and_patched, change):
     ],
 )
 def test_an_option_that_no_op_computes_falls_back_with_its_reason(tmp_path, name, changes, reason):
+    if name.startswith(tiny.OLD_CODE):
+        pytest.skip("this family is fused on newer transformers only")
     theirs = tiny.stock(tiny.save_model(tmp_path, name, **changes))
     patch(ours := copy.deepcopy(theirs))
     with pytest.warns(FallbackWarning, match=reason):
