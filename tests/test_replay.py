@@ -307,7 +307,7 @@ def test_kept_launches_follow_their_memory_and_graphs_are_captured_if_it_moved(
         expected = [solo_tokens(model, [token], 2) for token in (5, 6)]
 
     def restore_elsewhere(memory, restore=pages.restore_storage):
-        others.extend(torch.full_like(memory, torch.nan) for _ in range(8))  # in the old place
+        others.extend(torch.full_like(memory, 255) for _ in range(8))  # NaN, in the old place
         restore(memory)
 
     monkeypatch.setattr(pages, "restore_storage", restore_elsewhere)
@@ -316,4 +316,4 @@ def test_kept_launches_follow_their_memory_and_graphs_are_captured_if_it_moved(
     with tiny.on_backend("triton"):
         made = [generate(model, None, [[token]], max_new_tokens=2)[0].tokens for token in (5, 6)]
     assert made == expected and len(captures) == 2
-    assert others and all(each.isnan().all() for each in others)
+    assert others and all((each == 255).all() for each in others)

@@ -143,13 +143,23 @@ def _attend(
     window: int | None,
     softcap: float | None,
     masked_rows_attend_uniformly: bool,
+    sinks: Tensor | None,
     backend: str | None,
 ) -> Tensor:
-    check_storages(q, k, v, length_tensor, mask, bias, slopes)
+    check_storages(q, k, v, length_tensor, mask, bias, slopes, sinks)
     keys = length if length_tensor is None else length_tensor
     out = new_output(q)
     options = AttentionOptions(
-        scale, keys, causal, mask, bias, slopes, window, softcap, masked_rows_attend_uniformly
+        scale,
+        keys,
+        causal,
+        mask,
+        bias,
+        slopes,
+        window,
+        softcap,
+        masked_rows_attend_uniformly,
+        sinks,
     )
     backends.choose(backend, q).attend(q, k, v, options, out)
     return out
