@@ -14,7 +14,7 @@ from nf4fuse.cli import dry_run, main, memory
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.runner import Limits
-from nf4fuse.hf.weights.synthetic import random_causal_lm
+from nf4fuse.hf.weights.synthetic import linear4bit, random_causal_lm, random_weight
 
 SMALL = ["--device", "cpu", "--inference-steps", "6", "--forward-steps", "2", "--forward-tokens"]
 KINDS_OF_ATTENTION = {"gemma4_text": 4, "gemma4_text-experts": 2, "gemma4_unified_text": 2}
@@ -85,6 +85,15 @@ def test_a_width_that_stock_cannot_run_on_this_cpu_is_named(tmp_path, capsys, mo
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     assert main(["throughput", config_only(tmp_path, "bloom"), *SMALL, "9"]) == 1
     assert "multiple of 64, got 96" in capsys.readouterr().err
+
+
+def test_stock_keeps_its_fused_kernel_only_for_the_layers_that_it_can_run(monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    weights = [random_weight(rows, 64, torch.device("cpu")) for rows in (16, 32)]
+    narrow, wide = (linear4bit(weight, torch.float32) for weight in weights)
+    assert wide.support_avx512bf16_for_cpu
+    x = torch.randn(3, 64)
+    torch.testing.assert_close(narrow(x), x @ weights[0].dequantize(torch.float32).T)
 
 
 def test_a_model_that_also_sees_gives_its_dtype_to_its_text_block(tmp_path, capsys):

@@ -15,6 +15,7 @@ from ..families.registry import family_of
 from .floats import float_layers
 
 _DISTINCT_ROWS = 1024  # of a per-layer embedding: drawing all its gigabytes would take a minute
+_TILE_ROWS = 32  # of bitsandbytes' fused CPU kernel
 
 
 def random_weight(N: int, K: int, device: torch.device) -> NF4Weight:
@@ -32,6 +33,8 @@ def linear4bit(weight: NF4Weight, dtype: torch.dtype) -> Any:
     layer = bnb.nn.Linear4bit(K, N, False, dtype, quant_type="nf4", device="meta")
     own = NF4Weight(weight.packed.clone(), weight.absmax.clone(), (N, K))
     layer.weight = as_parameter(own, (N, K), dtype)
+    if N % _TILE_ROWS:  # it would raise, as for the 16 decays of Qwen3.5-0.8B
+        layer.support_avx512bf16_for_cpu = False
     return layer.eval()
 
 
