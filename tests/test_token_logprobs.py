@@ -97,7 +97,11 @@ def test_only_needed_tokens_are_computed_and_shared_ones_once(pair):
 @pytest.mark.parametrize("name", ["gemma2", "granite", "phi"])
 def test_a_temperature_and_a_head_in_chunks(pair, name):
     with mock.patch.multiple(
-        "nf4fuse.training.head", _CHUNK_LOGITS={True: 1}, _FEWEST_TOKENS=8, _CACHED_LOGITS=300
+        "nf4fuse.training.head",
+        _CHUNK_LOGITS={True: 1},
+        _FEWEST_TOKENS=8,
+        _CACHED_LOGITS=300,
+        _CACHED_WEIGHTS=5000,
     ):
         assert_like_stock(*pair(name), BATCHES["left"], temperature=0.6)
         assert_like_stock(

@@ -17,6 +17,7 @@ from .scores import ENTROPY, LOG_PROBS, Request, Scores, join, read_scores
 _CHUNK_LOGITS = {True: 2**23, False: 2**26}
 _FEWEST_TOKENS = 128
 _CACHED_LOGITS = 2**17  # that a CPU takes through the softmax at a time
+_CACHED_WEIGHTS = 2**20  # that it widens at a time
 
 
 class Head:
@@ -82,7 +83,7 @@ class Head:
                     self._to_gradient(piece, own, probabilities)
             if directions is not None:
                 assert isinstance(self._segment.weight, Tensor)
-                directions[chunk] = logits @ self._segment.weight
+                directions[chunk] = _product(logits, self._segment.weight)
         if directions is not None:
             scale = math.prod([op.scale for op in self._transform if isinstance(op, Scale)])
             directions *= -scale / self._request.temperature
@@ -108,6 +109,17 @@ class Head:
     def _chunk_tokens(self, x: Tensor) -> int:
         most = max(_CHUNK_LOGITS[x.is_cpu] // self._segment.head_dim, _FEWEST_TOKENS)
         return max(math.ceil(len(x) / math.ceil(len(x) / most)), 8)
+
+
+def _product(grad: Tensor, weight: Tensor) -> Tensor:
+    """grad @ weight. A CPU without units for 16 bits is several times faster in float32."""
+    if not grad.is_cpu:
+        return grad @ weight
+    rows = max(1, _CACHED_WEIGHTS // weight.shape[1])
+    total = grad.new_zeros(len(grad), weight.shape[1], dtype=torch.float32)
+    for columns, part in zip(grad.split(rows, 1), weight.split(rows), strict=True):
+        total.addmm_(columns.float(), part.float())
+    return total
 
 
 class _FrozenHead(torch.autograd.Function):
