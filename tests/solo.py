@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest import mock
 
 import torch
 
@@ -44,3 +45,23 @@ def solo_odds(model, tokens):
     logits, targets = solo_logits(model, tokens)[:-1].double(), torch.tensor(tokens)[1:]
     logprobs = logits.log_softmax(1)[range(len(targets)), targets]
     return logprobs.tolist(), (logits.argmax(1) == targets).tolist()
+
+
+@torch.no_grad()
+def without_router_ties(model, prompt):
+    """The prompt, with another token wherever rounding could change a router's choice."""
+    prompt = list(prompt)
+    for _ in range(200):
+        with mock.patch("torch.topk", wraps=torch.topk) as topk:
+            model(torch.tensor([prompt]))
+        is_tied = torch.zeros(len(prompt), dtype=torch.bool)
+        for call in topk.call_args_list:
+            scores = call.args[0].reshape(len(prompt), -1)
+            k = call.kwargs.get("k") or call.args[1]
+            last, next_best = scores.topk(k + 1).values[:, -2:].T
+            is_tied |= last - next_best < 3e-3 * last.abs()
+        if not is_tied.any():
+            return prompt
+        first = is_tied.nonzero()[0].item()
+        prompt[first] = 3 + prompt[first] % 93
+    raise AssertionError("a router ties whatever the tokens are")

@@ -14,7 +14,7 @@ from torch import nn
 import nf4fuse
 import tiny
 from nf4fuse import generate, patch, score
-from solo import PROMPTS, row, scheduler_of, solo_odds, solo_tokens
+from solo import PROMPTS, row, scheduler_of, solo_odds, solo_tokens, without_router_ties
 from tiny import add_lora, counting, fallbacks, stock, watching
 
 # isort: split
@@ -56,7 +56,8 @@ def results(model, prompts, new=5, scheduler=None, **limits):
 
 @every_family
 def test_every_family_matches_stock_on_both_sides_of_a_pages_edge(stock_and_patched, name):
-    check_on_the_engine(*stock_and_patched(name), LONG)
+    theirs, ours = stock_and_patched(name)
+    check_on_the_engine(theirs, ours, [without_router_ties(theirs, prompt) for prompt in LONG])
 
 
 @pytest.mark.parametrize(
