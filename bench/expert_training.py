@@ -20,8 +20,7 @@ from torch import Tensor
 import command
 import random_models
 import results
-from nf4fuse.hf.experts import stack_names
-from nf4fuse.hf.weights.synthetic import decode_experts, random_causal_lm
+from nf4fuse.hf.weights.synthetic import decode_experts
 from random_models import count
 
 # Of transformers' others, "eager" makes a gradient of the whole stack for each expert, and
@@ -120,12 +119,7 @@ def main() -> None:
     _, machine = command.start(args, __doc__)
     warnings.filterwarnings("ignore", module="peft")
     transformers.logging.set_verbosity_error()
-    config.vocab_size = _VOCABULARY
-    config.bos_token_id = None
-    nf4 = random_causal_lm(config, blocks, torch.bfloat16, _CPU)
-    for module in nf4.modules():
-        if stack_names(module):  # or the experts would add too little for a wrong result to show
-            module.gate_up_proj.quant_state.absmax *= 4
+    nf4 = random_models.mixture(config, blocks, _VOCABULARY)
     ours = with_loras(random_models.patched(nf4), args.rank)
     dense = decode_experts(random_models.dense(nf4))
     dense.set_experts_implementation(_IMPLEMENTATION)

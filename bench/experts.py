@@ -25,7 +25,7 @@ import nf4fuse
 import random_models
 import results
 from nf4fuse.hf.experts import dense_bytes, stack_names
-from nf4fuse.hf.weights.synthetic import decode_experts, random_causal_lm
+from nf4fuse.hf.weights.synthetic import decode_experts
 from random_models import count
 from resident import own_peak
 
@@ -154,11 +154,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config.vocab_size, config.bos_token_id = _VOCABULARY, None
-    nf4 = random_causal_lm(config, blocks, torch.bfloat16, _CPU)
-    for module in nf4.modules():
-        if stack_names(module):  # or the experts would add too little for a wrong result to show
-            module.gate_up_proj.quant_state.absmax *= 4
+    nf4 = random_models.mixture(config, blocks, _VOCABULARY)
     ours, stock = random_models.patched(nf4), decode_experts(random_models.dense(nf4))
     rows = races(ours, stock, args) if args.parts != ["memory"] else []
     if "memory" in args.parts:

@@ -10,7 +10,7 @@ from torch import nn
 import nf4fuse
 from nf4fuse.checks import require_extra
 from nf4fuse.hf.experts import stack_names
-from nf4fuse.hf.weights.synthetic import decode_experts, sharing_weights
+from nf4fuse.hf.weights.synthetic import decode_experts, random_causal_lm, sharing_weights
 
 
 def count(text: str) -> int:
@@ -37,6 +37,17 @@ def shape_of(args: argparse.Namespace) -> tuple[Any, int, str]:
     if args.blocks and args.blocks < config.num_hidden_layers:
         return config, args.blocks, f"{name} cut to {args.blocks} block(s)"
     return config, config.num_hidden_layers, name
+
+
+def mixture(config: Any, blocks: int, vocabulary: int) -> Any:
+    """A mixture of NF4 experts in bfloat16, on the CPU. `config` gets that vocabulary."""
+    config.vocab_size = vocabulary
+    config.bos_token_id = None
+    nf4 = random_causal_lm(config, blocks, torch.bfloat16, torch.device("cpu"))
+    for module in nf4.modules():
+        if stack_names(module):  # or the experts would add too little for a wrong result to show
+            module.gate_up_proj.quant_state.absmax *= 4
+    return nf4
 
 
 def patched(stock: Any) -> Any:

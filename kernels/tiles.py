@@ -150,7 +150,7 @@ def for_attention(
     """
     registers = 255 if target.backend == "cuda" else None
     if width > WIDE_HEAD:
-        return _for_wide_heads(dtype, target)
+        return _for_wide_heads(dtype, target, registers)
     if not target.has_tensor_cores(dtype):  # operands pass through registers
         most = 16 if width <= 128 else 4
         return AttentionTiles(4 if rows <= 4 else most, 16, 8 if width > 64 else 4, 1, registers)
@@ -169,7 +169,7 @@ def for_attention_backward(
     """Tiles for the gradients of the queries, and for those of the keys and values."""
     registers = 255 if target.backend == "cuda" else None
     if width > WIDE_HEAD:
-        tiles = _for_wide_heads(dtype, target)._replace(stages=1)
+        tiles = _for_wide_heads(dtype, target, registers)._replace(stages=1)
         return tiles, tiles
     if not target.has_tensor_cores(dtype):  # operands pass through registers
         owned = 16 if width <= 64 else 8 if width <= 128 else 4
@@ -183,9 +183,8 @@ def for_attention_backward(
     return of_queries, AttentionTiles(walked, owned, warps, 2, registers)
 
 
-def _for_wide_heads(dtype: torch.dtype, target: Target) -> AttentionTiles:
+def _for_wide_heads(dtype: torch.dtype, target: Target, registers: int | None) -> AttentionTiles:
     """The smallest that a dot takes. In 16 bits, each of them fills 16 KB of shared memory."""
-    registers = 255 if target.backend == "cuda" else None
     if not target.has_tensor_cores(dtype):
         return AttentionTiles(2, 16, 8, 1, registers)
     return AttentionTiles(16, 16, 8 if registers else 4, 2 if registers else 1, registers)

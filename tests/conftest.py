@@ -185,8 +185,7 @@ def stock_and_patched(tmp_path_factory):
         )
 
     def pair(name, device="cpu", **options):
-        if name.startswith(tiny.OLD_CODE):
-            pytest.skip("this family's attention is fused on newer transformers only")
+        tiny.skip_if_old(name)
         stock, ours = (copy.deepcopy(build(name, device, **options)) for _ in range(2))
         assert len(patch(tiny.with_nf4_experts(ours), strict=True).fused) == tiny.attentions(ours)
         return stock, ours

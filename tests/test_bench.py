@@ -131,8 +131,7 @@ def test_every_contender_generates_likely_tokens(on_random_model):
 def test_caches_that_cannot_go_back_are_copied(on_random_model, tmp_path, name):
     import tiny
 
-    if name.startswith(tiny.OLD_CODE):
-        pytest.skip("this family is fused on newer transformers only")
+    tiny.skip_if_old(name)
     tiny.config(name, hidden_size=128).save_pretrained(tmp_path)
     rows = on_random_model("generate", f"{GENERATE} --parts generate --blocks 3 --vocabulary 64")
     assert len(rows) == 5
@@ -238,8 +237,7 @@ def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypat
 def test_prefixes_are_shared_on_random_weights(on_bytes, tmp_path):
     import tiny
 
-    if "qwen3_5_text".startswith(tiny.OLD_CODE):
-        pytest.skip("this family is fused on newer transformers only")
+    tiny.skip_if_old("qwen3_5_text")
     tiny.config("qwen3_5_text").save_pretrained(tmp_path / "shape")
     assert len(on_bytes("shortcuts", "--shape shape --parts scoring chat")) == 4
 

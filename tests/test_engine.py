@@ -359,7 +359,8 @@ def test_a_token_takes_no_more_python_with_more_blocks(tmp_path, name, is_its_ow
 @pytest.mark.slow
 @every_family
 def test_on_the_triton_kernels(stock_and_patched, triton_device, name):
-    if triton_device == "cpu" and name not in ("gemma4_text", "gpt_oss", "falcon-new-alibi"):
+    interpreted = "gemma3_text", "gemma4_text", "gpt_oss", "falcon-new-alibi"
+    if triton_device == "cpu" and name not in interpreted:
         pytest.skip("too slow to interpret for every family")
     pair = [add_lora(m) if "gemma" in name else m for m in stock_and_patched(name, triton_device)]
     with tiny.on_backend("triton"):

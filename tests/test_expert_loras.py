@@ -33,14 +33,10 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    folders = {}
-
+    @functools.cache
     def folder(name):
-        if name.startswith(tiny.OLD_CODE):
-            pytest.skip("this family is fused on newer transformers only")
-        if name not in folders:
-            folders[name] = save_model(tmp_path_factory.mktemp(name), name)
-        return folders[name]
+        tiny.skip_if_old(name)
+        return save_model(tmp_path_factory.mktemp(name), name)
 
     return folder
 

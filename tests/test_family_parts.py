@@ -138,8 +138,7 @@ def test_a_new_scalar_of_a_layer_is_not_missed(stock_and_patched, change):
     ],
 )
 def test_an_option_that_no_op_computes_falls_back_with_its_reason(tmp_path, name, changes, reason):
-    if name.startswith(tiny.OLD_CODE):
-        pytest.skip("this family is fused on newer transformers only")
+    tiny.skip_if_old(name)
     theirs = tiny.stock(tiny.save_model(tmp_path, name, **changes))
     patch(ours := copy.deepcopy(theirs))
     with pytest.warns(FallbackWarning, match=reason):
@@ -214,8 +213,7 @@ MULTIMODAL = {
 
 def multimodal_pair(folder, name):
     text, settings = MULTIMODAL[name]
-    if text.startswith(tiny.OLD_CODE):
-        pytest.skip("this family is fused on newer transformers only")
+    tiny.skip_if_old(text)
     kind = getattr(transformers, name)
     text_config = tiny.config(text).to_dict()
     config = kind.config_class(text_config=text_config, tie_word_embeddings=False, **settings)

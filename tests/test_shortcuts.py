@@ -138,7 +138,7 @@ def serve(model, seed, pages=None, **limits):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.parametrize("name", ["llama", "gemma4_text", "phi", "bloom", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4_text", "phi", "bloom", "qwen3_5_text"])
 def test_any_mix_gives_the_same_tokens_and_logprobs(stock_and_patched, monkeypatch, name, seed):
     dtype = torch.bfloat16 if (seed + len(name)) % 2 == 0 else torch.float32
     model = crowd(stock_and_patched(name, dtype=dtype)[1])

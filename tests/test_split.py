@@ -69,8 +69,7 @@ def check(ranks, folder, size=None, **options):
 
 
 def save(folder, name="llama", **changes):
-    if name.startswith(tiny.OLD_CODE):
-        pytest.skip("this family's attention is fused on newer transformers only")
+    tiny.skip_if_old(name)
     return tiny.save_model(folder, name, **changes)
 
 

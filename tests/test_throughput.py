@@ -29,8 +29,7 @@ def config_only(folder, name="llama", **changes):
 @pytest.mark.filterwarnings("error::FutureWarning")
 @tiny.mostly_slow()
 def test_every_family_runs_from_its_config(tmp_path, capsys, name):
-    if name.startswith(tiny.OLD_CODE):
-        pytest.skip("this family's attention is fused on newer transformers only")
+    tiny.skip_if_old(name)
     with tiny.counting() as calls:
         folder = config_only(tmp_path, name, hidden_size=192)  # whole blocks, for any heads
         assert main(["throughput", folder, *SMALL, "9", "--json"]) == 0
@@ -71,8 +70,7 @@ def test_each_kind_of_block_counts_by_its_share(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma4_text", "gemma4_unified_text", "gpt_oss"])
 def test_the_cache_is_as_large_as_the_engines(name):
-    if name.startswith(tiny.OLD_CODE):
-        pytest.skip("this family is fused on newer transformers only")
+    tiny.skip_if_old(name)
     config = tiny.config(name)
     model = random_causal_lm(config, config.num_hidden_layers, torch.float32, torch.device("cpu"))
     patch(model, strict=True)

@@ -1,6 +1,7 @@
 """`patch(trainer)` on the real trainers, against the same ones unpatched."""
 
 import copy
+import functools
 import importlib
 import json
 import os
@@ -38,19 +39,15 @@ TIMES = ("runtime", "per_second", "time", "flos", "profiling")
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
+def folder_of(tmp_path_factory):
+    @functools.cache
     def save(name):
+        tiny.skip_if_old(name)
         folder = tmp_path_factory.mktemp(name)
         settings = {"vocab_size": tiny.BYTE_VOCABULARY, "router_aux_loss_coef": 0.5}
         return tiny.save_model(folder, name, **settings)
 
-    class Folders(dict):
-        def __missing__(self, name):
-            if name.startswith(tiny.OLD_CODE):
-                pytest.skip("this family is fused on newer transformers only")
-            return self.setdefault(name, save(name))
-
-    return Folders()
+    return save
 
 
 def byte_tokenizer():
@@ -64,11 +61,11 @@ def reward(completion_ids, **_):
 
 
 @pytest.fixture
-def make(folders, tmp_path):
+def make(folder_of, tmp_path):
     """Gives a stock trainer: one of TRL's by its name, or with "" transformers' own."""
 
     def trainer(name, family="llama", lora=None, kind=None, given=None, model=None, **settings):
-        model = model or tiny.with_nf4_experts(tiny.stock(folders[family]))
+        model = model or tiny.with_nf4_experts(tiny.stock(folder_of(family)))
         targets = ["query_key_value"] if family == "bloom" else ["q_proj", "v_proj", "o_proj"]
         model = tiny.add_lora(model, targets, task_type="CAUSAL_LM", **(lora or {}))
         common = {"output_dir": tmp_path, "max_steps": 3, "per_device_train_batch_size": 2}
@@ -181,10 +178,10 @@ def test_under_accelerates_autocast(make, name):
 
 
 @pytest.mark.parametrize("name", ["", "SFT", "DPO", "GRPO"])
-def test_pefts_recipe_of_bfloat16_layers_in_a_float32_model(make, folders, name):
+def test_pefts_recipe_of_bfloat16_layers_in_a_float32_model(make, folder_of, name):
     def recipe(bf16):
         quantization = tiny.nf4(bnb_4bit_compute_dtype=torch.bfloat16)
-        model = tiny.stock(folders["llama"], quantization, torch.bfloat16)
+        model = tiny.stock(folder_of("llama"), quantization, torch.bfloat16)
         model = peft.prepare_model_for_kbit_training(model)
         # One long step, since TRL's adapters of bfloat16 would round a short one.
         return make(name, model=model, bf16=bf16, max_steps=1, learning_rate=10.0)
@@ -200,9 +197,9 @@ def test_pefts_recipe_of_bfloat16_layers_in_a_float32_model(make, folders, name)
     assert "computes in torch.bfloat16" in report.skipped["the loss of model"]
 
 
-def test_a_float16_model_under_bfloat16_autocast_is_reported(make, folders):
+def test_a_float16_model_under_bfloat16_autocast_is_reported(make, folder_of):
     quantization = tiny.nf4(bnb_4bit_compute_dtype=torch.float16)
-    model = tiny.stock(folders["llama"], quantization, torch.float16)
+    model = tiny.stock(folder_of("llama"), quantization, torch.float16)
     report = nf4fuse.patch(make("SFT", model=model, bf16=True))
     assert "under autocast to torch.bfloat16" in report.skipped["the loss of model"]
 
@@ -214,9 +211,9 @@ def test_dpo_starts_with_exactly_its_references_values(make):
     assert first["rewards/chosen"] == first["rewards/rejected"] == 0
 
 
-def test_a_reference_model_is_patched_too(make, folders):
-    trainer = make("DPO", given={"ref_model": tiny.stock(folders["llama"])})
-    expected = trained(make("DPO", given={"ref_model": tiny.stock(folders["llama"])}))
+def test_a_reference_model_is_patched_too(make, folder_of):
+    trainer = make("DPO", given={"ref_model": tiny.stock(folder_of("llama"))})
+    expected = trained(make("DPO", given={"ref_model": tiny.stock(folder_of("llama"))}))
     report = nf4fuse.patch(trainer, strict=True)
     assert report.losses == ("model", "ref_model") and "ref_model.model.layers.0" in report.blocks
     assert_alike(trained(trainer), expected)
@@ -227,7 +224,7 @@ def test_a_reference_model_is_patched_too(make, folders):
     assert trainer.ref_model.forward.__func__.__code__.co_name == "_fused_forward"
 
 
-def test_resuming_repeats_the_dropout_and_the_adapter_loads_without_us(make, folders, tmp_path):
+def test_resuming_repeats_the_dropout_and_the_adapter_loads_without_us(make, folder_of, tmp_path):
     settings = {
         "lora": {"lora_dropout": 0.2},
         "max_steps": 4,
@@ -240,7 +237,9 @@ def test_resuming_repeats_the_dropout_and_the_adapter_loads_without_us(make, fol
     later, same = trained(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert [each["loss"] for each in later[:4]] == [each["loss"] for each in logs[:4]]
     assert torch.equal(same, weights)
-    stock = peft.PeftModel.from_pretrained(tiny.stock(folders["llama"]), tmp_path / "checkpoint-4")
+    stock = peft.PeftModel.from_pretrained(
+        tiny.stock(folder_of("llama")), tmp_path / "checkpoint-4"
+    )
     assert tiny.distance(tiny.logits(stock), tiny.logits(whole.model.eval())) < tiny.CLOSE
 
 
@@ -362,12 +361,12 @@ ON_TWO_RANKS = """
 
 
 @pytest.mark.slow
-def test_ddp_under_torchrun(folders, tmp_path):
+def test_ddp_under_torchrun(folder_of, tmp_path):
     (script := tmp_path / "train.py").write_text(textwrap.dedent(ON_TWO_RANKS))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run(
-        [*launcher, script, folders["llama"], tmp_path], env=environment, check=True, timeout=300
+        [*launcher, script, folder_of("llama"), tmp_path], env=environment, check=True, timeout=300
     )
     stock, first, second = (
         json.loads((tmp_path / f"{name}.json").read_text()) for name in ("False0", "True0", "True1")

@@ -143,6 +143,11 @@ OLD_CODE = tuple(name for name, since in _FUSED_SINCE.items() if since > VERSION
 _VARIED = "llama", "mixtral", "gemma4_text", "gpt_oss", "qwen3_5_text", "falcon-alibi", "bloom"
 
 
+def skip_if_old(name):
+    if name.startswith(OLD_CODE):
+        pytest.skip("this family is fused on newer transformers only")
+
+
 def mostly_slow(names=CONFIGS):
     """Parametrizes a test by `name`."""
     slow = [pytest.param(name, marks=() if name in _VARIED else pytest.mark.slow) for name in names]

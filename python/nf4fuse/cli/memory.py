@@ -9,11 +9,9 @@ from ..backends.delta_net import DeltaRule
 from ..backends.description import State
 from ..backends.program import PagedState
 from ..engine.paged.pages import Layout
-from ..hf.description.attention import count_heads
 from ..hf.experts import stack_names
-from ..hf.families.record import Family
 from ..hf.families.registry import LanguageModel, attention_of, language_model
-from ..hf.splitting.cuts import cuts_of
+from ..hf.splitting.cuts import cuts_of, heads_of
 from ..hf.splitting.shares import Cut
 from ..hf.weights.fitting import nf4_bytes
 
@@ -57,20 +55,10 @@ def _states(language: LanguageModel, own_heads: int | None) -> list[State]:
         if attention is None:
             states.append(_delta_rule(block.linear_attn).state(str(index)))
         elif not family.attention.reads_shared_keys(attention):
-            heads, D = _kv_heads(attention, family)
+            _, heads, D = heads_of(attention, family)
             window = family.window(config, index) if family.window else None
             states.append(PagedState(str(index), own_heads or heads, D, window))
     return states
-
-
-def _kv_heads(attention: Any, family: Family) -> tuple[int, int]:
-    """Their count and their size."""
-    parts = family.attention
-    rows = [getattr(attention, name).out_features for name in parts.layers(attention)]
-    if len(rows) == 2:  # K serves as V
-        rows.append(rows[1])
-    _, heads, D = count_heads(attention, parts, rows)
-    return heads, D
 
 
 def _delta_rule(module: Any) -> DeltaRule:

@@ -41,9 +41,14 @@ def cuts_of(model: Any, rank: int, count: int) -> list[BlockCuts]:
 
 
 def heads_of(attention: Any, family: Family) -> tuple[int, int, int]:
-    """The query heads, the kv heads and their size, of a module that is not patched."""
-    rows = [child(attention, name).out_features for name in family.attention.qkv]
-    return count_heads(attention, family.attention, rows)
+    """The query heads, the kv heads and their size, of an unpatched module with its own keys."""
+    parts = family.attention
+    rows = [child(attention, name).out_features for name in parts.layers(attention)]
+    if parts.has_gate:
+        rows[0] //= 2
+    if len(rows) == 2:  # K serves as V
+        rows.append(rows[1])
+    return count_heads(attention, parts, rows)
 
 
 class _Cutter:
