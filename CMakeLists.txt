@@ -9,11 +9,14 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 add_library(ops OBJECT
-  csrc/attention.cpp csrc/backward.cpp csrc/delta_net.cpp csrc/dispatch.cpp csrc/experts.cpp
-  csrc/experts_backward.cpp csrc/packer.cpp csrc/program.cpp csrc/projection.cpp csrc/screen.cpp
+  csrc/arena.cpp csrc/attention.cpp csrc/backward.cpp csrc/delta_net.cpp csrc/dispatch.cpp
+  csrc/experts.cpp csrc/experts_backward.cpp csrc/packer.cpp csrc/program.cpp csrc/projection.cpp
+  csrc/screen.cpp csrc/team.cpp
   csrc/isa/avx2.cpp csrc/isa/avx512.cpp csrc/isa/avx512bw.cpp csrc/isa/neon.cpp csrc/isa/scalar.cpp)
 set_target_properties(ops PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(ops PUBLIC csrc)
+find_package(Threads REQUIRED)
+target_link_libraries(ops PUBLIC Threads::Threads)
 
 # Every fused multiply-add is written out, so that all instruction sets give the same bits.
 # Without traps, the compiler may vectorise loops that choose between two float results.
@@ -31,9 +34,8 @@ if(IS_X86)
 endif()
 
 if(NF4FUSE_SAME_BITS)
-  find_package(Threads REQUIRED)
   add_executable(same_bits tests/native/same_bits.cpp)
-  target_link_libraries(same_bits PRIVATE ops Threads::Threads)
+  target_link_libraries(same_bits PRIVATE ops)
 else()
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(pybind11 CONFIG REQUIRED)

@@ -2,7 +2,6 @@
 #include "attention.h"
 
 #include <algorithm>
-#include <list>
 #include <utility>
 #include <vector>
 
@@ -23,8 +22,8 @@ int threads_for(int64_t rows, int64_t work_a_row, const Machine& machine) {
 
 // Each row of the mask is read once here, so that the kernels can skip what it hides.
 struct MaskSummary {
-  std::vector<Span> spans;
-  std::vector<int64_t> anchors;
+  Vector<Span> spans;
+  Vector<int64_t> anchors;
 
   MaskSummary(const Attention& a, const Machine& machine) {
     if (!a.mask.data) return;
@@ -138,10 +137,10 @@ class Plan {
     const AttentionJob* job;
     Block block;
   };
-  std::list<MaskSummary> masks_;
-  std::list<AttentionJob> jobs_;
-  std::list<Buffer<float>> partials_;
-  std::vector<Task> blocks_, merges_;
+  List<MaskSummary> masks_;
+  List<AttentionJob> jobs_;
+  List<Buffer<float>> partials_;
+  Vector<Task> blocks_, merges_;
   int64_t most_rows_ = 0, width_ = 0, merged_ = 0;
 };
 
@@ -182,9 +181,9 @@ void attend_backward(const std::vector<AttentionBackward>& problems, const Machi
     const AttentionBackward* problem;
     int64_t batch, head;
   };
-  std::list<MaskSummary> masks;
-  std::list<AttentionJob> jobs;
-  std::vector<Task> tasks;
+  List<MaskSummary> masks;
+  List<AttentionJob> jobs;
+  Vector<Task> tasks;
   int64_t longest = 0, width = 0;
   double work = 0;
   for (const AttentionBackward& problem : problems) {
@@ -208,7 +207,7 @@ void attend_backward(const std::vector<AttentionBackward>& problems, const Machi
   });
 }
 
-void attend(const std::vector<Attention>& problems, const Machine& whole_machine) {
+void attend(const Vector<Attention>& problems, const Machine& whole_machine) {
   double work = 0;
   for (const Attention& a : problems) work += work_of(a);
   Machine machine = whole_machine;

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "arena.h"
 #include "machine.h"
 
 namespace nf4fuse {
@@ -30,7 +31,7 @@ struct Attention {
 };
 
 // The problems, such as the sequences of a flat batch, share the threads and a head size.
-void attend(const std::vector<Attention>& problems, const Machine& machine);
+void attend(const Vector<Attention>& problems, const Machine& machine);
 
 struct AttentionBackward {
   Attention forward;      // with no pages. Its `out` holds the gradient of the result.

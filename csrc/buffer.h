@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <memory>
-#include <new>
 
+#include "arena.h"
 #include "tensor.h"
 
 namespace nf4fuse {
@@ -12,20 +12,18 @@ namespace nf4fuse {
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Uninitialised memory that starts on a cache line.
+// Uninitialised memory that starts on a cache line. It must end within the call that made it.
 template <class T>
 class Buffer {
  public:
-  // AddressSanitizer's throwing `new` would end the process.
-  explicit Buffer(int64_t count) : storage_(new (std::nothrow) T[count + 64 / sizeof(T)]) {
-    if (!storage_) throw std::bad_alloc();
-  }
-  T* data() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(storage_.get()) + 63) / 64 * 64);
-  }
+  explicit Buffer(int64_t count) : memory_(arena::allocate(count * sizeof(T))) {}
+  T* data() const { return static_cast<T*>(memory_.get()); }
 
  private:
-  std::unique_ptr<T[]> storage_;
+  struct Release {
+    void operator()(void* memory) const { arena::release(memory); }
+  };
+  std::unique_ptr<void, Release> memory_;
 };
 
 // An uninitialised [B, T, width] tensor, and its memory.

@@ -57,7 +57,7 @@ class Scratches {
 
 // Calls body(sequence, key head, scratch) for all that have a token.
 template <class Body>
-void for_each_head(const DeltaNet& op, const std::vector<Recurrence>& sequences, bool is_backward,
+void for_each_head(const DeltaNet& op, const Vector<Recurrence>& sequences, bool is_backward,
                    const Machine& machine, const Body& body) {
   int64_t longest = 0;
   for (const Recurrence& each : sequences) longest = std::max(longest, each.replayed + each.count);
@@ -83,15 +83,15 @@ void check_values(const DeltaNet& op) {
   require(fits, "the layers", "have shapes that do not fit together");
 }
 
-void recur(const DeltaNet& op, const std::vector<Recurrence>& sequences, const Machine& machine) {
+void recur(const DeltaNet& op, const Vector<Recurrence>& sequences, const Machine& machine) {
   for_each_head(op, sequences, false, machine,
                 [&](const Recurrence& sequence, int64_t key_head, const DeltaScratch& scratch) {
                   machine.kernels->recur_head(op, sequence, key_head, scratch);
                 });
 }
 
-void recur_backward(const DeltaNet& op, const std::vector<Recurrence>& sequences,
-                    const Tensor* grads, const Machine& machine) {
+void recur_backward(const DeltaNet& op, const Vector<Recurrence>& sequences, const Tensor* grads,
+                    const Machine& machine) {
   for_each_head(op, sequences, true, machine,
                 [&](const Recurrence& sequence, int64_t key_head, const DeltaScratch& scratch) {
                   machine.kernels->recur_head_backward(op, sequence, key_head, grads, scratch);

@@ -3,8 +3,7 @@
 // Pointers and sizes, already checked by the caller.
 #pragma once
 
-#include <vector>
-
+#include "arena.h"
 #include "machine.h"
 
 namespace nf4fuse {
@@ -51,10 +50,10 @@ struct DeltaScratch {
 // Throws std::invalid_argument unless the inputs and the output fit the op and each other.
 void check_values(const DeltaNet& op);
 
-void recur(const DeltaNet& op, const std::vector<Recurrence>& sequences, const Machine& machine);
+void recur(const DeltaNet& op, const Vector<Recurrence>& sequences, const Machine& machine);
 
 // `grads` has one for each input, of its shape. The sequences start from zeros.
-void recur_backward(const DeltaNet& op, const std::vector<Recurrence>& sequences,
-                    const Tensor* grads, const Machine& machine);
+void recur_backward(const DeltaNet& op, const Vector<Recurrence>& sequences, const Tensor* grads,
+                    const Machine& machine);
 
 }  // namespace nf4fuse

@@ -42,7 +42,7 @@ void read_state_pages(Reader& reader, const Fields& pages, DeltaNet& op) {
 
 struct DeltaNetBackward {
   DeltaNet forward;
-  std::vector<Recurrence> sequences;
+  Vector<Recurrence> sequences;
   Tensor grads[kDeltaInputs];
 };
 

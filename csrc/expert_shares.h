@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <list>
 #include <vector>
 
 #include "backward_job.h"
@@ -25,7 +24,8 @@ struct Share {
 class Shares {
  public:
   Shares(const int32_t* choices, int64_t pairs, int64_t tokens, int64_t experts) {
-    std::vector<std::pair<int32_t, int32_t>> sorted;
+    Vector<std::pair<int32_t, int32_t>> sorted;
+    sorted.reserve(pairs);
     for (int32_t p = 0; p < pairs; p++) {
       const int32_t choice = choices[p];
       if (0 <= choice && choice < experts) sorted.emplace_back(choice, p);
@@ -45,7 +45,7 @@ class Shares {
   }
   Shares(const Shares&) = delete;  // they point into it
 
-  const std::vector<Share>& all() const { return shares_; }
+  const Vector<Share>& all() const { return shares_; }
 
   // Calls body(share, machine) for each. `size` counts one expert's weights.
   //
@@ -54,7 +54,7 @@ class Shares {
   template <class Body>
   void for_each(int64_t size, const Machine& machine, const Body& body) const {
     const int64_t work = order_.size() + kReadingTokens * shares_.size();
-    std::vector<Share> small;
+    Vector<Share> small;
     for (const Share& share : shares_) {
       if ((share.count + kReadingTokens) * kExpertsAThread * machine.threads > work) {
         body(share, machine);
@@ -78,10 +78,9 @@ class Shares {
  private:
   static constexpr int64_t kReadingTokens = 4;  // reading an expert costs as much as this many
   static constexpr int64_t kExpertsAThread = 3;
-  static constexpr int64_t kParallelProducts = 1 << 16;  // for fewer, waking threads takes longer
 
-  std::vector<int32_t> order_, owners_;
-  std::vector<Share> shares_;
+  Vector<int32_t> order_, owners_;
+  Vector<Share> shares_;
 };
 
 // Calls body(token, scratch) for each token, with `room` floats of scratch memory.
@@ -118,8 +117,8 @@ class PreparedStack {
   const int64_t experts_;
   const Shares& shares_;
   const int threads_;
-  std::list<Buffer<char>> memory_;
-  std::vector<Tensor> ups_;
+  List<Buffer<char>> memory_;
+  Vector<Tensor> ups_;
 };
 
 }  // namespace nf4fuse

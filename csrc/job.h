@@ -50,6 +50,11 @@ struct Job {
   int64_t first_rank[kMaxSegments + 1];  // where each segment's begin, and where the last's end
 };
 
+// Some of a token's values in Job::lows.
+struct Ranks {
+  int64_t first, end;
+};
+
 // Sets first_rank.
 void count_ranks(Job& job);
 

@@ -11,6 +11,7 @@ struct Projection;
 struct Mixture;
 struct Gate;
 struct Job;
+struct Ranks;
 struct Item;
 struct Scratch;
 struct Rowwise;
@@ -34,7 +35,7 @@ struct ScreenToken;
 struct Kernels {
   const char* name;
   // job.h
-  void (*convert)(const Job& job, int64_t token, float* row);
+  void (*convert)(const Job& job, int64_t token, Ranks ranks, float* row);
   void (*compute)(const Job& job, const Item& item, const Scratch& scratch);
   void (*dequantize_row)(const Weight& weight, int64_t row, const Tensor& out);
   void (*finish_heads)(const Projection& projection, const Segment& segment, const Tensor& product,

@@ -1,51 +1,29 @@
-// A parallel loop on torch's own threads, so that no second pool competes with them.
+// Parallel loops. Within a Team they use its threads, and otherwise each has a team of its own.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
-#include <vector>
+
+#include "team.h"
 
 namespace nf4fuse {
 
-// libtorch's C function torch_parallel_for: it cuts [begin, end) into a range for each thread.
-using Pool = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
-                         void (*run)(int64_t begin, int64_t end, void* context), void* context);
-inline Pool pool = nullptr;  // set once. Without it, there is one thread.
+// Runs task(), whose loops then share one team.
+template <class Task>
+void with_team(int threads, const Task& task) {
+  Team::lead(threads, Callback<>(task));
+}
 
 // Calls body(index, thread) for each index in [0, count), with thread in [0, threads). The body
-// must not throw.
-//
-// Each thread starts on a contiguous share, so that it reads weights as one stream, and then
-// helps with the other shares, so that a core which another process holds delays no one for long.
+// must not throw, and its own loops must ask for one thread.
 template <class Body>
 void parallel_for(int64_t count, int threads, const Body& body) {
-  if (!pool || threads < 2 || count < 2) {
-    for (int64_t index = 0; index < count; index++) body(index, 0);
-    return;
-  }
-  struct alignas(64) Share {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Share> shares(threads);
-  for (int t = 0; t < threads; t++) {
-    shares[t].next = count * t / threads;
-    shares[t].end = count * (t + 1) / threads;
-  }
-  auto work = [&](int thread) {
-    for (int turn = 0; turn < threads; turn++) {
-      Share& share = shares[(thread + turn) % threads];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        const int64_t index = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (index < share.end) body(index, thread);
-      }
+  with_team(count < 2 ? 1 : threads, [&] {
+    if (Team* team = count < 2 || threads < 2 ? nullptr : Team::current()) {
+      return team->loop(count, threads, Callback<int64_t, int>(body));
     }
-  };
-  const auto run = [](int64_t thread, int64_t, void* context) {
-    (*static_cast<decltype(work)*>(context))(thread);
-  };
-  if (pool(0, threads, 1, run, &work)) work(0);  // it failed, and may have left some
+    for (int64_t index = 0; index < count; index++) body(index, 0);
+  });
 }
 
 // Calls body(first, end) for runs of `chunk` indices that cover [0, count).

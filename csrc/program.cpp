@@ -1,6 +1,9 @@
 // Runs a program: gives each op its values, after the checks that memory safety needs.
 #include "program.h"
 
+#include <cstring>
+#include <optional>
+
 #include "buffer.h"
 #include "parallel.h"
 #include "require.h"
@@ -9,6 +12,41 @@ namespace nf4fuse {
 namespace {
 
 constexpr int64_t kParallelValues = 1 << 15;  // for fewer, waking the other threads takes longer
+
+size_t used_bytes(const Projection& p) {
+  return offsetof(Projection, segments) + p.num_segments * sizeof(Segment);
+}
+
+void prefetch_bytes(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const char*>(data) + at, 0, 2);
+}
+
+// The weights that passed since the last step have pushed the ops out of the cache, and while the
+// leader waits for one, so do its helpers. So each is fetched ahead: first itself, and then its
+// norm.
+void prefetch_ahead(const std::vector<Op>& ops, size_t current) {
+  constexpr int64_t kUsualBytes = sizeof(Op) - kMaxSegments / 2 * sizeof(Segment);
+  if (current + 2 < ops.size()) {
+    prefetch_bytes(&ops[current + 2], kUsualBytes);
+    prefetch_bytes(reinterpret_cast<const char*>(&ops[current + 2] + 1) - 8, 1);  // its kind
+  }
+  const auto* next =
+      current + 1 < ops.size() ? std::get_if<ProjectionOp>(&ops[current + 1]) : nullptr;
+  if (const Tensor* weight = next ? &next->projection.norm.weight : nullptr;
+      weight && weight->data) {
+    prefetch_bytes(weight->data, weight->shape[0] * size_of(weight->dtype));
+  }
+}
+
+// Whether the program has loops that are worth sharing, whatever its inputs.
+bool needs_team(const Program& program) {
+  return std::any_of(program.ops.begin(), program.ops.end(), [](const Op& op) {
+    const auto* product = std::get_if<ProjectionOp>(&op);
+    const Weight* weight = product ? &product->projection.segments[0].weight : nullptr;
+    return weight && weight->rows * weight->columns >= kParallelProducts;
+  });
+}
 
 void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end,
                  const char* name) {
@@ -20,13 +58,36 @@ void check_range(const int32_t* indices, int64_t count, int64_t low, int64_t end
   }
 }
 
+// The memory of one name's values. It has room for two, since an op may read the one that it
+// replaces. So all blocks of a step use what the first one took.
+class ValueMemory {
+ public:
+  const Tensor& next(DType dtype, int64_t B, int64_t T, int64_t width) {
+    latest_ = !latest_;
+    std::optional<Temporary>& own = both_[latest_];
+    if (!own || own->tensor.dtype != dtype || !has_shape(own->tensor, {B, T, width})) {
+      own.emplace(dtype, B, T, width);
+    }
+    return own->tensor;
+  }
+
+  bool holds(const Tensor& t) const {
+    return both_[latest_] && both_[latest_]->tensor.data == t.data;
+  }
+
+ private:
+  std::optional<Temporary> both_[2];
+  bool latest_ = false;
+};
+
 class Run {
  public:
-  Run(const std::vector<Value>& inputs, const std::vector<Value>& outputs, const Machine& machine)
+  Run(const Vector<Value>& inputs, const Vector<Value>& outputs, const Machine& machine)
       : values_(inputs), outputs_(outputs), memory_(inputs.size()), machine_(machine) {}
 
   void operator()(const ProjectionOp& op) {
-    Projection p = op.projection;
+    Projection p;  // most of its bytes are segments that it does not have
+    std::memcpy(&p, &op.projection, used_bytes(op.projection));
     const int64_t K = p.segments[0].weight.columns;
     p.x = floats(op.x);
     const int64_t B = p.x.shape[0], T = p.x.shape[1];
@@ -51,7 +112,6 @@ class Run {
       }
     }
     project(p, machine_);
-    replaced_.clear();
   }
 
   void operator()(const AttentionOp& op) {
@@ -71,7 +131,8 @@ class Run {
                 "a length");
     check_range(at(starts), count + 1, 0, M + 1, "a start");
 
-    std::vector<Attention> sequences;
+    Vector<Attention> sequences;
+    sequences.reserve(count);
     for (int64_t i = 0; i < count; i++) {
       const int64_t first = at(starts)[i], T = at(starts)[i + 1] - first;
       Attention& a = sequences.emplace_back(op.attention);
@@ -88,7 +149,6 @@ class Run {
       check_range(a.pages + page, end - page, 0, keys.shape[0], "a page");
     }
     attend(sequences, machine_);
-    replaced_.clear();
   }
 
   void operator()(const DeltaNetOp& op) {
@@ -99,14 +159,13 @@ class Run {
     check_values(d);
     const Tensor starts = indices(kStarts, 1);
     check_range(at(starts), starts.shape[0], 0, v.shape[1] + 1, "a start");
-    std::vector<Recurrence> sequences;
+    Vector<Recurrence> sequences;
     for (int64_t i = 1; i < starts.shape[0]; i++) {
       sequences.push_back({at(starts)[i - 1], at(starts)[i] - at(starts)[i - 1]});
       require(sequences.back().count >= 0, "starts", "must rise");
     }
     if (d.matrices.data) add_transitions(op, sequences);
     recur(d, sequences, machine_);
-    replaced_.clear();
   }
 
   void operator()(const RowwiseOp& op) {
@@ -130,7 +189,6 @@ class Run {
     if (op.factors != kAbsent) r.factors = optional(op.factors, B, T, 1);
     r.out = rows_for(op.out, r.x, T, K);
     map_rows(r);
-    replaced_.clear();
   }
 
   void operator()(const AllReduceOp& op) {
@@ -139,7 +197,7 @@ class Run {
     r.scale = 1;
     const int64_t B = r.x.shape[0], T = r.x.shape[1], K = r.x.shape[2];
     // Only the run's own memory is sure to be contiguous, and free to be written.
-    require(memory_[op.x] && r.x.dtype == DType::kFloat32, "an all-reduce",
+    require(memory_[op.x].holds(r.x) && r.x.dtype == DType::kFloat32, "an all-reduce",
             "must follow a partial projection");
     Tensor like = r.x;
     like.dtype = floats(op.like).dtype;
@@ -147,7 +205,6 @@ class Run {
     r.out = rows_for(op.out, like, T, K);
     if (B * T > 0) op.all_reduce(static_cast<float*>(r.x.data), B * T * K);
     map_rows(r);
-    replaced_.clear();
   }
 
   void operator()(const MixtureOp& op) {
@@ -162,13 +219,12 @@ class Run {
     m.residual = optional(op.residual, B, T, K);
     m.out = rows_for(op.out, m.x, T, K);
     mix(m, machine_);
-    replaced_.clear();
   }
 
  private:
   static const int32_t* at(const Tensor& indices) { return static_cast<int32_t*>(indices.data); }
 
-  void add_transitions(const DeltaNetOp& op, std::vector<Recurrence>& sequences) const {
+  void add_transitions(const DeltaNetOp& op, Vector<Recurrence>& sequences) const {
     const Tensor states = indices(kStates, 3);
     const int64_t count = sequences.size();
     require(op.table < states.shape[0] && states.shape[1] == 4 && states.shape[2] == count,
@@ -240,9 +296,7 @@ class Run {
     Value& value = values_[name] = outputs_[name];
     if (!value.ndim) {
       check_size(B, T, width);
-      replaced_.push_back(std::move(memory_[name]));
-      memory_[name] = std::make_unique<Temporary>(x.dtype, B, T, width);
-      value = {memory_[name]->tensor, 3};
+      value = {memory_[name].next(x.dtype, B, T, width), 3};
     }
     Tensor t = value.tensor;
     if (value.ndim == 4 && t.shape[2] > T) t = some_tokens(t, t.shape[2] - T, T);  // a cache
@@ -257,18 +311,23 @@ class Run {
     return {t.data, t.dtype, {x.shape[0], T, K}, {t.stride[0], t.stride[2], t.stride[3]}};
   }
 
-  std::vector<Value> values_;
-  const std::vector<Value>& outputs_;
-  std::vector<std::unique_ptr<Temporary>> memory_, replaced_;
+  Vector<Value> values_;
+  const Vector<Value>& outputs_;
+  Vector<ValueMemory> memory_;
   const Machine& machine_;
 };
 
 }  // namespace
 
-void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine) {
+void run(const Program& program, const Vector<Value>& inputs, const Vector<Value>& outputs,
+         const Machine& machine) {
   Run run(inputs, outputs, machine);
-  for (const auto& op : program.ops) std::visit(run, op);
+  with_team(needs_team(program) ? machine.threads : 1, [&] {
+    for (size_t i = 0; i < program.ops.size(); i++) {
+      prefetch_ahead(program.ops, i);
+      std::visit(run, program.ops[i]);
+    }
+  });
 }
 
 }  // namespace nf4fuse

@@ -26,11 +26,11 @@ struct Pages {
 
 // Each op has the arguments that never change, and the names of the others.
 struct ProjectionOp {
-  Projection projection;  // a segment's `out` has only its heads and their size
   int x, gate, residual, cos, sin, outs[kMaxSegments];
   Pages cache;              // if it has keys, the last two segments go there
   bool doubled = false;     // cos and sin hold every angle twice
   bool is_partial = false;  // its output is float32
+  Projection projection;    // a segment's `out` has only its heads and their size
 };
 
 struct AttentionOp {
@@ -78,7 +78,7 @@ struct Value {
 
 // Both lists have an entry for each name. Values that are not outputs live in the run's own memory.
 // Throws std::invalid_argument if one does not fit its op.
-void run(const Program& program, const std::vector<Value>& inputs,
-         const std::vector<Value>& outputs, const Machine& machine);
+void run(const Program& program, const Vector<Value>& inputs, const Vector<Value>& outputs,
+         const Machine& machine);
 
 }  // namespace nf4fuse

@@ -47,7 +47,7 @@ class PreparedProgram {
     require(inputs.size() == inputs_.size() && outputs.size() == outputs_.size(), "the tensors",
             "do not match the program's names");
     Reader reader;
-    std::vector<Value> given(program_.names), wanted(program_.names);
+    Vector<Value> given(program_.names), wanted(program_.names);
     for (size_t i = 0; i < inputs_.size(); i++) given[inputs_[i]] = reader.value(inputs[i], true);
     for (size_t i = 0; i < outputs_.size(); i++) {
       wanted[outputs_[i]] = reader.value(outputs[i], false);

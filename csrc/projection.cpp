@@ -2,7 +2,7 @@
 #include "projection.h"
 
 #include <algorithm>
-#include <vector>
+#include <optional>
 
 #include "buffer.h"
 #include "job.h"
@@ -13,9 +13,13 @@ namespace {
 
 constexpr int64_t kItemTokens = 256;     // keeps an item's partial sums in L2
 constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' correction
-// Below these sizes, waking the other threads takes longer than the work.
-constexpr int64_t kParallelInputs = 1 << 12;
-constexpr int64_t kParallelProducts = 1 << 16;
+const int64_t kParallelInputs = getenv("PI")
+                                    ? atoi(getenv("PI"))
+                                    : 1 << 12;  // for fewer, waking the other threads takes longer
+const int64_t kItemsAThread =
+    getenv("IT") ? atoi(getenv("IT")) : 8;  // so that the threads end together
+constexpr int64_t kFewestItemRows = 16;
+constexpr int64_t kFewestRanks = 4;  // of LoRAs, for one thread
 
 Job plan(const Projection& projection, const Machine& machine) {
   Job job{};
@@ -40,23 +44,52 @@ Job plan(const Projection& projection, const Machine& machine) {
   return job;
 }
 
-// The items of the first token, in the order of their rows in memory.
-std::vector<Item> split_rows(const Projection& projection) {
-  std::vector<Item> items;
-  for (int s = 0; s < projection.num_segments; s++) {
-    const Segment& segment = projection.segments[s];
-    const int64_t heads = segment.out.shape[1], D = segment.out.shape[3];
-    const int64_t step = segment.rotates || segment.norm.weight.data ? D : kItemRows;
-    for (int64_t head = 0; head < heads; head++) {
-      const int64_t row =
-          segment.first_row + head / segment.run * segment.run_stride + head % segment.run * D;
-      for (int64_t dim = 0; dim < D; dim += step) {
-        items.push_back({&segment, head, dim, row + dim, std::min(step, D - dim), 0, 1});
-      }
+// The items of the first token, numbered in the order of their rows in memory.
+class Items {
+ public:
+  Items(const Job& job, int threads) : projection_(*job.projection) {
+    for (int s = 0; s < projection_.num_segments; s++) {
+      rows += projection_.segments[s].out.shape[1] * projection_.segments[s].out.shape[3];
+    }
+    int64_t usual = kItemRows;
+    while (job.method == Method::kRow && threads > 1 && usual > kFewestItemRows &&
+           rows < usual * kItemsAThread * threads) {
+      usual /= 2;
+    }
+    for (int s = 0; s < projection_.num_segments; s++) {
+      const Segment& segment = projection_.segments[s];
+      const int64_t D = segment.out.shape[3];
+      const int64_t step = segment.rotates || segment.norm.weight.data ? D : std::min(usual, D);
+      cuts_[s] = {count, step, ceil_div(D, step)};
+      count += segment.out.shape[1] * cuts_[s].a_head;
+      most_rows = std::max(most_rows, step);
     }
   }
-  return items;
-}
+
+  Item operator[](int64_t number) const {
+    int s = projection_.num_segments - 1;
+    while (number < cuts_[s].first) s--;
+    const Segment& segment = projection_.segments[s];
+    const Cut& cut = cuts_[s];
+    const int64_t D = segment.out.shape[3];
+    const int64_t head = (number - cut.first) / cut.a_head;
+    const int64_t dim = (number - cut.first) % cut.a_head * cut.rows;
+    const int64_t row =
+        segment.first_row + head / segment.run * segment.run_stride + head % segment.run * D;
+    return {&segment, head, dim, row + dim, std::min(cut.rows, D - dim), 0, 1};
+  }
+
+  int64_t count = 0, rows = 0;
+  int64_t most_rows = 0;  // of one
+
+ private:
+  struct Cut {
+    int64_t first;  // the number of the segment's first item
+    int64_t rows, a_head;
+  };
+  const Projection& projection_;
+  Cut cuts_[kMaxSegments];
+};
 
 // Every thread's Scratch, in one allocation.
 class Scratches {
@@ -85,8 +118,8 @@ class Scratches {
 
 void launch(const Projection& projection, const Machine& machine) {
   Job job = plan(projection, machine);
-  const std::vector<Item> items = split_rows(projection);
-  if (job.tokens == 0 || items.empty()) return;
+  const Items items(job, machine.threads);
+  if (job.tokens == 0 || items.count == 0) return;
 
   const int64_t input_chunks = job.in_floats ? 0 : job.tokens * job.padded_chunks;
   const Buffer<int32_t> pairs(input_chunks * job.chunk / 2), crosses(input_chunks);
@@ -100,26 +133,29 @@ void launch(const Projection& projection, const Machine& machine) {
   job.gains = gains.data();
   job.floats = floats.data();
 
-  int64_t item_rows = 0, rows = 0;
-  for (const Item& item : items) {
-    item_rows = std::max(item_rows, item.rows);
-    rows += item.rows;
-  }
   const int64_t item_tokens =
       std::min(job.tokens, round_up(ceil_div(job.tokens, ceil_div(job.tokens, kItemTokens)), 4));
   const int64_t inputs = job.tokens * job.K;
-  const int threads = inputs >= kParallelProducts / rows ? machine.threads : 1;
-  const Scratches scratches(job, item_tokens, item_rows, threads);
+  const int threads = inputs >= kParallelProducts / items.rows ? machine.threads : 1;
+  const Scratches scratches(job, item_tokens, items.most_rows, threads);
 
-  parallel_for(job.tokens, inputs >= kParallelInputs ? threads : 1, [&](int64_t token, int thread) {
-    machine.kernels->convert(job, token, scratches[thread].row);
-  });
-  const int64_t across = items.size();
-  parallel_for(across * ceil_div(job.tokens, item_tokens), threads, [&](int64_t i, int thread) {
-    Item item = items[i % across];
-    item.first_token = i / across * item_tokens;
+  // In decode, reading the LoRAs takes longer than converting a token, so threads share them.
+  const int64_t ranks = job.first_rank[projection.num_segments];
+  const int64_t parts = std::max<int64_t>(1, std::min(threads / job.tokens, ranks / kFewestRanks));
+  const auto prepare = [&](int64_t i, int thread) {
+    const int64_t part = i % parts;
+    const Ranks own{ranks * part / parts, ranks * (part + 1) / parts};
+    machine.kernels->convert(job, i / parts, own, scratches[thread].row);
+  };
+  const auto multiply = [&](int64_t i, int thread) {
+    Item item = items[i % items.count];
+    item.first_token = i / items.count * item_tokens;
     item.tokens = std::min(item_tokens, job.tokens - item.first_token);
     machine.kernels->compute(job, item, scratches[thread]);
+  };
+  with_team(threads, [&] {
+    parallel_for(job.tokens * parts, ranks || inputs >= kParallelInputs ? threads : 1, prepare);
+    parallel_for(items.count * ceil_div(job.tokens, item_tokens), threads, multiply);
   });
 }
 
@@ -131,13 +167,13 @@ bool normalises_all_heads(const Segment& segment) {
 void project_and_normalise(const Projection& projection, const Machine& machine) {
   const int64_t B = projection.x.shape[0], T = projection.x.shape[1];
   Projection bare = projection;
-  std::unique_ptr<Temporary> products[kMaxSegments];
+  std::optional<Temporary> products[kMaxSegments];
   int64_t widest = 0;
   for (int s = 0; s < bare.num_segments; s++) {
     Segment& segment = bare.segments[s];
     if (!normalises_all_heads(segment)) continue;
     const int64_t width = segment.norm.weight.shape[0];
-    products[s] = std::make_unique<Temporary>(segment.out.dtype, B, T, width);
+    products[s].emplace(segment.out.dtype, B, T, width);
     segment.out = by_head(products[s]->tensor, segment.out.shape[1]);
     segment.norm = {};
     segment.rotates = false;

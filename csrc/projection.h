@@ -63,12 +63,14 @@ struct Projection {
   const int32_t* rows;  // [T], or null: where in x each token lies
   Norm norm;            // of x
   Activation activation;
-  Tensor gate;  // [B, T, K]. With it x becomes x * activation(gate), and without activation(x).
-  Segment segments[kMaxSegments];
-  int num_segments;
+  Tensor gate;      // [B, T, K]. With it x becomes x * activation(gate), and without activation(x).
   Tensor cos, sin;  // [B, T, pairs]
   bool interleaved;
+  int num_segments;
+  Segment segments[kMaxSegments];  // last, so that a copy may end with those that there are
 };
+
+constexpr int64_t kParallelProducts = 1 << 16;  // for fewer, waking the other threads takes longer
 
 void project(const Projection& projection, const Machine& machine);
 

@@ -48,10 +48,12 @@ Screen::Screen(const Head& head, const Machine& machine)
       kernels_(machine.kernels),
       rows_(round_up(head.weight.rows, kScreenRows)),
       width_(round_up(head.weight.columns, kScreenColumns)),
-      codes_(rows_ * width_),
+      codes_(new (std::nothrow) int8_t[rows_ * width_ + 64]),
       numbers_(3 * rows_) {
   float* numbers = numbers_.data();
-  copy_ = {codes_.data(), numbers, numbers + rows_, numbers + 2 * rows_, width_};
+  if (!codes_) throw std::bad_alloc();  // AddressSanitizer's throwing `new` would end the process
+  auto* codes = reinterpret_cast<int8_t*>(round_up(reinterpret_cast<intptr_t>(codes_.get()), 64));
+  copy_ = {codes, numbers, numbers + rows_, numbers + 2 * rows_, width_};
   ask_for_huge_pages(copy_.codes, rows_ * width_);
   const Buffer<float> scratch(5 * width_ * machine.threads);
   parallel_for(rows_ / kScreenRows, machine.threads, [&](int64_t item, int thread) {

@@ -40,8 +40,8 @@ class Screen {
   Head head_;
   const Kernels* kernels_;  // whose layout the copy has
   int64_t rows_, width_;    // padded to whole items and to kScreenColumns
-  Buffer<int8_t> codes_;
-  Buffer<float> numbers_;
+  std::unique_ptr<int8_t[]> codes_;
+  std::vector<float> numbers_;
   ScreenCopy copy_;
 };
 

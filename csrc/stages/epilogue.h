@@ -81,7 +81,7 @@ void finish(const Job& job, const Item& item, const Scratch& scratch) {
   float* __restrict norm_bias = norm_weight + scratch.tile_stride;
   float* __restrict buffer = norm_bias + scratch.tile_stride;
   read_or_zeros(segment.bias, item.first_row, rows, bias);
-  stage_ups(item, scratch);
+  stage_ups<Isa>(item, scratch);
   if (segment.norm.weight.data) {
     read_or_zeros(segment.norm.weight, 0, rows, norm_weight);
     read_or_zeros(segment.norm.bias, 0, rows, norm_bias);

@@ -50,7 +50,7 @@ void prepare_gradients(const BackwardJob& job, int64_t first, int64_t tokens, fl
     const int64_t token = job.first_token + t;
     if (job.num_loras) {
       read_input<Isa>(p, token, scratch, scratch + K);
-      project_down<Isa>(p, token, scratch, scratch + K, product.lows + t * ranks);
+      project_down<Isa>(p, token, {0, ranks}, scratch, scratch + K, product.lows + t * ranks);
       store_strips(job, t, K, scratch, job.inputs);
     }
     read_gradients(job, token, scratch);

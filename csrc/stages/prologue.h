@@ -137,13 +137,16 @@ void convert_chunks(const Job& job, int64_t token, const float* row, float* fact
   convert_for_tiles<Isa, Chunk>(job, token, row, factors);
 }
 
+// Computes those ranks of the token's LoRAs. Whoever has the first also converts the token.
 template <class Isa>
-void convert(const Job& job, int64_t token, float* row) {
+void convert(const Job& job, int64_t token, Ranks ranks, float* row) {
   float* buffer = row + (job.K + kClasses - 1) / kClasses * kClasses;
-  if (job.in_floats) row = job.floats + token * job.K;
+  if (job.in_floats && ranks.first == 0) row = job.floats + token * job.K;
+  if (job.tokens == 1) prefetch_downs(*job.projection, ranks);
   read_input<Isa>(*job.projection, token, row, buffer);
   float* low = job.lows + token * job.first_rank[job.projection->num_segments];
-  project_down<Isa>(*job.projection, token, row, buffer, low);
+  project_down<Isa>(*job.projection, token, ranks, row, buffer, low);
+  if (ranks.first > 0) return;
   job.gains[token] = job.method == Method::kDense ? 1 : normalise(row, job.K);
   if (job.in_floats) return;
   (job.chunk == 64 ? convert_chunks<Isa, 64> : convert_chunks<Isa, 32>)(job, token, row, buffer);

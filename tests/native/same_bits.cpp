@@ -249,7 +249,7 @@ Run step(Problem& draw) {
   RowwiseOp embed{{}, kAbsent, kIds, kAbsent, kX}, finish{{}, kHeads, kAbsent, kX, kLogits};
   embed.rowwise = {draw.floats({1, 9, K}), nullptr, {}, 1.5f, {}, 0, {}, {}};
   finish.rowwise = {{}, nullptr, draw.norm(K), 1, {}, 2.0f, {}, {}};
-  ProjectionOp qkv{{}, kX, kAbsent, kAbsent, kAbsent, kAbsent, {kQ}, cache};
+  ProjectionOp qkv{kX, kAbsent, kAbsent, kAbsent, kAbsent, {kQ}, cache, false, false, {}};
   for (const int64_t heads : {H, G, G}) {
     Segment& s = qkv.projection.segments[qkv.projection.num_segments++];
     s.weight = draw.weight(heads * D, K);
@@ -264,7 +264,7 @@ Run step(Problem& draw) {
   attend.attention.bias = draw.maybe({1, H, 1, 384});
   attend.attention.bias.stride[2] = 0;
 
-  std::vector<Value> inputs(kNames), outputs(kNames);
+  Vector<Value> inputs(kNames), outputs(kNames);
   inputs[kIds] = draw.indices(ids, {M});
   inputs[kSlots] = draw.indices(slots, {1, M});
   inputs[kTables] = draw.indices(tables, {1, 2, 3});
@@ -381,7 +381,8 @@ Run screen(Problem& draw) {
 int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
                     void* context) {
   std::vector<std::thread> threads;
-  for (int64_t i = begin; i < end; i++) threads.emplace_back(run, i, i + 1, context);
+  for (int64_t i = begin + 1; i < end; i++) threads.emplace_back(run, i, i + 1, context);
+  run(begin, begin + 1, context);
   for (std::thread& thread : threads) thread.join();
   return 0;
 }
