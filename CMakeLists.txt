@@ -11,7 +11,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 add_library(ops OBJECT
   csrc/arena.cpp csrc/attention.cpp csrc/backward.cpp csrc/delta_net.cpp csrc/dispatch.cpp
   csrc/experts.cpp csrc/experts_backward.cpp csrc/packer.cpp csrc/program.cpp csrc/projection.cpp
-  csrc/screen.cpp csrc/team.cpp
+  csrc/quantizer.cpp csrc/sampler.cpp csrc/screen.cpp csrc/team.cpp
   csrc/isa/avx2.cpp csrc/isa/avx512.cpp csrc/isa/avx512bw.cpp csrc/isa/neon.cpp csrc/isa/scalar.cpp)
 set_target_properties(ops PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(ops PUBLIC csrc)

@@ -1,14 +1,13 @@
-"""Times what penalties and a JSON schema add to a step of the engine.
+"""Times a step of the engine under each way to pick tokens, and with a LoRA.
 
-Drafts and the screened head are off in every row. "cost" is the share that a step takes longer than
-one without the option, as the median within a round.
+Drafts are off. "cost" is how many times as long a step takes as a greedy one, as the median
+within a round. The LoRA has rank 8, is on every linear layer, and is in float32.
 """
 
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -60,6 +59,7 @@ def stepper(
 
 @torch.no_grad()
 def main() -> None:
+    import peft
     from transformers import AutoTokenizer
 
     parser = command.parser(__doc__, seconds=20)
@@ -70,25 +70,33 @@ def main() -> None:
     model = Model(nf4fuse.load(args.model, device_map={"": device}))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     grammar = Grammar("", checked_schema("", _SCHEMA), tokenizer, model.vocabulary)
-    options: dict[str, dict[str, Any]] = {
-        "none": {},
-        "penalties": {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
-        "schema": {"grammar": grammar},
+    lora = peft.LoraConfig(r=8, target_modules="all-linear")
+    tuned = peft.get_peft_model(nf4fuse.load(args.model, device_map={"": device}), lora)
+    sampled = {"temperature": 0.7}
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    options: dict[str, tuple[Model, dict[str, Any]]] = {
+        "greedy": (model, {}),
+        "temperature 0.7": (model, sampled),
+        "temperature 1": (model, {"temperature": 1.0}),
+        "0.7, top-p 0.9": (model, sampled | {"top_p": 0.9}),
+        "0.7, top-k 50, top-p 0.9": (model, sampled | {"top_k": 50, "top_p": 0.9}),
+        "0.7, penalties": (model, sampled | penalties),
+        "0.7, a schema": (model, sampled | {"grammar": grammar}),
+        "greedy, a LoRA": (Model(tuned.eval()), {}),
     }
-    print(f"\n{'rows':>4}  {'picking':9}{'option':11}{'ms a step':>10}{'cost':>8} runs")
+    print(f"\n{'rows':>4}  {'option':26}{'ms a step':>10}{'cost':>7} runs")
     found = []
     for rows in args.rows:
-        for picking, temperature in (("greedy", 0.0), ("sampled", 0.7)):
-            with mock.patch("nf4fuse.engine.paged.screen._has_plain_head", return_value=False):
-                each = (own | {"temperature": temperature} for own in options.values())
-                calls = [[stepper(model, tokenizer, sampling, rows)] for sampling in each]
-            timings = measure(calls, device, args.seconds, sample_seconds=1e-9)
-            for option, timing in zip(options, timings, strict=True):
-                step, runs = timing.quantile(0.5) / _STEPS_A_CALL, len(timing.samples)
-                cost = timing.times_slower_than(timings[0]) - 1
-                print(f"{rows:4}  {picking:9}{option:11}{1e3 * step:10.2f}{cost:8.1%}{runs:5}")
-                row = {"rows": rows, "picking": picking, "option": option}
-                found.append(row | {"seconds": step, "cost": cost, "runs": runs})
+        calls = [[stepper(own, tokenizer, sampling, rows)] for own, sampling in options.values()]
+        timings = measure(calls, device, args.seconds, sample_seconds=1e-9)
+        for option, timing in zip(options, timings, strict=True):
+            step = timing.quantile(0.5) / _STEPS_A_CALL
+            runs = len(timing.samples)
+            cost = timing.times_slower_than(timings[0])
+            print(f"{rows:4}  {option:26}{1e3 * step:10.2f}{cost:7.2f}{runs:5}")
+            found.append(
+                {"rows": rows, "option": option, "seconds": step, "cost": cost, "runs": runs}
+            )
     if args.json:
         results.save(args.json, machine, found)
 

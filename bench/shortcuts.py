@@ -1,10 +1,11 @@
 """Times what drafts and shared prefixes save, on a trained model and prompts in plain English.
 
 "our lead" is how many times faster the first row is than that row; under 1 is a loss. Times are of
-whole calls, with their prompts. Nothing is timed unless both rows give the same tokens and numbers.
+whole calls, with their prompts. Nothing is timed unless all rows give the same tokens and numbers.
 """
 
 import argparse
+import copy
 import functools
 import itertools
 import json
@@ -46,8 +47,8 @@ def passages(tokenizer: Any, tokens: int) -> list[int]:
 
 
 def agreed(contenders: dict[str, Callable[[], object]]) -> Any:
-    first, second = (call() for call in contenders.values())
-    if first != second:
+    first, *others = (call() for call in contenders.values())
+    if any(other != first for other in others):
         raise ArithmeticError(f"{' and '.join(contenders)} give different results")
     return first
 
@@ -58,6 +59,24 @@ def drafts(model: Any, tokenizer: Any, new_tokens: int) -> Iterator[Race]:
         run = functools.partial(nf4fuse.generate, model, None, [prompt], max_new_tokens=new_tokens)
         pair: dict[str, Any] = {"drafts": run, "no drafts": functools.partial(run, draft_tokens=0)}
         yield f"{task}, after {len(prompt)} tokens", len(agreed(pair)[0].tokens), pair
+
+
+def guesses(model: Any, tokenizer: Any, args: argparse.Namespace) -> Iterator[Race]:
+    """The bad draft model is the good one, with the rows of its head shuffled."""
+    good = nf4fuse.load(args.draft_model, device_map="cpu")
+    bad = copy.deepcopy(good)
+    head = bad.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight[torch.randperm(len(head.weight))])
+    options = {"max_new_tokens": args.new_tokens, "temperature": args.temperature, "seed": 0}
+    for task, request in _TEXTS["free text"].items():
+        prompt = chat_ids(tokenizer, ("user", request))
+        run = functools.partial(nf4fuse.generate, model, None, [prompt], **options)
+        contenders: dict[str, Any] = {
+            "a draft model": functools.partial(run, draft_model=good),
+            "no draft model": run,
+            "a bad draft model": functools.partial(run, draft_model=bad),
+        }
+        yield f"{task}, after {len(prompt)} tokens", len(agreed(contenders)[0].tokens), contenders
 
 
 def scoring(model: Any, tokenizer: Any) -> Iterator[Race]:
@@ -115,11 +134,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--new-tokens", type=count, default=160, help="at most; default: 160")
     parser.add_argument("--shape", help="random weights of this config, on the model's token ids")
+    parser.add_argument("--draft-model", metavar="NAME", help="time it, in place of --parts")
+    parser.add_argument("--temperature", type=float, default=0.0, help="with --draft-model")
     parser.set_defaults(device="cpu")
     args = command.parse(parser)
     if args.device != "cpu":
         parser.error("this runs on a CPU, where the results keep their bits")
-    if args.shape and "drafts" in args.parts:
+    if args.draft_model:
+        args.parts = ["guesses"]
+    if args.shape and {"drafts", "guesses"}.intersection(args.parts):
         parser.error("random weights would flatter drafts: give --parts scoring chat")
     return args
 
@@ -145,6 +168,7 @@ def main() -> None:
     both = build(args, len(tokenizer), device), tokenizer
     races = {
         "drafts": drafts(*both, args.new_tokens),
+        "guesses": guesses(*both, args),
         "scoring": scoring(*both),
         "chat": chat(*both),
     }

@@ -9,6 +9,8 @@ of the chosen tokens' logits from the best ones in stock bitsandbytes, over thei
 import argparse
 import contextlib
 import functools
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,10 +34,13 @@ from nf4fuse.engine.scheduler import Scheduler
 from nf4fuse.hf.weights.synthetic import random_causal_lm
 from random_models import count
 
-_PARTS = ["decode", "prefill", "cached", "step", "memory"]
+_PARTS = ["decode", "prefill", "cached", "step", "busy", "memory"]
 _PROMPT, _CHECKED_TOKENS = 4, 20
 _STEPS, _MOST_STEPS = 8, 512  # behind a long cache: in a call, and in all
 _STEP_TOKENS = 1, 2, 3, 4, 5, 6, 8, 12, 16
+_BUSY_TOKENS = 64
+# It ends with this process, however that ends.
+_BUSY_LOOP = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
 _CPU = torch.device("cpu")
 
 
@@ -148,6 +153,26 @@ class Race:
         ]
         return results.race(entries, 1, _CPU, self._args.seconds, sample_seconds=1e-9)
 
+    def on_busy_cores(self, programs: int) -> list[results.Row]:
+        """Here "our lead" is the time with all threads over that with one."""
+        prompts = prompts_for(self._model, 1, _PROMPT)
+        usual = torch.get_num_threads()
+
+        def call(threads: int) -> None:
+            torch.set_num_threads(threads)
+            generate(self._model, prompts, _BUSY_TOKENS)
+            torch.set_num_threads(usual)
+
+        entries = [
+            results.Entry(f"{n} thread(s)", [functools.partial(call, n)], 0, None, _BUSY_TOKENS)
+            for n in (1, usual)
+        ]
+        with contextlib.ExitStack() as stack:
+            for _ in range(programs):
+                other = stack.enter_context(subprocess.Popen([sys.executable, "-c", _BUSY_LOOP]))
+                stack.callback(other.kill)
+            return results.race(entries, 1, _CPU, self._args.seconds)
+
     @contextlib.contextmanager
     def _contexts(self, tokens: int, rows: int) -> Iterator[list[Any]]:
         with contextlib.ExitStack() as stack:
@@ -177,11 +202,15 @@ def races(race: Race, args: argparse.Namespace) -> Iterator[tuple[str, list[resu
         yield f"decode behind {args.cached}", race.behind_a_cache(args.cached)
     if "step" in args.parts:
         yield "a step by its tokens", race.by_tokens()
+    if "busy" in args.parts:
+        cores = torch.get_num_threads()
+        for programs in sorted({1, cores, 2 * cores}):
+            yield f"beside {programs} busy program(s)", race.on_busy_cores(programs)
 
 
-def generating(name: str, is_random: bool, temperature: float, _: Path) -> Callable[[], object]:
+def generating(name: str, is_random: bool, top_p: float, _: Path) -> Callable[[], object]:
     model = build(name, is_random)
-    options = {"max_new_tokens": model_memory.NEW_TOKENS, "temperature": temperature}
+    options = {"max_new_tokens": model_memory.NEW_TOKENS, "temperature": 1.0, "top_p": top_p}
     prompts = prompts_for(model, 1, model_memory.PROMPT)
     return functools.partial(nf4fuse.generate, model, None, prompts, **options)
 
@@ -189,10 +218,10 @@ def generating(name: str, is_random: bool, temperature: float, _: Path) -> Calla
 def memory(args: argparse.Namespace) -> list[results.Row]:
     from transformers import AutoConfig
 
-    kinds = {"nf4fuse, greedy": 0.0, "nf4fuse, sampled: no screen": 1.0}
+    kinds = {"nf4fuse": 1.0, "nf4fuse, top-p: no screen": 0.9}
     builders: dict[str, model_memory.Builder] = {
-        name: functools.partial(generating, args.model, args.random, temperature)
-        for name, temperature in kinds.items()
+        name: functools.partial(generating, args.model, args.random, top_p)
+        for name, top_p in kinds.items()
     }
     return model_memory.measure(args.model, builders, AutoConfig.from_pretrained(args.model), _CPU)
 
@@ -225,7 +254,7 @@ def main() -> None:
         for work, found in races(Race(args, stack), args) if is_timed else ():
             results.show(title := f"{Path(args.model).name}: {work}", found)
             rows += [{"title": title, **row} for row in found]
-    if args.plot and (compared := [row for row in rows if "token(s)" not in row["contender"]]):
+    if args.plot and (compared := [row for row in rows if "(s)" not in row["contender"]]):
         results.plot_bars(args.plot, machine, compared)
     if "memory" in args.parts:
         rows += memory(args)

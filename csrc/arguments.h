@@ -43,6 +43,12 @@ Weight to_dense_weight(Reader& reader, py::handle tensor) {
   return w;
 }
 
+int checked_blocksize(int64_t size) {
+  require(size >= 32 && size <= 4096 && !(size & (size - 1)), "blocksize",
+          "is no power of two from 32 to 4096");
+  return size;
+}
+
 Weight to_weight(Reader& reader, py::handle weight) {
   const Fields fields(weight);
   const py::object nested = fields["_nested"];
@@ -50,9 +56,7 @@ Weight to_weight(Reader& reader, py::handle weight) {
   std::tie(w.rows, w.columns) = fields.get<std::pair<int64_t, int64_t>>("shape");
   require(w.rows > 0 && w.columns > 0 && w.rows <= (int64_t{1} << 56) / w.columns, "weight",
           "has an impossible shape");
-  const auto blocksize = fields.get<int64_t>("blocksize");
-  require(blocksize >= 32 && blocksize <= 4096 && !(blocksize & (blocksize - 1)), "blocksize",
-          "is no power of two from 32 to 4096");
+  const int64_t blocksize = checked_blocksize(fields.get<int64_t>("blocksize"));
   w.block_shift = __builtin_ctzll(blocksize);
 
   const int64_t count = w.rows * w.columns, blocks = (count + blocksize - 1) / blocksize;

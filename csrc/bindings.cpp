@@ -13,7 +13,8 @@
 #include "packer.h"
 #include "parallel.h"
 #include "program_reader.h"
-#include "screen_reader.h"
+#include "quantizer.h"
+#include "sampler_reader.h"
 #include "snapshot.h"
 
 namespace nf4fuse {
@@ -63,6 +64,20 @@ void py_dequantize(py::handle stored, py::handle out, int threads) {
   const Machine machine = to_machine(threads, false);
   py::gil_scoped_release release;
   dequantize(weight, view, machine);
+}
+
+void py_quantize(py::handle values, int blocksize, py::handle packed, py::handle absmax,
+                 int threads) {
+  Reader reader;
+  Quantization job{reader.floats(values, "weight", 1), checked_blocksize(blocksize), nullptr,
+                   nullptr};
+  const int64_t count = job.values.shape[0];
+  job.packed = const_cast<uint8_t*>(reader.array<uint8_t>(packed, "packed", (count + 1) / 2));
+  job.absmax =
+      const_cast<float*>(reader.array<float>(absmax, "absmax", ceil_div(count, blocksize)));
+  const Machine machine = to_machine(threads, false);
+  py::gil_scoped_release release;
+  quantize(job, machine);
 }
 
 void py_attend(py::handle q, py::handle k, py::handle v, py::handle options, py::handle out,
@@ -162,8 +177,19 @@ std::unique_ptr<PreparedScreen> py_screen(py::handle weight, py::handle bias, fl
   return std::make_unique<PreparedScreen>(weight, bias, softcap, to_machine(threads, false));
 }
 
-std::vector<int64_t> py_argmax(const PreparedScreen& screen, py::handle x, int threads) {
-  return screen.argmax(x, to_machine(threads, false));
+void py_bound(const PreparedScreen& screen, py::handle x, py::handle out, int threads) {
+  screen.bound(x, out, to_machine(threads, false));
+}
+
+Tokens py_sample_screened(const PreparedScreen& screen, py::handle x, py::handle bounds,
+                          const Words& words, int threads) {
+  return screen.sample(x, bounds, words, to_machine(threads, false));
+}
+
+Tokens py_sample(py::handle logits, const Words& words, int threads) {
+  Reader reader;
+  return checked_sample(reader.floats(logits, "the logits", 3), nullptr, words,
+                        to_machine(threads, false));
 }
 
 using Int64Array = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
@@ -231,6 +257,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("project", &nf4fuse::py_project);
   module.def("project_experts", &nf4fuse::py_project_experts);
   module.def("dequantize", &nf4fuse::py_dequantize);
+  module.def("quantize", &nf4fuse::py_quantize);
   module.def("attend", &nf4fuse::py_attend);
   module.def("project_backward", &nf4fuse::py_project_backward);
   module.def("mix_backward", &nf4fuse::py_mix_backward);
@@ -244,7 +271,9 @@ PYBIND11_MODULE(_C, module) {
       .def("run", &nf4fuse::py_run);
   pybind11::class_<nf4fuse::PreparedScreen>(module, "Screen")
       .def(pybind11::init(&nf4fuse::py_screen))
-      .def("argmax", &nf4fuse::py_argmax);
+      .def("bound", &nf4fuse::py_bound)
+      .def("sample", &nf4fuse::py_sample_screened);
+  module.def("sample", &nf4fuse::py_sample);
   module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("snapshot", &nf4fuse::snapshot);
   module.def("matches", &nf4fuse::matches);

@@ -11,10 +11,11 @@ namespace nf4fuse {
 // In every kernel, chunk c joins partial sum c % kClasses, and the partial sums are added in
 // ascending order. That one order is why a row's bits depend on nothing but the row.
 constexpr int kClasses = 16;
-constexpr int kPanelChunks = 4;  // the chunks that the tiled kernel decodes at a time
-constexpr int kRowTokens = 8;    // the most tokens that the row kernel takes
-constexpr int kItemRows = 64;    // no strip of the tiled kernel is wider
-constexpr int kTermTokens = 12;  // whose LoRA terms are computed together
+constexpr int kPanelChunks = 4;    // the chunks that the tiled kernel decodes at a time
+constexpr int kRowTokens = 8;      // the most tokens that the row kernel takes
+constexpr int kSharingTokens = 3;  // from which its strips may share their loads
+constexpr int kItemRows = 64;      // no strip of the tiled kernel is wider
+constexpr int kTermTokens = 12;    // whose LoRA terms are computed together
 
 // The columns of a chunk. Static, as each instruction set must have its own copy.
 static constexpr int chunk_of(const Weight& weight) {

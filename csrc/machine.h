@@ -28,8 +28,12 @@ struct Patch;
 struct DeltaNet;
 struct Recurrence;
 struct DeltaScratch;
+struct Head;
 struct ScreenCopy;
 struct ScreenToken;
+struct Scoring;
+struct Masses;
+struct Quantization;
 
 // One instruction set's entry points.
 struct Kernels {
@@ -81,7 +85,15 @@ struct Kernels {
                     float* values);
   void (*round_token)(const Tensor& x, int64_t t, int64_t width, float* values, ScreenToken& token);
   void (*bound_rows)(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens,
-                     int64_t count);
+                     int64_t count, const Tensor& bounds);
+  float (*head_logit)(const Head& head, const float* x, DType dtype, int64_t row);
+  // sampler_job.h
+  void (*find_peaks)(float* values, int64_t runs, float* peaks);
+  float (*bound_noisy)(const float* values, int64_t first, Scoring scoring, float* bounds);
+  Masses (*weigh)(const float* values, const float* peaks, int64_t runs, Scoring scoring,
+                  float floor, float pivot);
+  // quantizer.h
+  void (*quantize_blocks)(const Quantization& job, int64_t first, int64_t end);
 };
 
 // No field changes a bit of any result.

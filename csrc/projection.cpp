@@ -11,15 +11,11 @@
 namespace nf4fuse {
 namespace {
 
-constexpr int64_t kItemTokens = 256;     // keeps an item's partial sums in L2
-constexpr int64_t kWinogradTokens = 12;  // fewer do not repay the weights' correction
-const int64_t kParallelInputs = getenv("PI")
-                                    ? atoi(getenv("PI"))
-                                    : 1 << 12;  // for fewer, waking the other threads takes longer
-const int64_t kItemsAThread =
-    getenv("IT") ? atoi(getenv("IT")) : 8;  // so that the threads end together
-constexpr int64_t kFewestItemRows = 16;
-constexpr int64_t kFewestRanks = 4;  // of LoRAs, for one thread
+constexpr int64_t kItemTokens = 256;          // keeps an item's partial sums in L2
+constexpr int64_t kWinogradTokens = 12;       // fewer do not repay the weights' correction
+constexpr int64_t kParallelInputs = 1 << 12;  // for fewer, waking the other threads takes longer
+constexpr int64_t kItemsAThread = 8;          // in decode, so that the threads end together
+constexpr int64_t kFewestRanks = 4;           // of LoRAs, for one thread
 
 Job plan(const Projection& projection, const Machine& machine) {
   Job job{};
@@ -52,7 +48,8 @@ class Items {
       rows += projection_.segments[s].out.shape[1] * projection_.segments[s].out.shape[3];
     }
     int64_t usual = kItemRows;
-    while (job.method == Method::kRow && threads > 1 && usual > kFewestItemRows &&
+    const int64_t fewest = job.tokens < kSharingTokens ? kClasses : 2 * kClasses;  // whole strips
+    while (job.method == Method::kRow && threads > 1 && usual > fewest &&
            rows < usual * kItemsAThread * threads) {
       usual /= 2;
     }

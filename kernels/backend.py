@@ -18,6 +18,7 @@ from . import (
     launch_experts,
     launch_experts_backward,
     launch_projection,
+    sampler,
 )
 from .program import prepare, run
 from .replay import prepare_step
@@ -37,6 +38,7 @@ __all__ = [
     "recur_backward",
     "rotary_backward",
     "run",
+    "sample",
 ]
 
 TRAITS = Traits(
@@ -68,6 +70,7 @@ norm_backward = _or_else(launch_backward.norm_backward, reference.norm_backward)
 project_backward = _or_else(launch_backward.project_backward, reference.project_backward)
 recur_backward = reference.recur_backward  # by chunks, on the vendor's matrix product
 rotary_backward = _or_else(launch_backward.rotary_backward, reference.rotary_backward)
+sample = _or_else(sampler.sample, reference.sample)
 
 
 def dequantize(weight: NF4Weight, dtype: torch.dtype) -> Tensor:

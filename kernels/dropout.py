@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backends import dropout
+from ..backends import hashing
 from ..backends.projection import LoRA
 from .portable import await_inputs, round_to
 from .prologue import load
 from .queue import Queue
 
 _STEP = 1024
-STRIDE = tl.constexpr(dropout.STRIDE)
-FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, dropout.MULTIPLIERS)
+STRIDE = tl.constexpr(hashing.STRIDE)
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, hashing.MULTIPLIERS)
 
 
 def launch(queue: Queue, x: Tensor, lora: LoRA, base: Tensor | None, out: Tensor) -> None:

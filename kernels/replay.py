@@ -2,6 +2,7 @@
 
 Launches freeze their sizes and addresses. So a step is padded to a bucket of sizes, each with its
 own input buffer. A padding token stores no key. A padding sequence has no tokens, and so no state.
+In decode, the sampler is the last launch, so the graph ends in tokens.
 
 Between calls, the cache and the scratch memory are freed. A recorded launch holds tensors, and so
 follows them to their new memory. A graph holds addresses, and is captured again if one has changed.
@@ -20,12 +21,13 @@ import torch
 from torch import Tensor
 
 from ..allocation import restore_storage
-from ..backends import trust
+from ..backends import reference, trust
 from ..backends.delta_net import Transition
-from ..backends.program import AllReduce, Attention, Op
+from ..backends.program import LOGITS, AllReduce, Attention, Op
+from ..backends.sampler import DRAW_WORDS, Draw, encode
 from ..backends.step import DirectStep, Inputs, Step, StepSpec
 from ..errors import FallbackWarning, LaunchError
-from . import target
+from . import sampler, target
 from .graphs import Launch, graph_capturer
 from .program import Program
 from .queue import Recorder, Work, Workspace, replay
@@ -34,6 +36,7 @@ from .tiles import FUSED_TOKENS
 _TOKEN_STEP = 128  # buckets double up to this, and then grow by it
 # Beside a prompt, padding sequences and spare logits cost next to nothing.
 _PROMPT_ROWS = 1, 16, 256
+_EDIT_WORDS = 2**14  # for each row of a bucket. With more edits and masks, the sampler runs apart.
 _PADDING = {"tables": -1, "slots": -1}  # the others get zeros, and starts their last value
 
 
@@ -74,6 +77,9 @@ class Bucket:
             "wanted_lengths": (rows,),
         }
         all_shapes = [shapes[name] for name in Inputs._fields]
+        self.is_decode = rows == tokens
+        self.samples = self.is_decode and spec.output == LOGITS
+        all_shapes.append((1 + self.samples * rows * (DRAW_WORDS + _EDIT_WORDS),))
         # All inputs are one copy. Each starts on 16 bytes, or Triton would compile variants.
         edges = np.cumsum([0, *(-(-math.prod(shape) // 4) * 4 for shape in all_shapes)]).tolist()
         with torch.inference_mode(False):  # a later call may be outside that mode
@@ -81,9 +87,12 @@ class Bucket:
             self._device = torch.empty_like(self._host, device=out.device)
         spans = list(zip(edges, all_shapes, strict=False))
         self._arrays = [self._host[at : at + math.prod(s)].view(s).numpy() for at, s in spans]
-        self.inputs = tuple(self._device[at : at + math.prod(s)].view(s) for at, s in spans)
+        *inputs, self.words = (self._device[at : at + math.prod(s)].view(s) for at, s in spans)
+        self.inputs = tuple(inputs)
+        self._first_word = edges[-2]
         self.out = out
-        self.is_decode = rows == tokens
+        self.tokens: Tensor | None = None  # if it samples
+        self.has_draws = False  # whether those are the tokens of the last draws that it was given
         self.works: list[Work] = []
         self.buffers: list[Tensor] = []  # of scratch memory, which the works use
         self.is_suspended = False
@@ -91,14 +100,22 @@ class Bucket:
         self.graph_addresses: list[int] = []
         self.is_graph_checked = False
 
-    def fill(self, inputs: Inputs | None) -> None:
+    def fill(self, inputs: Inputs | None, draws: Sequence[Draw]) -> None:
         """Copies a step's inputs to the device, padded. With none, all is padding."""
-        for number, (name, array) in enumerate(zip(Inputs._fields, self._arrays, strict=True)):
+        *arrays, own_words = self._arrays
+        for number, (name, array) in enumerate(zip(Inputs._fields, arrays, strict=True)):
             is_starts = name.endswith("starts")
             array.fill(inputs[number][-1] if inputs and is_starts else _PADDING.get(name, 0))
             if inputs and array.size:
                 array[tuple(map(slice, inputs[number].shape))] = inputs[number]
-        self._device.copy_(self._host, non_blocking=True)  # pageable memory is read at once
+        words = encode(draws if self.samples else ())
+        self.has_draws = self.samples and len(words) <= len(own_words)
+        words = words if self.has_draws else encode(())
+        own_words[: len(words)] = words
+        end = self._first_word + len(words)
+        self._device[:end].copy_(
+            self._host[:end], non_blocking=True
+        )  # pageable memory is read at once
 
     def launch(self) -> None:
         replay(self.works, self._device.device)
@@ -118,9 +135,20 @@ class ReplayedStep:
     def run(self, inputs: Inputs) -> Tensor:
         if self._stand_in is None:
             with self._standing_in():
-                return self._replay(inputs)
+                return self._replay(inputs, ()).out[0, : len(inputs.wanted)]
         assert self._stand_in
         return self._stand_in.run(inputs)
+
+    def run_and_sample(self, inputs: Inputs, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        if self._stand_in is None:
+            with self._standing_in():
+                bucket = self._replay(inputs, draws)
+                logits = bucket.out[0, : len(inputs.wanted)]
+                if bucket.tokens is not None and bucket.has_draws:
+                    return logits, bucket.tokens[: len(draws)]
+                return logits, sampler.sample(logits, draws)
+        assert self._stand_in
+        return self._stand_in.run_and_sample(inputs, draws)
 
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
         """Steps of padding alone: the small buckets, those of decode, and the largest."""
@@ -149,40 +177,46 @@ class ReplayedStep:
             if any(isinstance(op, AllReduce) for op in self._program.ops):
                 raise  # the other ranks are halfway through the step
             trust.withdraw_or_raise(error, self._spec.like)
-            self._stand_in = DirectStep(self._program.twin, self._spec)
+            self._stand_in = DirectStep(self._program.twin, self._spec, reference.sample)
 
     def _warm_up(self, sizes: Sizes) -> None:
         if self._stand_in is None:
             with self._standing_in():
-                self._record(sizes, None)
+                self._record(sizes, None, ())
 
-    def _replay(self, inputs: Inputs) -> Tensor:
+    def _replay(self, inputs: Inputs, draws: Sequence[Draw]) -> Bucket:
         count = len(inputs.wanted)
         sizes = Sizes.padded(len(inputs.ids), len(inputs.lengths), count)
         bucket = self._buckets.get(sizes)
         if bucket is None:
-            bucket = self._record(sizes, inputs)
+            bucket = self._record(sizes, inputs, draws)
         else:
             if bucket.is_suspended:
                 self._resume(bucket)
-            bucket.fill(inputs)
+            bucket.fill(inputs, draws)
             if bucket.graph and bucket.is_graph_checked:
                 bucket.graph()
             else:
                 bucket.launch()
-        out = bucket.out[0, :count]
         if count and not bucket.is_graph_checked:
-            self._check_graph(bucket, out)
-        return out
+            outs = [bucket.out[0, :count]]
+            if bucket.tokens is not None and bucket.has_draws:
+                outs.append(bucket.tokens[: len(draws)])
+            self._check_graph(bucket, outs)
+        return bucket
 
-    def _record(self, sizes: Sizes, inputs: Inputs | None) -> Bucket:
+    def _record(self, sizes: Sizes, inputs: Inputs | None, draws: Sequence[Draw]) -> Bucket:
         """Runs a step in a new bucket. That compiles its kernels, which a capture may not do."""
         spec = self._spec
         recorder = Recorder(self.workspace)
         out = recorder.scratch(spec.output, (1, sizes.wanted, spec.width), spec.like.dtype)
         bucket = Bucket(sizes, spec, out)
-        bucket.fill(inputs)
+        bucket.fill(inputs, draws)
         bucket.works = self._program.record(recorder, bucket.inputs, (out,))
+        if bucket.samples:
+            with target.guard(out.device):
+                bucket.tokens = sampler.launch(recorder, out, bucket.words, sizes.wanted)
+            bucket.works = recorder.works
         bucket.buffers = list(recorder.buffers)
         self._buckets[sizes] = bucket
         self._capture_graph(bucket)
@@ -209,16 +243,18 @@ class ReplayedStep:
         except Exception as error:  # drivers have kinds of their own
             self._give_up_graphs(_summary(error))
 
-    def _check_graph(self, bucket: Bucket, out: Tensor) -> None:
+    def _check_graph(self, bucket: Bucket, outs: list[Tensor]) -> None:
         """Repeats as a graph the step that plain launches have just run, and compares."""
         if bucket.graph is None:
             return
-        expected = out.clone()
+        found = [out.view(torch.uint8) for out in outs]
+        expected = [each.clone() for each in found]
         failure = "one gave other logits"
-        out.fill_(torch.nan)
+        for each in found:
+            each.fill_(0xFF)  # NaN, and no token
         try:
             bucket.graph()
-            bucket.is_graph_checked = torch.equal(out.view(torch.uint8), expected.view(torch.uint8))
+            bucket.is_graph_checked = all(map(torch.equal, found, expected))
         except Exception as error:  # its first launch needs memory too
             failure = _summary(error)
         if not bucket.is_graph_checked:

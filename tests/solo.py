@@ -25,8 +25,10 @@ def row(prompt, new, ends=(), sampling=Params(), search=None, **options):  # noq
     return Row("", prompt, params, Text(None, prompt, ()), len(prompt), search)
 
 
-def scheduler_of(model, max_length=None, **limits):
-    return Scheduler(open_runner(Model(model, max_length), Limits(**limits)))
+def scheduler_of(model, max_length=None, draft=None, **limits):
+    return Scheduler(
+        open_runner(Model(model, max_length), Limits(**limits), draft and Model(draft))
+    )
 
 
 def solo_logits(model, prompt):

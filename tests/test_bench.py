@@ -234,6 +234,21 @@ def test_the_shortcuts_are_timed_only_if_they_change_nothing(on_bytes, monkeypat
         on_bytes("shortcuts", "--parts scoring")
 
 
+@pytest.mark.slow
+def test_a_draft_model_sampling_and_busy_cores_are_timed(on_bytes):
+    pytest.importorskip("llguidance")
+    assert len(on_bytes("shortcuts", "--draft-model model --new-tokens 3")) == 18
+    assert len(on_bytes("sampling", "--rows 2")) == 8
+    assert {row["contender"] for row in on_bytes("whole_model", "--parts busy")} >= {"1 thread(s)"}
+
+
+def test_the_quantizer_is_timed_only_if_it_gives_bitsandbytes_bytes(on_bytes, monkeypatch):
+    assert len(on_bytes("quantize", "")) == 4
+    monkeypatch.setattr("nf4fuse._C.quantize", lambda *given: given[3].fill_(1))
+    with pytest.raises(ArithmeticError, match="other bytes"):
+        on_bytes("quantize", "")
+
+
 def test_prefixes_are_shared_on_random_weights(on_bytes, tmp_path):
     import tiny
 

@@ -137,7 +137,7 @@ runpy.run_module("nf4fuse", run_name="__main__")
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(
-        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 114 checks passed", done.stdout, re.S
+        r"torch: \d.*device: cpu.*back end: cpu \(\w+\).*all 117 checks passed", done.stdout, re.S
     )
 
 
@@ -157,7 +157,7 @@ def test_check_finds_a_wrong_kernel(monkeypatch, capsys, op, factor):
 
     monkeypatch.setattr(cpu, op, wrong)
     assert main(["check", "--device", "cpu", "--dtype", "float32"]) == 1
-    assert re.search(r"\d+ of 38 checks FAILED", capsys.readouterr().out)
+    assert re.search(r"\d+ of 39 checks FAILED", capsys.readouterr().out)
 
 
 def _with_one_page(inputs):
@@ -180,7 +180,7 @@ def test_check_finds_a_wrong_engine_step(monkeypatch, capsys, fault):
 
     monkeypatch.setattr(cpu.Program, "run", wrong)
     assert main(["check", "--device", "cpu", "--dtype", "bfloat16"]) == 1
-    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 38 checks"
+    pattern = r"engine, prefill and decode +\S+  FAILED\n.*graph +skipped.*\n\n1 of 39 checks"
     assert re.search(pattern, capsys.readouterr().out)
 
 
@@ -228,3 +228,14 @@ def test_check_says_what_is_skipped(folder, capsys):
     save_model(folder, "olmo", vocab_size=49152, intermediate_size=64)
     assert main(["check", str(folder), "--dtype", "float32"]) == 0
     assert "skipped, as OlmoAttention is not supported: model.layers.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("command", "is_told"), [("quantize", True), ("generate", False)])
+def test_a_log_hears_of_a_saving_command_before_torch_is_imported(command, is_told):
+    program = (
+        "import sys; from nf4fuse import cli; "
+        "cli._parse = lambda _: sys.exit('torch' in sys.modules); cli.main()"
+    )
+    words = [sys.executable, "-c", program, command, "model", "more"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert (done.returncode, "loading PyTorch" in done.stderr) == (0, is_told)

@@ -17,6 +17,7 @@ from nf4fuse.backends.delta_net import DeltaNet, DeltaRule, StatePages
 from nf4fuse.backends.experts import Stack
 from nf4fuse.backends.program import Mixture, Projection
 from nf4fuse.backends.projection import LoRA, Norm, Prologue, Rotary, whole_segment
+from nf4fuse.backends.sampler import Draw
 from problems import DTYPES, Epilogue, Linear, Paged, run_ops
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -270,6 +271,20 @@ def test_heads_of_512_fit(outcome, arch, tokens, dtype):
 @pytest.mark.compiles(function=compile_epilogue)
 def test_the_whole_epilogue_fits(outcome, arch):
     assert_fit(outcome.result(), arch, FP16)
+
+
+def compile_sampler(arch):
+    launched = emulator.install(arch, execute=False)
+    logits = torch.empty(1, 128256, dtype=FP16)
+    backends.choose("triton", logits).sample(logits, [Draw(0)])
+    return [describe(kernel) for kernel in launched]
+
+
+@every_target
+@pytest.mark.compiles(function=compile_sampler)
+def test_the_sampler_fits_and_has_no_float64(outcome, arch):
+    assert_fit(kernels := outcome.result(), arch, FP16)
+    assert not re.search(r"\bD(ADD|MUL|FMA|SETP)\b|_f64", kernels[0].code)
 
 
 def assert_fit(kernels, arch, dtype, stack_bytes=0):

@@ -10,7 +10,8 @@ import torch
 import contract
 from nf4fuse import NF4Weight, attention, linear
 from nf4fuse.backends import cpu
-from nf4fuse.backends.projection import Segment
+from nf4fuse.backends.program import Projection
+from nf4fuse.backends.projection import Segment, whole_segment
 from nf4fuse.nf4 import NestedScales
 from problems import DTYPES, QKV, Attention, Linear, dense_linear, random_weight, run_qkv
 
@@ -169,3 +170,31 @@ def test_attention_reads_nothing_out_of_bounds(cpu_kernels, dtype, at_end):
         guarded = {name: fenced(tensor, at_end) for name, tensor in options.items()}
         out = attention(*(fenced(x, at_end) for x in (q, k, v)), **guarded)
         assert torch.equal(out, attention(q, k, v, **options))
+
+
+def test_a_step_is_right_whichever_threads_have_a_core(threads):
+    """With many more threads than cores, most lose theirs in the middle of a loop."""
+    weights = [random_weight(256, 256) for _ in range(6)]
+    ops = [Projection("x", (whole_segment(weight, None),), ("x",)) for weight in weights[1:]]
+    ops.append(Projection("x", (whole_segment(weights[0], None),), ("y",)))
+    program = cpu.prepare(ops, ["x"], ["y"])
+    x = torch.randn(1, 3, 256)
+
+    def run(count):
+        threads(count)
+        program.run((x,), (y := torch.full_like(x, torch.nan),))
+        return y
+
+    expected = run(1)
+    assert all(torch.equal(run(count), expected) for count in [2, 5, 32] * 50)
+
+
+def test_an_error_in_the_middle_of_a_step_leaves_the_threads_usable(threads):
+    threads(3)
+    wide, narrow = (whole_segment(random_weight(256, K), None) for K in (256, 64))
+    x, y = torch.randn(1, 3, 256), torch.empty(1, 3, 256)
+    ops = [Projection("x", (wide,), ("h",)), Projection("h", (narrow,), ("y",))]
+    with pytest.raises(ValueError, match="do not fit together"):
+        cpu.run(ops, {"x": x}, {"y": y})
+    cpu.run([Projection("x", (wide,), ("y",))], {"x": x}, {"y": y})
+    assert torch.equal(y, linear(x, wide.weight))

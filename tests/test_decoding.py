@@ -8,9 +8,7 @@ from nf4fuse.engine import logprobs
 from nf4fuse.engine.beams import Search
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.padded import batch as padded
-from nf4fuse.engine.params import Params
 from nf4fuse.engine.rows import Request
-from nf4fuse.engine.sampler import Sampler, draw
 from solo import PROMPTS, row, scheduler_of, solo_logits, solo_odds, solo_tokens
 from tiny import dense, watching
 
@@ -104,10 +102,3 @@ def test_odds_of_a_prompt_and_its_new_tokens(new, calls, monkeypatch):
         assert (odds.values, odds.is_greedy) == (pytest.approx(values, abs=1e-3), is_greedy)
         best = solo_logits(model, tokens)[:-1].topk(2).indices.tolist()
         assert [[token for token, _ in top] for top in odds.top] == best
-
-
-def test_top_p_decays_down_to_its_bound():
-    logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log()
-    samplers = [Sampler(Params(1.0, 0, 1.0, 0.8, 0.45), index) for index in range(200)]
-    seen = [set(draw(samplers, logits.expand(200, 4)).tolist()) for _ in range(7)]
-    assert list(map(len, seen)) == [4, 3, 2, 2, 2, 2, 2]

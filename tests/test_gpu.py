@@ -12,6 +12,7 @@ from nf4fuse import FallbackWarning, FusedAttention, KVCache, generate
 from nf4fuse.cli import main
 from problems import EVERY_KERNEL, QKV, Attention, Linear, run_qkv, to
 from recurrent_problems import EVERY_RECURRENT_KERNEL
+from sampling_problems import EVERY_SAMPLING_KERNEL
 
 pytestmark = [
     pytest.mark.triton,
@@ -23,7 +24,9 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    "problem", EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL, ids=str
+    "problem",
+    EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL | EVERY_SAMPLING_KERNEL,
+    ids=str,
 )
 def test_each_kernel_on_the_device(problem):
     problem.check(None, "cuda")

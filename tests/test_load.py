@@ -8,6 +8,7 @@ from nf4fuse import NF4Weight, linear, load, patch
 from tiny import (
     OLD_CODE,
     add_lora,
+    dense,
     distance,
     logits,
     nf4,
@@ -111,3 +112,33 @@ def test_the_contract_holds_on_a_trained_models_activations(trained):
         weight = NF4Weight.from_bitsandbytes(layer)
         exact = x.double() @ weight.dequantize(torch.float64).T
         contract.assert_accurate(linear(x, weight), lambda _, exact=exact: exact)
+
+
+@pytest.mark.parametrize("storage", ["uint8", "bfloat16"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_our_quantizer_gives_the_model_of_transformers(byte_model, monkeypatch, nested, storage):
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=nested,
+        bnb_4bit_quant_storage=storage,
+    )
+    options = {"quantization_config": settings, "device_map": "cpu"}
+    stock = transformers.AutoModelForCausalLM.from_pretrained(byte_model, **options)
+    monkeypatch.delattr("bitsandbytes.functional.quantize_4bit")
+    ours = load(byte_model, **options)
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+    for found, expected in zip(*(m.state_dict().values() for m in (ours, stock)), strict=True):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
+    layers = [model.model.layers[0].mlp.up_proj for model in (ours, stock)]
+    assert vars(layers[0].weight).keys() == vars(layers[1].weight).keys()
+    assert layers[0].quant_state is layers[0].weight.quant_state
+
+
+def test_a_weight_that_is_not_finite_is_named(tmp_path):
+    model = dense()
+    model.model.layers[0].mlp.up_proj.weight.data[3, 4] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"0\.mlp\.up_proj\.weight cannot be.* nan at \[3, 4\]"):
+        load(tmp_path, device_map="cpu")

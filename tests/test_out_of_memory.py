@@ -11,7 +11,7 @@ from nf4fuse.cli import main
 
 TORCHS = "CUDA out of memory. Tried to allocate 2.00 GiB."
 POOL, LOGITS = "nf4fuse.engine.paged.pages.allocate", "nf4fuse.backends.step.allocate"
-DRAW = "nf4fuse.engine.next_tokens.draw"
+DRAW = "nf4fuse.backends.cpu.encode"
 WARM_UPS = "nf4fuse.engine.paged.engine.Engine.warm_ups"
 
 
@@ -61,7 +61,7 @@ def test_on_the_transformers_runner(call, options, advice):
     [
         ("generate", POOL, "prompt 0 ran out of memory for the cache; lower --max-cache-bytes "),
         ("generate", LOGITS, r"lower --max-cache-bytes from \d+, or --token-budget from 4096"),
-        ("generate", "bitsandbytes.functional.quantize_4bit", "does not fit in memory"),
+        ("generate", "nf4fuse._C.quantize", "does not fit in memory"),
         ("generate", "nf4fuse.hf.loading.api.patch", "does not fit in memory"),
         ("serve", POOL, "out of memory for the cache; lower --max-cache-bytes "),
         ("serve", WARM_UPS, r"in a step; lower --max-cache-bytes from \d+, or --token-budget "),

@@ -1,13 +1,12 @@
-"""Penalties, min_p and a model's own settings, against transformers and OpenAI's definition."""
+"""Penalties and a model's own settings, against transformers and OpenAI's definition."""
 
 import pytest
 import torch
 
 import nf4fuse
 import tiny
+from nf4fuse.backends.reference.sampler import edited
 from nf4fuse.engine.params import Params
-from nf4fuse.engine.processors import processed
-from nf4fuse.engine.sampler import warped
 from solo import PROMPTS, row, solo_logits
 from tiny import transformers
 
@@ -16,9 +15,9 @@ def scores_after(sampling, prompt, tokens, logits):
     """Of a row in slot 1, beside one with no options."""
     own = row(prompt, 99, sampling=sampling)
     for token in tokens:
-        processed({1: own}, logits)
+        own.next_draw(1)
         own.add(token)
-    found = processed({0: row(prompt, 99), 1: own}, logits)
+    found = edited(logits, [row(prompt, 99).next_draw(0), own.next_draw(1)])
     assert torch.equal(found[0], logits[0].float())
     return found[1]
 
@@ -40,18 +39,6 @@ def test_openais_penalties_count_the_new_tokens_alone():
         Params(presence_penalty=-0.5, frequency_penalty=0.3), [7, 8], tokens, logits
     )
     torch.testing.assert_close(found, logits[1] - counts * 0.3 - (counts > 0) * -0.5)
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(1000, 1.0), (20, 0.9)])
-@pytest.mark.parametrize("min_p", [0.02, 0.3, 1.0])
-def test_min_p_gives_the_scores_of_transformers(min_p, top_k, top_p):
-    logits = torch.randn(3, 1000).double()
-    stock = transformers.LogitsProcessorList([
-        transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(top_k),
-        transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p),
-    ])  # fmt: skip
-    found = warped(logits, 0.7, top_k, top_p, min_p)
-    torch.testing.assert_close(found.log_softmax(1), stock(None, logits).log_softmax(1))
 
 
 @pytest.mark.parametrize("is_patched", [True, False], ids=["engine", "transformers"])

@@ -15,6 +15,7 @@ from backward_problems import EVERY_BACKWARD_KERNEL
 from nf4fuse import patch
 from problems import DTYPES, EVERY_KERNEL, QKV, Gated
 from recurrent_problems import EVERY_RECURRENT_KERNEL
+from sampling_problems import EVERY_SAMPLING_KERNEL
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -25,7 +26,7 @@ import emulator
 
 FP32, BF16, FP16 = DTYPES
 ONE_TOKEN = QKV(1, 2048, BF16)
-PROBLEMS = EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL
+PROBLEMS = EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL | EVERY_SAMPLING_KERNEL
 
 
 def emulate(problem=ONE_TOKEN, pattern=None, replacement=None, arch=80, kernel=""):
@@ -127,12 +128,14 @@ def emulate_engine(name):
     steps = []
     execute = Engine.execute
 
-    def with_logits(engine, plan, needs_logits):
+    def with_logits(engine, plan, *arguments):
         before = record.call_count
-        logits = execute(engine, plan, needs_logits)
+        found = execute(engine, plan, *arguments)
+        logits = found.logits
+        assert found.tokens.tolist() == logits.argmax(1).tolist()
         expected = [solo.solo_logits(stock, p.row.between(0, p.end))[-1] for p in plan.pieces]
         steps.append((tiny.distance(logits, torch.stack(expected)), record.call_count - before))
-        return logits
+        return found
 
     with (
         tiny.on_backend("triton"),

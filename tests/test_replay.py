@@ -20,15 +20,15 @@ ON_THE_STUB = """
 import json, sys, torch, stub_driver
 launches = stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine import next_tokens
+from nf4fuse.engine.next_tokens import Turn
 
 model = tiny.stock(sys.argv[1], dtype=torch.bfloat16)
 nf4fuse.patch(model)
 launcher, found = triton.runtime.jit.JITFunction, {"engine": [], "forward": []}
 run, slow = launcher.run, []
 launcher.run = lambda *arguments, **options: slow.append(1) or run(*arguments, **options)
-pick = next_tokens.pick
-next_tokens.pick = lambda rows, logits: pick(rows, logits.zero_())
+finish = Turn.finish
+Turn.finish = lambda turn, logits, tokens: finish(turn, logits, tokens.zero_())
 
 def note(name):
     found[name].append([launches.value, len(slow)])
@@ -64,8 +64,8 @@ engine.step_size = engine.step_size._replace(rows=40, prompt_tokens=700)
 engine.reserve(None)
 for step in engine.warm_ups():
     step()
-early, run = len(events), engine.compiled.step().run
-engine.compiled.step().run = lambda inputs: run(inputs).zero_()
+early, run = len(events), engine.compiled.step().run_and_sample
+engine.compiled.step().run_and_sample = lambda *given: [out.zero_() for out in run(*given)]
 
 def submit(length, new, scores=False):
     scheduler.submit(Request([[solo.row([5] * length, new, scores_prompt=scores)]]))
@@ -86,13 +86,13 @@ A_LONG_DECODE = """
 import json, sys, torch, stub_driver
 stub_driver.install()
 import nf4fuse, solo, tiny, triton
-from nf4fuse.engine import next_tokens
+from nf4fuse.engine.next_tokens import Turn
 
 model, compiled = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
 triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiled.append(length)
-pick, found = next_tokens.pick, {}
-next_tokens.pick = lambda rows, logits: pick(rows, logits.zero_())
+finish, found = Turn.finish, {}
+Turn.finish = lambda turn, logits, tokens: finish(turn, logits, tokens.zero_())
 
 length, scheduler = 1, solo.scheduler_of(model, 2048)
 for _ in scheduler.run([solo.row([5], 1100)]):
@@ -113,8 +113,11 @@ import json, sys, torch, stub_driver
 launches = stub_driver.install()
 import nf4fuse, tiny, triton
 from unittest import mock
+from nf4fuse.kernels import sampler
 from nf4fuse.kernels.program import Program
 
+launch = sampler.launch  # no kernel runs, so it gives no tokens
+sampler.launch = lambda *arguments: launch(*arguments).zero_()
 model, found = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
 compiling = triton.knobs.runtime.jit_post_compile_hook = mock.Mock()
@@ -181,10 +184,10 @@ def test_a_long_decode_compiles_only_in_its_first_steps(tmp_path):
 @pytest.mark.slow
 def test_tritons_real_launcher_takes_the_kept_arguments(tmp_path):
     found = on_the_stub(ON_THE_STUB, tiny.save_llama(tmp_path, torch.bfloat16))
-    # Two blocks of six launches, and the engine's final norm; with two tokens, the norms are
-    # launches too. The second number counts those that went through `kernel[grid]`. A patched
+    # Two blocks of six launches, and the engine's final norm and sampler. With two tokens, norms
+    # are launches too. The second number counts those that went through `kernel[grid]`. A patched
     # model's attention has other strides for one key.
-    assert found["engine"] == [[16, 16], [13, 13], [13, 0], [13, 0]]
+    assert found["engine"] == [[17, 17], [14, 14], [14, 0], [14, 0]]
     assert found["forward"][1:] == [[12, 2], [12, 0]]
 
 
@@ -293,6 +296,26 @@ def test_a_graph_is_used_only_if_it_gives_the_eager_logits(
     messages = [str(each.message) for each in recwarn if each.category is FallbackWarning]
     assert len(uses) == {replays: 3, does_nothing: 1}.get(capture, 0)
     assert [warning in message for message in messages] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("fits", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_graph_samples_unless_the_penalties_outgrow_it(small, triton_device, monkeypatch, fits):
+    model = tiny.stock(small, device=triton_device)
+    patch(model)
+    options = {"temperature": 2.0, "top_p": 0.9, "repetition_penalty": 3.0, "seed": 0}
+    options |= {"max_new_tokens": 3, "max_length": 128}
+    with tiny.on_backend("reference"):
+        expected = generate(model, None, [[5]], **options)
+    monkeypatch.setattr("nf4fuse.kernels.replay.graph_capturer", lambda _: replays)
+    monkeypatch.setattr("nf4fuse.kernels.replay._EDIT_WORDS", 9 if fits else 6)
+    from nf4fuse.kernels import sampler
+
+    with (
+        tiny.on_backend("triton"),
+        mock.patch.object(sampler, "sample", wraps=sampler.sample) as apart,
+    ):
+        assert generate(model, None, [[5]], **options) == expected
+    assert apart.call_count == (not fits)
 
 
 @pytest.mark.slow

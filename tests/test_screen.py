@@ -1,11 +1,13 @@
-"""The screened head: whenever it names a token, the whole head's argmax is that token."""
+"""The screened head: whenever it names a token, the whole head gives that token too."""
 
 import pytest
 import torch
 
 from nf4fuse.backends import cpu, program
 from nf4fuse.backends.projection import whole_segment
+from nf4fuse.backends.sampler import Draw
 from problems import DTYPES, run_ops
+from sampling_problems import random_draws
 
 
 def whole_logits(x, weight, bias=None, cap=0.0):
@@ -14,13 +16,34 @@ def whole_logits(x, weight, bias=None, cap=0.0):
     return run_ops(ops, {"x": x[None]}, {"y": (1, len(x), len(weight))})[0][0]
 
 
+def screened(x, weight, bias=None, cap=0.0, draws=None):
+    """Each token's likeliest successor, or the tokens of those draws."""
+    screen = cpu.Screen(weight, bias, cap)
+    return screen.sample(x, screen.bound(x), draws or [Draw(slot) for slot in range(len(x))])
+
+
 def decided(x, weight, bias=None, cap=0.0):
-    """Checks the screen's answers, and gives the share of tokens that got one."""
-    found = torch.tensor(cpu.Screen(weight, bias, cap).argmax(x))
-    largest, best = whole_logits(x, weight, bias, cap).max(1)
+    """Checks the screen's bounds and answers, and gives the share of tokens that got one."""
+    found, logits = screened(x, weight, bias, cap), whole_logits(x, weight, bias, cap)
+    largest, best = logits.max(1)
+    assert not (cpu.Screen(weight, bias, cap).bound(x) < logits).any()
     assert torch.equal(found[found >= 0], best[found >= 0])
     assert largest[found >= 0].isfinite().all()
     return (found >= 0).float().mean().item()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("cap", [0.0, 5.0])
+def test_draws_give_the_tokens_of_the_whole_head(cpu_kernels, threads, dtype, cap):
+    """Each row has twins that int8 cannot tell from it."""
+    threads(3)
+    weight = torch.randn(1000, 48).repeat(3, 1) + torch.randn(3000, 48) / 300
+    parts = [part.to(dtype) for part in (torch.randn(5, 48) / 4, weight, torch.randn(3000) / 100)]
+    draws = random_draws(60, 5, 3000)
+    found, expected = screened(*parts, cap, draws), cpu.sample(whole_logits(*parts, cap), draws)
+    assert torch.equal(found[found >= 0], expected[found >= 0])
+    can_be_screened = [not draw.needs_every_logit and draw.top_k < 3000 for draw in draws]
+    assert (found[can_be_screened] >= 0).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -62,20 +85,20 @@ def test_a_row_that_wins_by_all_that_int8_drops(cpu_kernels, K):
     weight[:, 0] = 127
     bias = torch.tensor([0.98 * 0.499 * (K - 1), 0])
     weight, bias = torch.cat([weight, weight[:1] * 0]), torch.cat([bias, bias[:1]])
-    assert cpu.Screen(weight, bias, 0.0).argmax(signs[None]) == [1]
+    assert screened(signs[None], weight, bias).tolist() == [1]
 
 
 def test_a_row_that_wins_by_all_that_rounding_x_drops(cpu_kernels):
     x, weight = torch.full((1, 256), 0.49 / 32767), torch.zeros(2, 256)
     x[0, 0], weight[1, 1:] = 1, 127
     bias = torch.tensor([0.9 * 255 * 127 * 0.49 / 32767, 0])
-    assert cpu.Screen(weight, bias, 0.0).argmax(x) == [1]
+    assert screened(x, weight, bias).tolist() == [1]
 
 
 def test_rows_of_zeros_win_where_all_else_is_negative(cpu_kernels):
     weight = torch.rand(200, 48)
     weight[[70, 150]] = 0
-    assert cpu.Screen(weight, None, 0.0).argmax(-torch.rand(3, 48)) == [70] * 3
+    assert screened(-torch.rand(3, 48), weight).tolist() == [70] * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -123,4 +146,4 @@ def test_a_head_of_equal_rows_is_given_up_on():
 )
 def test_the_binding_refuses_another_input(x, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        cpu.Screen(torch.ones(4, 32), None, 0.0).argmax(x)
+        cpu.Screen(torch.ones(4, 32), None, 0.0).bound(x)

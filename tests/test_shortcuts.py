@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import tiny
+from drafting import near, reading, ticking
 from nf4fuse import FallbackWarning, generate, load, patch, score
 from nf4fuse.backends import cpu
+from nf4fuse.backends.sampler import UNDECIDED
 from nf4fuse.engine.beams import Search
 from nf4fuse.engine.drafts import Budget, Drafter
 from nf4fuse.engine.params import Params
@@ -20,37 +22,24 @@ from solo import row, scheduler_of
 
 # isort: split
 from nf4fuse.engine.paged import engine as paged  # after tiny, which skips without transformers
-from nf4fuse.engine.paged import screen
+from nf4fuse.engine.paged import guesser, screen
 
 MIXES = list(itertools.product([False, True], repeat=3))
 STEM = random.Random(0).choices(range(3, 96), k=400)
 
 
 @contextlib.contextmanager
-def reading():
-    """Collects the count of tokens in each step."""
-    counts, flatten = [], paged.flatten
-
-    def counted(runs, wanted):
-        counts.append(sum(len(run.ids) for run in runs))
-        return flatten(runs, wanted)
-
-    with mock.patch.object(paged, "flatten", counted):
-        yield counts
-
-
-@contextlib.contextmanager
 def screening(is_on=True):
     """From the first step on. Collects the screen's answers."""
-    answers, argmax = [], cpu.Screen.argmax
+    answers, sample = [], cpu.Screen.sample
 
-    def counted(self, x):
-        answers.extend(found := argmax(self, x))
+    def counted(*arguments):
+        answers.extend((found := sample(*arguments)).tolist())
         return found
 
     with (
         mock.patch.multiple(screen, _STEPS_TO_REPAY=0 if is_on else 10**9, _FIRST_STEPS=0),
-        mock.patch.object(cpu.Screen, "argmax", counted),
+        mock.patch.object(cpu.Screen, "sample", counted),
     ):
         yield answers
 
@@ -88,6 +77,11 @@ def random_group(seed, kinds):
         return [row(prompt[:126], new, ends, search=search) for _ in range(2)]
     if kind == "greedy":
         return [row(prompt, new, ends)]
+    if kind == "screened":
+        sampling = Params(
+            0.5, rng.choice([0, 5]), min_p=0.01, repetition_penalty=rng.choice([1, 2])
+        )
+        return [row(prompt, new, ends, sampling)]
     sampling = Params(1.0, 0, 0.9) if kind == "sampled" else Params()
     options = {"logprobs": rng.randint(0, 2), "scores_prompt": kind != "sampled"}
     return [row(prompt, new, ends, sampling, **options)]
@@ -116,15 +110,20 @@ def check_kept_pages(engine):
     assert others <= engine.cache.pool._unused.keys()
     assert not others or engine.cache.layout.state_tables
     assert engine.cache.pool.free == engine.cache.pool.count
+    if engine._guesser and engine._guesser._cache.is_allocated:
+        assert engine._guesser._cache.pool.free == engine._guesser._cache.pool.count
 
 
 def serve(model, seed, pages=None, **limits):
-    """Requests arrive at random steps. The first are greedy, as only such steps are screened."""
+    """Requests arrive at random steps. The first are of the kinds whose steps are screened."""
     rng, layout = random.Random(seed), scheduler_of(model).runner.cache.layout
     size = pages and (2 * layout.need(256) + pages) * layout.page_bytes
     scheduler, groups = scheduler_of(model, 512, max_cache_bytes=size, **limits), []
     scheduler.runner.reserve(None)
-    for kinds in (["greedy"], ["greedy", "sampled", "scored", "scored", "echoed", "beams"]):
+    for kinds in (
+        ["greedy", "screened"],
+        ["greedy", "sampled", "scored", "scored", "echoed", "beams"],
+    ):
         for _ in range(5):
             own = [random_group(rng.random(), kinds) for _ in range(rng.randint(1, 2))]
             scheduler.submit(Request(own))
@@ -154,6 +153,44 @@ def test_any_mix_gives_the_same_tokens_and_logprobs(stock_and_patched, monkeypat
         assert list(map(outcome, groups)) == list(map(outcome, plain))
         assert any(group[0].cached_tokens for group in groups) == shares
         assert (max(answers, default=-1) >= 0) == screens
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4_text", "bloom", "qwen3_5_text"])
+def test_a_draft_model_changes_no_token_or_logprob(stock_and_patched, monkeypatch, name, seed):
+    dtype = torch.bfloat16 if (seed + len(name)) % 2 == 0 else torch.float32
+    model = crowd(stock_and_patched(name, dtype=dtype)[1])
+    with screening(False), reading() as plain_steps:
+        plain = serve(model, seed, draft_tokens=0)
+    for number, (shares, screens) in enumerate(itertools.product([False, True], repeat=2)):
+        is_tight = (number.bit_count() + seed) % 2
+        monkeypatch.setattr(paged, "CPU_STEP", paged.StepSize(4, [256, 50][is_tight], 70 * 96))
+        limits = {"shares_prefixes": shares, "draft": near(model, 0.2)}
+        with screening(screens), ticking(0.01), reading(guesser) as guesses:
+            groups = serve(model, seed, is_tight or None, **limits)
+        assert list(map(outcome, groups)) == list(map(outcome, plain))
+        assert len(guesses) > len(plain_steps) / 10
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma4_text", "bloom", "qwen3_5_text"])
+def test_a_draft_models_cache_forgets_its_wrong_guesses(stock_and_patched, name):
+    """So each guess is the token that it would give alone, after all that came before."""
+    model = stock_and_patched(name)[1]
+    draft, guess, made = near(model, 0.5), guesser.Guesser._guess, []
+
+    def noted(self, chains, *arguments):
+        found = guess(self, chains, *arguments)
+        for (own, drafted, *_), (token, _) in zip((c.opening for c in chains), found, strict=True):
+            made.append((own.prompt + own.tokens + drafted, token))
+        return found
+
+    with ticking(0.001), mock.patch.object(guesser.Guesser, "_guess", noted):
+        options = {"max_new_tokens": 20, "max_length": 256}
+        texts = generate(model, None, [STEM[:120], STEM[5:9]], draft_model=draft, **options)
+    contexts, tokens = zip(*made, strict=True)
+    alone = generate(draft, None, contexts, max_new_tokens=1, max_length=256)
+    assert [each.tokens[0] for each in alone] == list(tokens)
+    assert set(tokens) - {token for text in texts for token in text.tokens}
 
 
 def test_choices_behind_one_context_read_it_once(stock_and_patched):
@@ -301,7 +338,7 @@ def test_a_head_that_defeats_the_screen_is_soon_used_alone(stock_and_patched, na
     model.lm_head.weight.data[:] = model.lm_head.weight.data[0].clone()
     with screening() as answers:
         (made,) = generate(model, None, [[5]], max_new_tokens=30, draft_tokens=0)
-    assert (made.tokens, answers) == ([0] * 30, [-1] * 3)
+    assert (made.tokens, answers) == ([0] * 30, [UNDECIDED] * 3)
 
 
 def test_without_memory_for_the_screen_the_whole_head_serves(stock_and_patched):

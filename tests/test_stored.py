@@ -31,8 +31,22 @@ def default_of(function, parameter):
     return getattr(Params(), parameter.name) if is_option else parameter.default
 
 
-def rows(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+def rows(path, first=0):
+    """A working file ends in half a line."""
+    return [json.loads(line) for line in Path(path).read_text().split("\n")[first:-1]]
+
+
+def expected_rows(release, words):
+    """A seed now draws other tokens, so a sampled job's later rows are those of a new job."""
+    expected = rows(words[-1].replace(".", ".expected."))
+    if "--temperature" not in words:
+        return expected
+    assert main([*words[:-1], "new.jsonl", "--device", "cpu"]) == 0
+    finished = {entry["row"]["index"] for entry in rows(release / f"{words[-1]}.partial", 1)}
+    return [
+        old if old["index"] in finished else new
+        for old, new in zip(expected, rows("new.jsonl"), strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +60,7 @@ def test_a_job_resumes_to_the_expected_rows(release, words, tmp_path, monkeypatc
     closing = capsys.readouterr().err
     assert re.search("20 prompts and 20 resumed.*runner: engine", closing)
     assert "warning" not in closing
-    found, expected = rows(words[-1]), rows(words[-1].replace(".", ".expected."))
+    found, expected = rows(words[-1]), expected_rows(release, words)
     for row in expected:  # other CPUs may round torch's own steps otherwise
         row |= {
             key: pytest.approx(row[key], abs=1e-3) for key in ("logprob", "logprobs") if key in row
@@ -59,7 +73,7 @@ def test_a_flag_that_the_release_lacked_is_noticed(release, words, tmp_path, mon
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
     assert main([*words, "--device", "cpu", "--max-cache-bytes", "1000000"]) == 0
     assert "--max-cache-bytes from None to 1000000" in capsys.readouterr().err
-    assert rows(words[-1]) == rows(words[-1].replace(".", ".expected."))
+    assert rows(words[-1]) == expected_rows(release, words)
 
 
 @every_release

@@ -24,6 +24,7 @@ from nf4fuse.backends.program import Angles
 from nf4fuse.hf import trial
 from problems import EVERY_KERNEL
 from recurrent_problems import EVERY_RECURRENT_KERNEL
+from sampling_problems import EVERY_SAMPLING_KERNEL
 from solo import PROMPTS, solo_tokens
 from tiny import CLOSE, distance, fallbacks, logits
 
@@ -389,7 +390,7 @@ def run_on_a_sound_card():
 @pytest.mark.compiles(function=run_on_a_sound_card)
 def test_a_sound_card_passes_a_check_of_every_kernel(outcome):
     checked, error, launches, messages = outcome.result()
-    problems = EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL
+    problems = EVERY_KERNEL | EVERY_BACKWARD_KERNEL | EVERY_RECURRENT_KERNEL | EVERY_SAMPLING_KERNEL
     assert checked == set().union(*problems.values())
     assert error < 1e-2 and launches and not messages
 

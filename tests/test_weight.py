@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import contract
-from nf4fuse import NF4Weight, backends
+from nf4fuse import NF4Weight, backends, nf4
 from nf4fuse.nf4 import BLOCK_SIZES, CODES
 from problems import DTYPES, random_weight
 
@@ -42,7 +42,7 @@ def test_quantize_gives_bitsandbytes_bytes(bnb, blocksize, shape, dtype):
     assert torch.equal(weight.absmax, state.absmax)
 
 
-def test_quantize_breaks_ties_as_bitsandbytes_does(bnb):
+def test_quantize_breaks_ties_as_bitsandbytes_does(bnb, cpu_kernels):
     codes = torch.tensor(CODES)
     middles = (codes[:-1] + codes[1:]) / 2
     near = [middles.nextafter(middles - 1), middles, middles.nextafter(middles + 1), codes]
@@ -52,11 +52,30 @@ def test_quantize_breaks_ties_as_bitsandbytes_does(bnb):
     assert torch.equal(NF4Weight.quantize(values).packed, packed.flatten())
 
 
-def test_quantize_in_several_steps(monkeypatch):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_quantize_at_both_ends_of_the_float_range(bnb, cpu_kernels, threads, dtype):
+    """Subnormals, zeros of both signs, and a short last block of each size."""
+    threads(3)
+    limits = torch.finfo(dtype)
+    sizes = [0, -0.0, limits.tiny * limits.eps, limits.tiny / 8, limits.tiny, 1, limits.max]
+    for last in sizes:
+        rows = (torch.rand(1100, 64) * 2 - 1) * torch.tensor(sizes).repeat(200)[:1100, None]
+        rows[-1] = last * torch.rand(64)
+        values = rows.to(dtype).view(1, -1)[:, :-7]
+        packed, state = bnb.functional.quantize_4bit(values, quant_type="nf4")
+        weight = NF4Weight.quantize(values)
+        assert torch.equal(weight.packed, packed.flatten())
+        assert torch.equal(weight.absmax, state.absmax)
+
+
+def test_the_quantizer_of_other_devices_gives_the_same(monkeypatch):
     values = torch.randn(33, 301)
-    whole = NF4Weight.quantize(values)
-    monkeypatch.setattr("nf4fuse.nf4._QUANTIZE_STEP", 4096)
-    assert torch.equal(NF4Weight.quantize(values).dequantize(), whole.dequantize())
+    values[5] = 0
+    native = NF4Weight.quantize(values)
+    packed, absmax = torch.zeros_like(native.packed), torch.zeros_like(native.absmax)
+    monkeypatch.setattr(nf4, "_QUANTIZE_STEP", 4096)
+    nf4._quantize_in_torch(values.flatten(), 64, packed, absmax)
+    assert torch.equal(packed, native.packed) and torch.equal(absmax, native.absmax)
 
 
 @pytest.mark.parametrize(

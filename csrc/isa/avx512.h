@@ -8,6 +8,9 @@
 #endif
 #include <immintrin.h>
 
+// Left as a loop, the plain tile has GCC copy its sums from register to register at each trip.
+#define NF4FUSE_UNROLL_TILE NF4FUSE_UNROLL
+#define NF4FUSE_UNROLL_WINOGRAD _Pragma("GCC unroll 2")
 #include "stages/kernels.h"
 
 namespace nf4fuse {
@@ -19,6 +22,7 @@ struct Avx512 {
   using Int = int32_t __attribute__((vector_size(64)));
   using Float = __m512;
   static constexpr int kLanes = 16;
+  static constexpr int kRowStrips = 2;
   static constexpr int kTileTokens = 4;
   static constexpr int kFloatRows = 6;
   static constexpr int kPrefetchBytes = 4096;

@@ -13,8 +13,10 @@
 #include "stages/product_tiled.h"
 #include "stages/projection_backward.h"
 #include "stages/prologue.h"
+#include "stages/quantizing.h"
 #include "stages/routing.h"
 #include "stages/row_backward.h"
+#include "stages/sampling.h"
 #include "stages/screen_bounds.h"
 
 namespace nf4fuse {
@@ -73,7 +75,12 @@ constexpr Kernels make_kernels(const char* name) {
           recur_head_backward<Isa>,
           copy_rows<Isa>,
           round_token,
-          bound_rows<Isa>};
+          bound_rows<Isa>,
+          head_logit<Isa>,
+          find_peaks,
+          bound_noisy,
+          weigh<Isa>,
+          quantize_blocks};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // LoRA's two small products, in float32: x @ down.T once a token, and then @ up.T once an item.
 #pragma once
 
+#include "hashing.h"
 #include "stages/product_dense.h"
 #include "stages/product_floats.h"
 #include "stages/weights.h"
@@ -8,19 +9,13 @@
 namespace nf4fuse {
 namespace {
 
-NF4FUSE_INLINE uint32_t scramble(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
-
 // Copies `count` values of a token, which start at column `first`, with 0 for the dropped ones.
 void drop(const Lora& lora, int64_t token, int64_t first, int64_t count, const float* from,
           float* to) {
-  constexpr uint32_t kStride = 0x9e3779b9u;
   const uint32_t threshold = lora.threshold;
-  uint32_t counter = scramble(lora.seed + uint32_t(token) * kStride) + uint32_t(first) * kStride;
-  for (int64_t k = 0; k < count; k++, counter += kStride) {
+  uint32_t counter =
+      scramble(lora.seed + uint32_t(token) * kHashStride) + uint32_t(first) * kHashStride;
+  for (int64_t k = 0; k < count; k++, counter += kHashStride) {
     // As in torch, a dropped NaN stays one.
     to[k] = from[k] * (scramble(counter) >> 8 >= threshold ? 1.0f : 0.0f);
   }

@@ -7,14 +7,14 @@
 namespace nf4fuse {
 namespace {
 
-// `values` has room for whole vectors.
+// `values` has room for whole vectors. The screen adds a `margin` to each tanh.
 template <class Isa>
-void apply_softcap(float cap, DType dtype, int64_t K, float* values) {
+void apply_softcap(float cap, DType dtype, int64_t K, float* values, float margin = -0.0f) {
   for (int64_t k = K; k % kClasses; k++) values[k] = 0;
   for (int64_t k = 0; k < K; k++) values[k] /= cap;
   round_to(dtype, K, values);
   for (int64_t k = 0; k < K; k += Isa::kLanes) {
-    Isa::store(values + k, hyperbolic_tangent<Isa>(Isa::load(values + k)));
+    Isa::store(values + k, hyperbolic_tangent<Isa>(Isa::load(values + k)) + margin);
   }
   round_to(dtype, K, values);
   for (int64_t k = 0; k < K; k++) values[k] *= cap;

@@ -5,6 +5,9 @@
 // become one vector of chunk sums, which meet their scales as those lie in memory: lane l of the
 // float accumulator is the partial sum of class l. A row's last chunks may not fill a vector, so
 // for them a lane holds a row.
+//
+// With several tokens, loading their inputs takes longer than the arithmetic. So where there are
+// registers enough, two strips share each load, and a lane holds a row for all chunks.
 #pragma once
 
 #include "stages/prologue.h"
@@ -33,26 +36,32 @@ struct Stream {
   }
 };
 
-// Each token's exact sums over a piece in each lane. `read` gives a vector of inputs, from x on.
-template <class Isa, int Tokens, class Read>
-NF4FUSE_INLINE void sum_pieces(typename Isa::Int (&codes)[4], const int32_t* x, const Read& read,
-                               typename Isa::Int (&sums)[Tokens]) {
+// Adds each token's exact sums over a piece in each lane, for Strips sets of pieces that have the
+// same inputs. `read` gives a vector of those, from x on.
+template <class Isa, int Strips, int Tokens, class Read>
+NF4FUSE_INLINE void sum_pieces(typename Isa::Int (&codes)[Strips][4], const int32_t* x,
+                               const Read& read, typename Isa::Int (&sums)[Strips][Tokens]) {
   using Int = typename Isa::Int;
-  constexpr int kChains = Tokens <= 2 ? 2 : 1;  // to cover the dot's latency
-  Int chains[Tokens][kChains] = {};
+  constexpr int kChains = Strips * Tokens <= 2 ? 2 : 1;  // to cover the dot's latency
+  Int second[Strips][Tokens] = {};
   asm("" : "+r"(x));  // or GCC keeps every address that derives from it on the stack
-  Isa::transpose_codes(codes);
+  NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) Isa::transpose_codes(codes[s]);
   NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
-    Int w[4];
-    Isa::decode(codes[j], w);
+    Int w[Strips][4];
+    NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) Isa::decode(codes[s][j], w[s]);
     NF4FUSE_UNROLL for (int p = 0; p < 4; p++) {
       NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
-        Isa::dot(chains[t][p % kChains], w[p], read(x + ((4 * j + p) * Tokens + t) * Isa::kLanes));
+        const Int input = read(x + ((4 * j + p) * Tokens + t) * Isa::kLanes);
+        NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) {
+          Isa::dot(p % kChains ? second[s][t] : sums[s][t], w[s][p], input);
+        }
       }
     }
   }
-  NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
-    sums[t] = kChains == 1 ? chains[t][0] : Isa::add(chains[t][0], chains[t][kChains - 1]);
+  NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) {
+    NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
+      if (kChains > 1) sums[s][t] = Isa::add(sums[s][t], second[s][t]);
+    }
   }
 }
 
@@ -62,42 +71,50 @@ template <class Isa, int Chunk, int Tokens>
 NF4FUSE_INLINE void add_along(const Job& job, const uint8_t* row, const float* scales,
                               int64_t first, float* partials) {
   constexpr int kLanes = Isa::kLanes, kBytes = 4 * kLanes;
-  typename Isa::Int codes[4], halves[2][Tokens];
+  typename Isa::Int codes[1][4], halves[2][1][Tokens] = {};
   NF4FUSE_UNROLL for (int half = 0; half < Chunk / 32; half++) {
     const int64_t offset = first * (Chunk / 2) + half * 16 * kLanes;  // in bytes, and in pairs
     NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
-      codes[j] = Isa::load_bytes(row + offset + j * kBytes);
+      codes[0][j] = Isa::load_bytes(row + offset + j * kBytes);
     }
     const auto read = [](const int32_t* x) { return Isa::load(x); };
     sum_pieces<Isa>(codes, job.pairs + offset * Tokens, read, halves[half]);
   }
   const auto scale = Isa::load(scales + first);
   NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
-    const auto sums =
-        Chunk == 64 ? Isa::add_neighbours(halves[0][t], halves[1][t]) : Isa::in_order(halves[0][t]);
+    const auto sums = Chunk == 64 ? Isa::add_neighbours(halves[0][0][t], halves[1][0][t])
+                                  : Isa::in_order(halves[0][0][t]);
     const auto step = Isa::load(job.steps + t * job.padded_chunks + first);
     float* partial = partials + t * kLanes * kClasses + first % kClasses;
     Isa::store(partial, Isa::fma(Isa::to_float(sums) * scale, step, Isa::load(partial)));
   }
 }
 
-// Adds one chunk of `rows` rows to each token's partial sums of its class.
-template <class Isa, int Chunk, int Tokens>
-NF4FUSE_INLINE void add_across(const Job& job, const uint8_t* bytes, typename Isa::Float scale,
-                               int rows, int64_t chunk, typename Isa::Float (&partial)[Tokens]) {
-  typename Isa::Int codes[4], halves[2][Tokens] = {};
+// Adds one chunk of Strips strips, of `rows` rows each, to each token's partial sums of its class.
+template <class Isa, int Chunk, int Strips, int Tokens>
+NF4FUSE_INLINE void add_across(const Job& job, const uint8_t* bytes, const float* scales, int rows,
+                               int64_t chunk,
+                               typename Isa::Float (&classes)[Strips][kClasses][Tokens]) {
+  const int64_t stride = job.K / 2;
+  typename Isa::Int codes[Strips][4], sums[Strips][Tokens] = {};
   NF4FUSE_UNROLL for (int half = 0; half < Chunk / 32; half++) {
     const int64_t piece = chunk * (Chunk / 32) + half;
-    NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
-      codes[j] = Isa::load_rows(bytes + 16 * piece, job.K / 2, j, rows);
+    NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) {
+      NF4FUSE_UNROLL for (int j = 0; j < 4; j++) {
+        codes[s][j] = Isa::load_rows(bytes + s * rows * stride + 16 * piece, stride, j, rows);
+      }
     }
     const auto read = [](const int32_t* x) { return Isa::broadcast(*x); };
-    sum_pieces<Isa>(codes, job.pairs + row_slot<Isa>(piece, Tokens), read, halves[half]);
+    sum_pieces<Isa>(codes, job.pairs + row_slot<Isa>(piece, Tokens), read, sums);
   }
   NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
     const auto step = Isa::broadcast(job.steps[t * job.padded_chunks + chunk]);
-    const auto sums = Isa::to_float(Isa::add(halves[0][t], halves[1][t]));
-    partial[t] = Isa::fma(sums * scale, step, partial[t]);
+    NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) {
+      const auto sum = Isa::to_float(sums[s][t]);
+      auto& partial = classes[s][chunk % kClasses][t];
+      partial = Isa::fma(sum * Isa::load(scales + s * Isa::kLanes), step,
+                         chunk < kClasses ? typename Isa::Float{} : partial);
+    }
   }
 }
 
@@ -131,40 +148,45 @@ NF4FUSE_INLINE void sum_along(const Job& job, const uint8_t* bytes, const float*
   }
 }
 
-// The totals of a strip, for each token. Inlined, its forms would spoil each other's registers.
-template <class Isa, int Chunk, int Tokens>
+// The totals of Strips strips, for each token. Several must be full. Inlined, its forms would spoil
+// each other's registers.
+template <class Isa, int Chunk, int Strips, int Tokens>
 __attribute__((noinline)) void multiply_rows(const Job& shared_job, const Weight& shared_weight,
-                                             int64_t row, int rows, const Scratch& scratch,
+                                             int64_t row, int strip_rows, const Scratch& scratch,
                                              float* out) {
   using Float = typename Isa::Float;
   constexpr int kLanes = Isa::kLanes;
   // Copies, which the compiler knows that no store changes.
   const Job job = shared_job;
   const Weight weight = shared_weight;
-  const int64_t whole = job.chunks / kLanes * kLanes;
+  const int rows = Strips > 1 ? kLanes : strip_rows;
+  const int64_t whole = Strips > 1 ? 0 : job.chunks / kLanes * kLanes;
   const uint8_t* bytes = weight.packed + row * (job.K / 2);
-  const float* scales =
-      chunk_scales<Isa, Chunk>(weight, row * job.chunks, rows * job.chunks, scratch.scales);
-  // A strip that is not read in order must have arrived whole.
+  // Strips that are not read in order must have arrived whole.
   const bool is_in_order = whole == job.chunks && whole <= span_chunks(Chunk, Tokens, kLanes);
-  const int64_t ahead = greatest<int64_t>(2 * Isa::kPrefetchBytes, is_in_order ? 0 : rows * job.K);
+  const int64_t ahead =
+      greatest<int64_t>(2 * Isa::kPrefetchBytes, is_in_order ? 0 : Strips * rows * job.K);
   Stream<Isa, Chunk> stream{weight, row * job.K + ahead};
 
-  Float classes[kClasses][Tokens];  // a row in each lane
-  if (whole) sum_along(job, bytes, scales, rows, whole, stream, classes);
-  transpose_scales<Isa>(scales, rows, whole, job.chunks, scratch.columns);
-  for (int64_t chunk = whole; chunk < job.chunks; chunk++) {
-    stream.step();
-    if (chunk < kClasses) {
-      NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) classes[chunk][t] = Float{};
-    }
-    const Float scale = Isa::load(scratch.columns + chunk * kItemRows);
-    add_across<Isa, Chunk>(job, bytes, scale, rows, chunk, classes[chunk % kClasses]);
+  Float classes[Strips][kClasses][Tokens];  // a row in each lane
+  for (int s = 0; s < Strips; s++) {
+    const float* scales = chunk_scales<Isa, Chunk>(weight, (row + s * rows) * job.chunks,
+                                                   rows * job.chunks, scratch.scales);
+    if (whole) sum_along(job, bytes, scales, rows, whole, stream, classes[0]);
+    transpose_scales<Isa>(scales, rows, whole, job.chunks, scratch.columns + s * kLanes);
   }
-  for (int t = 0; t < Tokens; t++) {
-    Float total = {};
-    for (int c = 0; c < least<int64_t>(job.chunks, kClasses); c++) total = total + classes[c][t];
-    Isa::store(out + t * scratch.tile_stride, total);
+  for (int64_t chunk = whole; chunk < job.chunks; chunk++) {
+    NF4FUSE_UNROLL for (int s = 0; s < Strips; s++) stream.step();
+    add_across<Isa, Chunk>(job, bytes, scratch.columns + chunk * kItemRows, rows, chunk, classes);
+  }
+  for (int s = 0; s < Strips; s++) {
+    Float totals[Tokens] = {};
+    for (int c = 0; c < least<int64_t>(job.chunks, kClasses); c++) {
+      NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) totals[t] = totals[t] + classes[s][c][t];
+    }
+    NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
+      Isa::store(out + t * scratch.tile_stride + s * kLanes, totals[t]);
+    }
   }
 }
 
@@ -173,10 +195,17 @@ void product_row(const Job& job, const Item& item, const Scratch& scratch) {
   if constexpr (Tokens > 1) {
     if (item.tokens < Tokens) return product_row<Isa, Chunk, Tokens - 1>(job, item, scratch);
   }
-  for (int64_t first = 0; first < item.rows; first += Isa::kLanes) {
-    const int rows = least<int64_t>(Isa::kLanes, item.rows - first);
-    multiply_rows<Isa, Chunk, Tokens>(job, item.segment->weight, item.first_row + first, rows,
-                                      scratch, scratch.tile + first);
+  constexpr int kLanes = Isa::kLanes, kStrips = Tokens >= kSharingTokens ? Isa::kRowStrips : 1;
+  const Weight& weight = item.segment->weight;
+  int64_t first = 0;
+  for (; kStrips > 1 && first + kStrips * kLanes <= item.rows; first += kStrips * kLanes) {
+    multiply_rows<Isa, Chunk, kStrips, Tokens>(job, weight, item.first_row + first, kLanes, scratch,
+                                               scratch.tile + first);
+  }
+  for (; first < item.rows; first += kLanes) {
+    const int rows = least<int64_t>(kLanes, item.rows - first);
+    multiply_rows<Isa, Chunk, 1, Tokens>(job, weight, item.first_row + first, rows, scratch,
+                                         scratch.tile + first);
   }
 }
 

@@ -11,8 +11,12 @@
 
 #include "stages/prologue.h"
 
-#ifndef NF4FUSE_UNROLL_TILE  // a macro, since GCC's pragma takes no template argument
+// Macros, since GCC's pragma takes no template argument.
+#ifndef NF4FUSE_UNROLL_TILE
 #define NF4FUSE_UNROLL_TILE _Pragma("GCC unroll 2")
+#endif
+#ifndef NF4FUSE_UNROLL_WINOGRAD
+#define NF4FUSE_UNROLL_WINOGRAD NF4FUSE_UNROLL_TILE
 #endif
 
 namespace nf4fuse {
@@ -81,8 +85,8 @@ NF4FUSE_INLINE void sum_chunk(const DecodedChunk<Isa, Chunk, Vectors>& w, const 
       }
     }
   }
-  NF4FUSE_UNROLL_TILE for (int p = 0; p < Chunk / 2; p += 2) {
-    if constexpr (Winograd) {
+  if constexpr (Winograd) {
+    NF4FUSE_UNROLL_WINOGRAD for (int p = 0; p < Chunk / 2; p += 2) {
       Int x0[Tokens], x1[Tokens];
       NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
         x0[t] = Isa::broadcast(x[t * kTokenStride + p]);
@@ -94,7 +98,9 @@ NF4FUSE_INLINE void sum_chunk(const DecodedChunk<Isa, Chunk, Vectors>& w, const 
           Isa::dot(sums[t][v], Isa::add_pairs(w0, x1[t]), Isa::add_pairs(w1, x0[t]));
         }
       }
-    } else {
+    }
+  } else {
+    NF4FUSE_UNROLL_TILE for (int p = 0; p < Chunk / 2; p += 2) {
       NF4FUSE_UNROLL for (int q = p; q < p + 2; q++) {
         NF4FUSE_UNROLL for (int t = 0; t < Tokens; t++) {
           const Int input = Isa::broadcast(x[t * kTokenStride + q]);

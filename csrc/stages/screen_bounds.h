@@ -11,12 +11,17 @@
 #pragma once
 
 #include "screen_job.h"
+#include "stages/map_row.h"
+#include "stages/product_dense.h"
 #include "stages/weights.h"
 
 namespace nf4fuse {
 namespace {
 
-constexpr int kScreenVectors = 2, kScreenTokens = 4;  // of the register tile
+// Of the register tile.
+constexpr int kScreenVectors = 2;
+template <class Isa>
+constexpr int kScreenTokens = 4 * Isa::kRowStrips;
 constexpr float kLeastScreened = 0x1p-30f, kMostScreened = 0x1p40f;
 constexpr float kNormMargin = 1.001f;  // covers the rounding of a sum of kMostScreenColumns squares
 constexpr float kUnbounded = __builtin_inff();
@@ -91,12 +96,14 @@ void round_token(const Tensor& x, int64_t t, int64_t width, float* values, Scree
   token.slack = 128 * root * (rest + (width / 16 + 64) * 0x1p-23f * (norm + rest));
 }
 
-template <class Isa, int Tokens = kScreenTokens>
-void bound_strip(const ScreenCopy& copy, int64_t row, const ScreenToken* tokens, int64_t count,
-                 bool is_cold) {
+// Each token's bounds go kScreenRows apart. Inlined, it would lose registers to its caller.
+template <class Isa, int Tokens = kScreenTokens<Isa> >
+__attribute__((noinline)) void bound_strip(const ScreenCopy& copy, int64_t row,
+                                           const ScreenToken* tokens, int64_t count, bool is_cold,
+                                           float* out) {
   if constexpr (Tokens > 1) {
     if (count < Tokens) {
-      return bound_strip<Isa, Tokens - 1>(copy, row, tokens, count, is_cold);
+      return bound_strip<Isa, Tokens - 1>(copy, row, tokens, count, is_cold, out);
     }
   }
   using Int = typename Isa::Int;
@@ -126,29 +133,59 @@ void bound_strip(const ScreenCopy& copy, int64_t row, const ScreenToken* tokens,
       const int64_t at = row + v * kLanes;
       const auto radius = Isa::load(copy.errors + at) * tokens[t].norm + tokens[t].slack;
       const auto most = Isa::to_float(sums[t][v]) * tokens[t].step + radius;
-      Isa::store(tokens[t].bounds + at,
+      Isa::store(out + t * kScreenRows + v * kLanes,
                  most * Isa::load(copy.scales + at) + Isa::load(copy.biases + at));
     }
   }
 }
 
-// Each token's bounds of kScreenRows rows, and their peak.
+// Each token's bounds of kScreenRows rows. They take the logits' own last steps, each of which
+// keeps a larger number from becoming the smaller.
 template <class Isa>
-void bound_rows(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens, int64_t count) {
-  for (int64_t row = first; row < first + kScreenRows; row += kScreenVectors * Isa::kLanes) {
-    for (int64_t t = 0; t < count; t += kScreenTokens) {
-      bound_strip<Isa>(copy, row, tokens + t, count - t, t == 0);
+void bound_rows(const ScreenCopy& copy, int64_t first, const ScreenToken* tokens, int64_t count,
+                const Tensor& bounds) {
+  constexpr float kTanhMargin = 2e-5f;  // twice its error
+  const int64_t rows = least<int64_t>(kScreenRows, bounds.shape[2] - first);
+  alignas(64) float raw[kScreenTokens<Isa>][kScreenRows], capped[kScreenRows];
+  for (int64_t t = 0; t < count; t++) {  // short runs, which no CPU foresees
+    const int64_t size = size_of(bounds.dtype);
+    for (int64_t at = 0; at < rows * size; at += 64)
+      prefetch(bounds.data, (tokens[t].offset + first) * size + at);
+  }
+  for (int64_t t = 0; t < count; t += kScreenTokens<Isa>) {
+    for (int row = 0; row < kScreenRows; row += kScreenVectors * Isa::kLanes) {
+      bound_strip<Isa>(copy, first + row, tokens + t, count - t, t == 0, raw[0] + row);
+    }
+    for (int64_t i = 0; i < least<int64_t>(kScreenTokens<Isa>, count - t); i++) {
+      float* own = raw[i];
+      if (copy.softcap > 0) {
+        for (int r = 0; r < kScreenRows; r++) capped[r] = own[r];
+        round_to(bounds.dtype, kScreenRows, capped);
+        apply_softcap<Isa>(copy.softcap, bounds.dtype, kScreenRows, capped, kTanhMargin);
+        for (int r = 0; r < kScreenRows; r++) own[r] = own[r] < kUnbounded ? capped[r] : kUnbounded;
+      }
+      write(bounds, tokens[t + i].offset + first * bounds.stride[2], bounds.stride[2], rows, own);
     }
   }
-  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  for (int64_t t = 0; t < count; t++) {
-    const float* bounds = tokens[t].bounds + first;
-    float tops[16];
-    for (int i = 0; i < 16; i++) {
-      tops[i] = larger(larger(bounds[i], bounds[i + 16]), larger(bounds[i + 32], bounds[i + 48]));
-    }
-    tokens[t].peaks[first / kScreenRows] = fold(tops, larger);
-  }
+}
+
+// One logit of x, with the bits that the whole head gives it in that dtype.
+template <class Isa>
+float head_logit(const Head& head, const float* x, DType dtype, int64_t row) {
+  const Tensor& weight = head.weight.dense;
+  alignas(64) float logit[kClasses];
+  with_format(weight.dtype, [&](auto format) {
+    using Stored = typename decltype(format)::Stored;
+    const Stored* rows[] = {static_cast<const Stored*>(weight.data) + row * weight.stride[0]};
+    multiply_dense<Isa, decltype(format), 1>(format, rows, x, weight.shape[1], false, logit, 0);
+  });
+  float bias = 0;
+  if (head.bias.data) read(head.bias, row * head.bias.stride[0], 1, 1, &bias);
+  logit[0] += bias;
+  round_to(dtype, 1, logit);
+  if (head.softcap > 0) apply_softcap<Isa>(head.softcap, dtype, 1, logit);
+  round_to(dtype, 1, logit);
+  return logit[0];
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from . import bnb
+from . import _C, bnb, threads
 from .checks import FLOAT_DTYPES, check_storage, check_tensor, positive_int
 
 CODES = (
@@ -105,11 +105,10 @@ class NF4Weight:
         flat = weight.detach().reshape(-1)
         packed = flat.new_empty(packed_bytes, dtype=torch.uint8)
         absmax = flat.new_empty(blocks, dtype=torch.float32)
-        for first in range(0, len(flat), _QUANTIZE_STEP):
-            end = first + _QUANTIZE_STEP
-            packed[first // 2 : end // 2], absmax[first // blocksize : end // blocksize] = (
-                _quantize_flat(flat[first:end].float(), blocksize)
-            )
+        if flat.is_cpu and type(flat) is Tensor and not torch.compiler.is_compiling():
+            _C.quantize(flat, blocksize, packed, absmax, threads.count())
+        else:
+            _quantize_in_torch(flat, blocksize, packed, absmax)
         if not absmax.is_meta and not absmax.isfinite().all():
             row, column = (~weight.isfinite()).nonzero()[0].tolist()
             raise ValueError(
@@ -230,6 +229,15 @@ def _vector(
             f"got {tensor.numel()}"
         )
     return tensor.detach().contiguous().view(-1)
+
+
+def _quantize_in_torch(flat: Tensor, blocksize: int, packed: Tensor, absmax: Tensor) -> None:
+    """What csrc/quantizer.h does, on any device."""
+    for first in range(0, len(flat), _QUANTIZE_STEP):
+        end = first + _QUANTIZE_STEP
+        packed[first // 2 : end // 2], absmax[first // blocksize : end // blocksize] = (
+            _quantize_flat(flat[first:end].float(), blocksize)
+        )
 
 
 def _quantize_flat(values: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:

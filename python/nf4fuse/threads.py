@@ -15,6 +15,7 @@ _TORCH = ctypes.CDLL(LIBRARY)  # a look-up also searches the libraries that it n
 _CAN_END = hasattr(_TORCH, "GOMP_parallel") and hasattr(_TORCH, "omp_pause_resource_all")
 _SOFT_PAUSE = 1
 
+_C.introduce(torch.Tensor)  # here, since every caller of the C++ code needs this module
 if hasattr(_TORCH, "torch_parallel_for"):
     _C.use_pool(ctypes.cast(_TORCH.torch_parallel_for, ctypes.c_void_p).value or 0)
 else:

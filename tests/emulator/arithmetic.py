@@ -17,6 +17,7 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
     "nan": lambda a, b: (a != a) | (b != b),
+    "num": lambda a, b: (a == a) & (b == b),
 }
 # The unordered forms are also true for a NaN.
 _COMPARISONS |= {

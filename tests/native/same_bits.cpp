@@ -13,6 +13,8 @@
 #include "dispatch.h"
 #include "parallel.h"
 #include "program.h"
+#include "quantizer.h"
+#include "sampler.h"
 #include "screen.h"
 
 using namespace nf4fuse;
@@ -364,17 +366,41 @@ Run recurrence(Problem& draw) {
   };
 }
 
-// The likeliest rows of a dense head.
-Run screen(Problem& draw) {
-  const int64_t N = draw.among({1, 63, 64, 200}), K = draw.among({1, 15, 16, 100});
-  const int64_t T = draw.among({1, 3, 4, 5, 33});
+// Draws from a dense head's bounds, and from logits.
+Run sampling(Problem& draw) {
+  const int64_t N = draw.among({1, 63, 64, 200, 3000}), K = draw.among({1, 15, 16, 100});
+  const int32_t T = draw.among({1, 3, 4, 5, 33});
   Head head{draw.weight(N, K), draw.maybe({N}), 30.0f * draw.below(2)};
   head.weight.dense = draw.floats({N, K});
-  const Tensor x = draw.floats({1, T, K}), out = draw.output({T, 4});
+  const Tensor x = draw.floats({1, T, K}), logits = draw.floats({1, T, N});
+  const Tensor bounds = draw.output({1, T, N}), out = draw.output({T, 8});
+  std::vector<int32_t> words(1 + T * sizeof(Draw) / 4, T);
+  for (int32_t t = 0; t < T; t++) {
+    const float top_p = t % 3 ? 1 : 0.6f;
+    const int32_t top_k = draw.among({0, 5});
+    const uint32_t key = draw.below(1 << 30);
+    const Draw own{t, {key, 7}, top_k, 0.5f * (t % 4), top_p, 1 - top_p, -9, {}, -1};
+    std::memcpy(&words[1 + t * sizeof(Draw) / 4], &own, sizeof(own));
+  }
   return [=](const Machine& machine) {
-    const std::vector<int64_t> best = Screen(head, machine).argmax(x, machine);
-    std::memset(out.data, 0, 4 * T * size_of(out.dtype));
-    std::memcpy(out.data, best.data(), 8 * T);
+    std::vector<int64_t> tokens(2 * T);
+    const Exact exact{head, x};
+    Screen(head, machine).bound(x, bounds, machine);
+    sample(bounds, &exact, {words.data()}, tokens.data(), machine);
+    sample(logits, nullptr, {words.data()}, tokens.data() + T, machine);
+    std::memset(out.data, 0, 8 * T * size_of(out.dtype));
+    std::memcpy(out.data, tokens.data(), 16 * T);
+  };
+}
+
+Run quantization(Problem& draw) {
+  const int64_t count = draw.among({1, 63, 4097, 70000}), blocksize = draw.among({32, 64, 4096});
+  const Tensor values = draw.floats({count}), out = draw.output({count + 4});
+  return [=](const Machine& machine) {
+    std::memset(out.data, 0, (count + 4) * size_of(out.dtype));
+    auto* absmax = static_cast<float*>(out.data);
+    auto* packed = reinterpret_cast<uint8_t*>(absmax + (count + blocksize - 1) / blocksize);
+    quantize({values, int(blocksize), packed, absmax}, machine);
   };
 }
 
@@ -392,14 +418,15 @@ int32_t new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, in
 int main() {
   pool = new_threads;
   uint64_t digest = 0;
-  for (int seed = 0; seed < 520; seed++) {
+  for (int seed = 0; seed < 530; seed++) {
     Problem problem(seed);
-    const auto kind = seed >= 500   ? recurrence
+    const auto kind = seed >= 520   ? quantization
+                      : seed >= 500 ? recurrence
                       : seed >= 460 ? attention_gradients
                       : seed >= 420 ? projection_gradients
                       : seed >= 410 ? mixture_gradients
                       : seed >= 390 ? mixture
-                      : seed >= 360 ? screen
+                      : seed >= 360 ? sampling
                       : seed >= 300 ? step
                       : seed % 3    ? projection
                                     : attention;

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from .delta_net import DeltaNet, DeltaRule, StatePages
 from .experts import ClampedGate, MixtureGradients, Routing, Stack
 from .program import PAGE_TOKENS, Angles, Attention, Mixture, Normalize, Op, Pages, Projection
 from .projection import LoRA, Norm, Prologue, Rotary, Segment, qkv_segments, whole_segment
+from .sampler import Draw, edits_of
 
 # RMS difference over the result's RMS. In 16 bits, each side has rounded a few times.
 LIMITS = {torch.float32: 5e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -55,6 +57,7 @@ def every_case(device: torch.device, dtype: torch.dtype) -> list[Case]:
         _attention,
         _paged,
         _recurrent,
+        _sampling,
         _backward,
         _attention_backward,
     )
@@ -251,6 +254,22 @@ def _recurrent(make: _Inputs) -> Iterator[Case]:
     states = [[[0, -1], [1, 2], [1, 0], [1, 0]], [[1, 2], [-1, -1], [1, 0], [0, 0]]]
     inputs |= {"starts": make.indices([0, 3, 4]), "states": make.indices(states)}
     yield _program("Gated DeltaNet", ops, **inputs)
+
+
+def _sampling(make: _Inputs) -> Iterator[Case]:
+    logits = 2 * make.floats(2, 300)
+    penalties = edits_of(range(0, 300, 3), 0.5, 1.3)
+    draws = [
+        Draw(1, edits=[penalties], allowed=np.arange(300) % 2 == 0),
+        Draw(0, 3.0, min_p=0.3, key=2**63 + 1),
+        Draw(0, 3.0, top_k=20, top_p=0.5, key=2),
+        Draw(1, 3.0, top_p=0.2, key=3, edits=[penalties]),
+    ]
+
+    def marks(backend: Any) -> Tensor:
+        return backend.sample(logits, draws)[:, None] == make.indices(range(300))  # type: ignore[no-any-return]
+
+    yield Case("sampling", marks)
 
 
 def _backward(make: _Inputs) -> Iterator[Case]:

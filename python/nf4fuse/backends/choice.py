@@ -17,6 +17,7 @@ from .delta_net import DeltaRule
 from .experts import Mixture, MixtureGradients, Routing, Stack
 from .program import Op, Program
 from .projection import Norm, Prologue, Rotary, Segment
+from .sampler import Draw
 from .step import Step, StepSpec
 from .traits import Traits
 
@@ -70,6 +71,9 @@ class Backend(Protocol):
         self, grad: Tensor, rule: DeltaRule, inputs: Sequence[Tensor], sequences: Sequences
     ) -> list[Tensor]:
         """The gradient of each input of a DeltaNet. Its tokens are the sequences' keys."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """An int64 token for each draw, from logits of [slots, vocabulary]."""
 
     def run(
         self, ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]

@@ -18,10 +18,10 @@ from .delta_net import DeltaRule
 from .experts import Mixture, MixtureGradients, Routing, Stack
 from .program import AllReduce, Op
 from .projection import Norm, Prologue, Rotary, Segment
+from .sampler import Draw, encode
 from .step import DirectStep, Inputs, Step, StepSpec
 from .traits import Traits
 
-_C.introduce(Tensor)
 INSTRUCTION_SETS = _C.instruction_sets()  # those that this CPU runs, best first
 WINOGRAD = _C.prefers_winograd()
 instruction_set = _C.instruction_set  # the best, or the one that NF4FUSE_ISA names
@@ -152,15 +152,25 @@ def _all_reduce(op: AllReduce, memory: Any) -> None:
 
 
 class Screen:
-    """Finds the largest of cap(x @ weight.T + bias) from an int8 copy: see csrc/screen.h."""
+    """Samples from cap(x @ weight.T + bias) through an int8 copy: see csrc/screen.h."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, cap: float) -> None:
+        self._vocabulary = len(weight)
         with without_subclasses():
             self._native = _C.Screen(weight, bias, cap, threads.count())
 
-    def argmax(self, x: Tensor) -> list[int]:
-        """The best token for each row of x, or -1 for a row that needs the whole product."""
-        return self._native.argmax(x[None], threads.count())
+    def bound(self, x: Tensor) -> Tensor:
+        bounds = allocate_tokens(x[None], self._vocabulary)
+        self._native.bound(x[None], bounds, threads.count())
+        return bounds[0]
+
+    def sample(self, x: Tensor, bounds: Tensor, draws: Sequence[Draw]) -> Tensor:
+        words = encode(draws)
+        return torch.from_numpy(self._native.sample(x[None], bounds[None], words, threads.count()))
+
+
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    return torch.from_numpy(_C.sample(logits[None], encode(draws), threads.count()))
 
 
 def run(ops: Sequence[Op], inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
@@ -172,7 +182,7 @@ def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) ->
 
 
 def prepare_step(ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None) -> Step:
-    return _Step(Program(ops, Inputs._fields, [spec.output]), spec)
+    return _Step(Program(ops, Inputs._fields, [spec.output]), spec, sample)
 
 
 def _new_screen(weight: Tensor, bias: Tensor | None, cap: float) -> Screen | None:

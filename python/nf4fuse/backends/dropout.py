@@ -9,11 +9,8 @@ is modulo 2^32:
 import torch
 from torch import Tensor
 
+from .hashing import STRIDE, scramble
 from .projection import LoRA
-
-STRIDE = 0x9E3779B9  # 2^32 over the golden ratio
-MULTIPLIERS = 0x7FEB352D, 0x846CA68B  # those of Chris Wellons' integer hash, lowbias32
-_WORD = 2**32 - 1
 
 
 def drop(x: Tensor, lora: LoRA) -> Tensor:
@@ -24,13 +21,5 @@ def drop(x: Tensor, lora: LoRA) -> Tensor:
     B, T, K = x.shape
     tokens = torch.arange(B * T, device=x.device).view(B, T, 1)
     columns = torch.arange(K, device=x.device)
-    draws = _scramble(_scramble(lora.seed + tokens * STRIDE) + columns * STRIDE)
+    draws = scramble(scramble(lora.seed + tokens * STRIDE) + columns * STRIDE)
     return x * (draws >> 8 >= lora.threshold)
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """On int64, whose low 32 bits are right even where a product wraps around."""
-    x = x & _WORD
-    x = (x ^ x >> 16) * MULTIPLIERS[0] & _WORD
-    x = (x ^ x >> 15) * MULTIPLIERS[1] & _WORD
-    return x ^ x >> 16

@@ -1,6 +1,6 @@
 """A model's whole step as a back end runs it: from a flat batch to one value of its tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..allocation import allocate
 from .program import Program
+from .sampler import Draw
 
 
 class Inputs(NamedTuple):
@@ -45,6 +46,9 @@ class Step(Protocol):
     def run(self, inputs: Inputs) -> Tensor:
         """The output, [wanted, width]. It holds until the next run, or until `suspend`."""
 
+    def run_and_sample(self, inputs: Inputs, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        """The output, which is logits, and the draws' tokens. They hold as long."""
+
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
         """Work after which no step within those sizes compiles or captures. It writes no page."""
 
@@ -55,8 +59,11 @@ class Step(Protocol):
 class DirectStep:
     """Runs the program on inputs of any size: on a CPU, in one native call."""
 
-    def __init__(self, program: Program, spec: StepSpec) -> None:
+    def __init__(
+        self, program: Program, spec: StepSpec, sample: Callable[[Tensor, Sequence[Draw]], Tensor]
+    ) -> None:
         self.program = program
+        self._sample = sample
         self._spec = spec
 
     def run(self, inputs: Inputs) -> Tensor:
@@ -68,6 +75,10 @@ class DirectStep:
             tensors = tuple(tensor.to(out.device) for tensor in tensors)
         self.program.run(tensors, (out,))
         return out[0]
+
+    def run_and_sample(self, inputs: Inputs, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        logits = self.run(inputs)
+        return logits, self._sample(logits, draws)
 
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
         return []

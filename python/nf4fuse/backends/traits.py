@@ -1,16 +1,21 @@
 """What a back end says of itself, so that no caller has to ask which one it has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from .sampler import Draw
+
 
 class Screen(Protocol):
-    """Finds the largest of cap(x @ weight.T + bias) without reading all of the weight."""
+    """Samples from cap(x @ weight.T + bias) without reading all of the weight."""
 
-    def argmax(self, x: Tensor) -> list[int]:
-        """The best token for each row of x, or -1 for a row that needs the whole product."""
+    def bound(self, x: Tensor) -> Tensor:
+        """Close upper bounds of the logits of x, which is [slots, K]."""
+
+    def sample(self, x: Tensor, bounds: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The tokens that the logits themselves give, or UNDECIDED where it takes all of those."""
 
 
 class Traits(NamedTuple):

@@ -15,6 +15,7 @@ from typing import TextIO
 from . import arguments
 
 STATUSES = {KeyboardInterrupt: 130, BrokenPipeError: 141}  # as of a shell; other errors give 1
+_SAVING = "quantize", "merge"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.stdout is None:
             raise OSError("standard output is closed")
         with _ending_at_ctrl_c():
+            _announce(sys.argv[1:] if argv is None else argv)
             args = _parse(argv)
             command = importlib.import_module(f"{__name__}.{args.command}")
         with warnings.catch_warnings():
@@ -50,6 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             _flush_or_drop(stream)
+
+
+def _announce(words: Sequence[str]) -> None:
+    """Importing torch takes seconds, in which a user should see that something happens.
+
+    It comes before the parsing, since --device imports torch too. A log gets it only from the
+    commands that show their progress there.
+    """
+    is_work = len(words) > 1 and not {"-h", "--help", "--version"}.intersection(words)
+    if is_work and "torch" not in sys.modules and (sys.stderr.isatty() or words[0] in _SAVING):
+        _say("loading PyTorch and the model")
 
 
 def _keep_to_limits() -> None:

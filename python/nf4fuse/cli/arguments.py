@@ -53,7 +53,7 @@ def _generate(parser: argparse.ArgumentParser) -> None:
 
 def _score(parser: argparse.ArgumentParser) -> None:
     _job(parser)
-    parser.set_defaults(draft_tokens=None)
+    parser.set_defaults(draft_tokens=None, draft_model=None)
 
 
 def _job(parser: argparse.ArgumentParser, sources: Any = None) -> None:
@@ -181,10 +181,10 @@ def _tensor_parallel(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 
 def _drafts(parser: argparse.ArgumentParser) -> None:
-    meaning = (
-        "the most that a row guesses ahead; 0 is off; default: adaptive on a CPU, off on a GPU"
-    )
-    parser.add_argument("--draft-tokens", type=int, metavar="N", help=meaning)
+    meaning = "the most that a row guesses ahead; 0 is off; default: adaptive, on a GPU only with "
+    parser.add_argument("--draft-tokens", type=int, metavar="N", help=meaning + "--draft-model")
+    meaning = "a small model with the same tokenizer, which guesses ahead to save time"
+    parser.add_argument("--draft-model", metavar="NAME", help=meaning)
 
 
 def _generation_config(parser: argparse.ArgumentParser) -> None:

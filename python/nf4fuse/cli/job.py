@@ -72,6 +72,7 @@ def _lead(args: argparse.Namespace, command: Command, output: Output, peers: ran
     tuning: dict[str, Any] = {"--micro-batch-size": reader.size, "--token-budget": reader.budget}
     tuning |= {"--max-cache-bytes": args.max_cache_bytes, "device": reader.model.device.type}
     tuning |= {"--draft-tokens": args.draft_tokens, "--tensor-parallel": args.tensor_parallel}
+    tuning["--draft-model"] = args.draft_model
     seed = secrets.randbits(53) if command.seed is None else command.seed  # JSON holds 53 bits
     seed = output.begin(settings, tuning, seed)
 
@@ -126,11 +127,13 @@ def _load(args: argparse.Namespace, command: Command) -> PromptReader:
     tokenizer = model_arguments.load_tokenizer(args)
     if args.chat:
         chat.check_template(tokenizer)
+    draft = model_arguments.load_draft_model(args, tokenizer)
     model = Model(model_arguments.load_model(args), args.max_length)
     limits = Limits(
         args.micro_batch_size, args.token_budget, args.max_cache_bytes, args.draft_tokens
     )
-    return PromptReader(open_runner(model, limits), tokenizer, command.new_tokens, args.chat)
+    runner = open_runner(model, limits, draft)
+    return PromptReader(runner, tokenizer, command.new_tokens, args.chat)
 
 
 def _settings(args: argparse.Namespace, setup: Setup, reader: PromptReader) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch
 from .. import backends, bnb
 from ..checks import positive_int, require_extra
 from ..engine.api import generate
+from ..engine.draft_model import checked_draft_model
 from ..engine.model import Model
 from ..engine.params import checked_count
 from ..engine.runner import Runner
@@ -67,6 +68,16 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
             if not (is_overflow or is_out_of_memory(error)):
                 raise
     return model
+
+
+def load_draft_model(args: argparse.Namespace, tokenizer: Any) -> Model | None:
+    """It is small, so it comes before the model, and a wrong one fails soon."""
+    if args.draft_model is None:
+        return None
+    with naming(args.draft_model):
+        device_map = {"": args.device or default_device()}
+        module = load(args.draft_model, dtype=args.dtype, device_map=device_map)
+    return checked_draft_model(module, tokenizer)
 
 
 def load_to_save(args: argparse.Namespace) -> Any:

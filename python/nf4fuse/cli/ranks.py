@@ -22,7 +22,7 @@ _GRACE_SECONDS = 5  # in which a busy rank meets the loss by itself, and ends in
 # They may differ between machines, or only rank 0 reads them.
 _OWN_FLAGS = {
     "model", "adapter", "named_adapters", "device", "input", "prompt", "format", "field",
-    "encoding", "output", "overwrite", "json_schema", "host", "port", "api_key",
+    "encoding", "output", "overwrite", "json_schema", "host", "port", "api_key", "draft_model",
 }  # fmt: skip
 
 

@@ -84,6 +84,7 @@ def _serve(args: argparse.Namespace) -> None:
         tokenizers = {args.model: tokenizer} | {each.name: each.tokenizer for each in adapters}
         for name, own in () if template else tokenizers.items():
             response_template_of(name, own)  # a broken one fails before the loading
+        draft = model_arguments.load_draft_model(args, tokenizer)
         model = _load_model(args, sources)
         for name, own in tokenizers.items():
             _check_tokenizer(name, own, model)
@@ -96,6 +97,7 @@ def _serve(args: argparse.Namespace) -> None:
             max_queue=args.max_queue,
             max_cache_bytes=args.max_cache_bytes,
             draft_tokens=args.draft_tokens,
+            draft_model=draft,
             shares_prefixes=not args.no_prefix_cache,
             response_template=template,
             **_request_limits(args),

@@ -1,6 +1,7 @@
 """`score` and `generate`: they check every prompt, and then hand them to the scheduler."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from ..checks import positive_int
 from ..packing.prompts import Prompt, as_list, check_tokenizer
 from .choice import open_runner
+from .draft_model import checked_draft_model
 from .generation_config import with_generation_config
 from .grammar import Grammar, checked_schema
 from .model import Model
@@ -92,6 +94,7 @@ def generate(
     max_length: int | None = None,
     max_cache_bytes: int | None = None,
     draft_tokens: int | None = None,
+    draft_model: Any = None,
 ) -> list[Completion]:
     """Each prompt's continuation: its `.text`, `.tokens` and `.finish_reason`.
 
@@ -105,10 +108,12 @@ def generate(
             short. It needs the `schema` extra.
         generation_config: the sampling settings that are left out come from the model's own.
         stop: strings that end a completion.
-        seed: with a prompt's index, it fixes that prompt's random stream. None takes one from
+        seed: with a prompt's index, it fixes that prompt's noise. None takes one from
             torch's generator.
         draft_tokens: the most tokens that a row guesses ahead in a step, to save time. 0 is off.
-            None adapts on a CPU, and is off on a GPU.
+            None adapts, but on a GPU it is off unless there is a draft model.
+        draft_model: a small model from `load`, with the same tokenizer. It guesses ahead, and
+            changes no token.
     """
     options = {
         "temperature": temperature,
@@ -134,10 +139,15 @@ def generate(
             seed = 0 if is_greedy else int(torch.randint(2**62, (), device="cpu"))
         fields |= {"seed": checked_count("seed", seed), "stops": stops}
         limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes, draft_tokens)
+        draft = None
+        if draft_model is not None:
+            draft = checked_draft_model(draft_model, tokenizer, wrapped)
         listed = as_list("prompts", prompts)
 
     def run() -> list[Completion]:
-        return list(map(completion_of, _run(wrapped, tokenizer, listed, limits, count, fields)))
+        with draft.evaluating() if draft else nullcontext():
+            rows = _run(wrapped, tokenizer, listed, limits, count, fields, draft)
+        return list(map(completion_of, rows))
 
     return run_on_rank_zero(wrapped, listed, settings | limits._asdict(), Completion, run)
 
@@ -178,9 +188,10 @@ def _run(
     limits: Limits,
     new_tokens: int,
     fields: dict[str, Any],
+    draft: Model | None = None,
 ) -> list[Row]:
     """The finished rows, in the order of the prompts. `fields` are those of their Params."""
-    with model.evaluating(), open_runner(model, limits) as runner:
+    with model.evaluating(), open_runner(model, limits, draft) as runner:
         reader = PromptReader(runner, tokenizer, new_tokens)
         params = reader.params(**fields)
         ids = [reader.read(_name(index), prompt) for index, prompt in enumerate(prompts)]

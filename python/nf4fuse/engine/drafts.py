@@ -6,6 +6,9 @@ which logits a step computes. Every token is still picked from its own logits.
 
 import sys
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .rows import Row
 
 # How often a guess is right after a match of 1, 2, ... tokens, until the row shows otherwise.
 _FIRST_RATES = 0.15, 0.3, 0.45, 0.6, 0.7, 0.8
@@ -66,25 +69,52 @@ class Drafter:
             self._source = (end := start + count)
 
 
+class Opening(NamedTuple):
+    """A row that may have a draft in the next step."""
+
+    row: Row
+    draft: list[int]  # to be filled
+    room: int  # in it
+    own_chance: float  # that the first guess from the row's own past is right
+
+
 class Budget:
     """Shares out a step's drafts. It takes a guess if that raises the expected tokens a second.
 
-    `token_cost` is the time that a further token adds, in steps of one token.
+    `token_cost` is the time that a further token adds, in steps of one token. `room` is the most
+    guesses of all rows.
     """
 
-    def __init__(self, tokens: int, token_cost: float) -> None:
+    def __init__(self, tokens: int, token_cost: float, room: int = sys.maxsize) -> None:
         self._token_cost = token_cost
         self._tokens = float(tokens)
         self._cost = 1 + token_cost * (tokens - 1)
+        self._room = room
+
+    def take(self, chance: float) -> bool:
+        """`chance` is that the guess and all before it are right."""
+        if not self._room or chance * self._cost <= self._token_cost * self._tokens:
+            return False
+        self._tokens += chance
+        self._cost += self._token_cost
+        self._room -= 1
+        return True
+
+    def repays(self, chances: Iterable[float], cost: float) -> bool:
+        """Whether guesses of those chances would be worth that time to make them."""
+        speed = self._tokens / self._cost
+        gains = [max(chance - self._token_cost * speed, 0) for chance in chances]
+        return self._room > 0 and sum(gains) > cost * speed
+
+    def spend(self, cost: float) -> None:
+        self._cost += cost
 
     def draft(self, drafter: Drafter, most: int) -> list[int]:
         drafted = []
         for _, (token, chance) in zip(range(most), drafter.guesses(), strict=False):
-            if chance * self._cost <= self._token_cost * self._tokens:
+            if not self.take(chance):
                 break
             drafted.append(token)
-            self._tokens = self._tokens + chance
-            self._cost = self._cost + self._token_cost
         return drafted
 
 

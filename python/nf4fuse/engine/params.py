@@ -44,7 +44,7 @@ class LogitBias(NamedTuple):
 class Params:
     """Raises TypeError or ValueError for a number that is out of its range."""
 
-    # sampler.py applies these, in their order. Top-k and top-p keep all ties at their edge.
+    # The sampler applies these, in their order. Top-k and top-p keep all ties at their edge.
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -53,7 +53,7 @@ class Params:
     min_p: float = 0.0
     seed: int = 0
 
-    # processors.py applies these, before the others.
+    # It applies these before the others.
     logit_bias: LogitBias | None = None
     repetition_penalty: float = 1.0  # on the prompt's tokens too
     presence_penalty: float = 0.0

@@ -5,15 +5,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from ..backends.sampler import Draw
 from .beams import Search
 from .logprobs import Logprobs
 from .params import Params
 from .sampler import Sampler
 from .text import Text
-
-_NO_IDS = np.empty(0, np.int64)
 
 
 @dataclass(eq=False)
@@ -24,7 +21,7 @@ class Row:
     prompt: list[int]
     params: Params
     text: Text
-    index: int = 0  # with the seed, it fixes the row's random stream
+    index: int = 0  # with the seed, it fixes the row's noise
     search: Search | None = None  # shared by a prompt's beams. It has the results, and they do not.
     finishes_prompt: bool = False  # its one new token is the last of the prompt that is scored
 
@@ -83,24 +80,13 @@ class Row:
         return self.alternatives if self.awaits_scoring else None
 
     @property
-    def has_processors(self) -> bool:
-        """Whether anything may change the logits of its next token."""
-        own = self.params
-        is_early = len(self.tokens) < own.min_tokens
-        return bool(own.logit_bias or own.penalizes or own.grammar or is_early or own.banned_after)
-
-    @property
-    def banned(self) -> np.ndarray:
-        """The ids that may not come next."""
-        ids = self.params.banned_after.get(self.last_token, _NO_IDS)
-        if len(self.tokens) < self.params.min_tokens:
-            return np.concatenate([ids, np.fromiter(self.params.end_ids, np.int64)])
-        return ids
-
-    @property
     def needs_logits(self) -> bool:
-        """Whether its next token takes more than knowing the likeliest one."""
-        return bool(self.sampler.settings or self.search or self.logprobs or self.has_processors)
+        """Whether it takes more of its next logits than the sampler's token."""
+        return bool(self.search or self.logprobs)
+
+    def next_draw(self, slot: int) -> Draw:
+        draw = self.sampler.draw(slot, self.prompt, len(self.tokens), self.last_token)
+        return draw._replace(allowed=self.sampler.allowed()) if self.params.grammar else draw
 
     def between(self, start: int, end: int) -> list[int]:
         """Its tokens at those positions."""
@@ -111,7 +97,7 @@ class Row:
     def failing_alone(self) -> Iterator[None]:
         """Keeps an error as this row's own, and lets the step go on.
 
-        Its batch mates must not be left with half a step, or with random numbers drawn twice.
+        Its batch mates must not be left with half a step.
         """
         try:
             yield

@@ -26,7 +26,12 @@ _OLDER_SETTINGS = {
     "--presence-penalty": 0.0, "--frequency-penalty": 0.0, "--json-schema": None,
     "--generation-config": False,
 }  # fmt: skip
-_OLDER_TUNING = {"--max-cache-bytes": None, "--draft-tokens": None, "--tensor-parallel": 1}
+_OLDER_TUNING = {
+    "--max-cache-bytes": None,
+    "--draft-tokens": None,
+    "--draft-model": None,
+    "--tensor-parallel": 1,
+}
 
 
 class _Entry(NamedTuple):

@@ -39,6 +39,7 @@ class Settings:
     max_queue: int
     max_cache_bytes: int | None = None
     draft_tokens: int | None = None
+    draft_model: Model | None = None
     shares_prefixes: bool = True
     max_text_bytes: int = sys.maxsize
     max_reply_tokens: int = sys.maxsize
@@ -76,7 +77,7 @@ class Service:
         self.usual_sampling = {"temperature": 1.0, **(options or {})}
         sizes = settings.micro_batch_size, settings.token_budget, settings.max_cache_bytes
         limits = Limits(*sizes, settings.draft_tokens, settings.shares_prefixes)
-        self.runner = open_runner(model, limits)
+        self.runner = open_runner(model, limits, settings.draft_model)
         self.worker = Worker(self.runner, settings.max_queue)
         self.started = int(time.time())
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop holds tasks weakly

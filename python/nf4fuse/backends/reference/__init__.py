@@ -7,6 +7,7 @@ from .delta_net import recur_backward
 from .experts import mix_backward, project_experts
 from .program import prepare, prepare_step, run
 from .projection import dequantize, project
+from .sampler import sample
 
 TRAITS = Traits("reference", is_plain_torch=True)
 
@@ -25,4 +26,5 @@ __all__ = [
     "recur_backward",
     "rotary_backward",
     "run",
+    "sample",
 ]

@@ -12,7 +12,7 @@ from ..program import PAGE_TOKENS, Attention, FlatBatch, Mixture, Op
 from ..projection import Norm, Prologue, Rotary, Segment
 from ..step import DirectStep, Inputs, Step, StepSpec
 from ..walk import Walk
-from . import attention, delta_net, experts, projection
+from . import attention, delta_net, experts, projection, sampler
 
 
 class Program:
@@ -38,7 +38,7 @@ def prepare(ops: Sequence[Op], inputs: Sequence[str], outputs: Sequence[str]) ->
 
 
 def prepare_step(ops: Sequence[Op], spec: StepSpec, sibling: Step | None = None) -> Step:
-    return DirectStep(Program(ops, Inputs._fields, [spec.output]), spec)
+    return DirectStep(Program(ops, Inputs._fields, [spec.output]), spec, sampler.sample)
 
 
 class _Kernels:

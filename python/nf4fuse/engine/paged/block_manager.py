@@ -143,10 +143,13 @@ class BlockManager:
     def release(self, row: Row) -> None:
         if state := self._states.pop(row, None):
             self._offer(row, state, state.saved)
-            # First, so that the pool takes them back first: they are of no use without the keys.
-            for saved in filter(None, (state.pending, state.saved)):
-                self.pool.release(saved.pages)
-            self.pool.release(state.tables)
+            self.free(state)
+
+    def free(self, state: SequenceState) -> None:
+        # First, so that the pool takes them back first: they are of no use without the keys.
+        for saved in filter(None, (state.pending, state.saved)):
+            self.pool.release(saved.pages)
+        self.pool.release(state.tables)
 
     def _held(self, saved: SavedState | None) -> SavedState | None:
         """Gives it back, with one more holder."""

@@ -3,44 +3,46 @@
 Each step is planned, executed and committed:
 
     plan      chooses the rows' tokens, and the logits that each row gets
-    execute   computes those logits, and writes the tokens' keys, values and states to the cache
+    execute   computes those logits and samples, and writes keys, values and states to the cache
     commit    notes what the cache now holds, once the rows have their new tokens
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-
-from torch import Tensor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from time import perf_counter
 
 from ...backends.delta_net import LOGGED_TOKENS
-from ...backends.step import Inputs
+from ...backends.sampler import Draw
 from ...backends.traits import Screen
+from ...errors import is_out_of_memory
+from ...hf.reasons import UnsupportedError
 from ...torch_compat import is_any_autocast_on, without_autocast
+from ..draft_model import warn_of_no_guesses
+from ..drafts import Budget, Opening
 from ..logprobs import measure
 from ..model import Model
-from ..next_tokens import pick_drafted
+from ..next_tokens import Found, Turn, pick_drafted
 from ..rows import Group, Row
 from ..runner import MOST_BATCHES, Capacity, Limits, Load, Runner
 from ..transfer import wait
 from . import ranks
 from .cache import PagedCache
-from .compiling import borrow, give_back
+from .compiling import DistrustError, borrow, give_back
+from .guesser import Guesser
 from .pages import pages_for
-from .plan import Piece, Plan, Planner, StepSize
-from .screen import ScreenedStep
+from .plan import Plan, Planner, StepSize
+from .screen import SamplingStep
 from .step import Run, flatten
 
 CPU_STEP = StepSize(64, 256, 2**25)
 GPU_STEP = StepSize(256, 2048, 2**28)
 # Where all rows are being scored, none waits for a token, and a longer step is a little faster.
 _CPU_SCORING_FACTOR = 2
-CPU_DRAFT_TOKENS = 15
+DRAFT_TOKENS = 15
 # What a further token adds to a step of one token. A GPU's is not measured.
 CPU_TOKEN_COST = 0.2
 GPU_TOKEN_COST = 0.05
-
-Found = Tensor | list[int]  # a step's logits, or just the likeliest token of each
 
 
 class Engine(Runner[Plan]):
@@ -49,7 +51,9 @@ class Engine(Runner[Plan]):
     name = "engine"
     can_preempt = True
 
-    def __init__(self, model: Model, limits: Limits, widens: bool = False) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, widens: bool = False, draft: Model | None = None
+    ) -> None:
         super().__init__(model, limits)
         self._loan = borrow(model, widens)
         compiled = self._loan.compiled
@@ -63,19 +67,22 @@ class Engine(Runner[Plan]):
         on_cpu = model.device.type == "cpu"
         size = CPU_STEP if on_cpu else GPU_STEP
         self.step_size = size._replace(rows=limits.micro_batch_size or size.rows)
-        usual_drafts = CPU_DRAFT_TOKENS if self.is_batch_invariant else 0
+        usual_drafts = DRAFT_TOKENS if self.is_batch_invariant or draft else 0
         self._drafts = usual_drafts if limits.draft_tokens is None else limits.draft_tokens
         if compiled.layout.state_tables:
             self._drafts = min(self._drafts, LOGGED_TOKENS)
         self._token_cost = CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
+        self._guesser = self._open_guesser(draft) if draft and self._drafts else None
         screens: dict[int, Screen | None] = {}
-        self._screened = {key: ScreenedStep(self.compiled, key, screens) for key in model.adapters}
+        self._steps = {key: SamplingStep(self.compiled, key, screens) for key in model.adapters}
         self._last_steps: dict[Group, int] = {}  # the number of the last one that each was in
         self._step_numbers = itertools.count()
 
     def close(self, is_sound: bool = True) -> None:
-        self._screened = {}
+        self._steps = {}
         self.cache.free()
+        if self._guesser:
+            self._guesser.close(is_sound)
         if is_sound:
             give_back(self.model, self._loan)
 
@@ -96,6 +103,7 @@ class Engine(Runner[Plan]):
     def reserve(self, groups: Sequence[Group] | None) -> None:
         if groups is None:
             self.cache.reserve_share(MOST_BATCHES * self.step_size.rows, self.step_size)
+            self._reserve_for_guesses(self.step_size.rows, self.compiled.context)
             return
         rows = [row for group in groups for row in group.rows]
         lengths = [row.final_length for row in rows]
@@ -127,13 +135,16 @@ class Engine(Runner[Plan]):
         )
         with without_autocast(self.model.device):
             self.cache.reserve(max(lengths, default=1), pages, largest)
+        if longer := [row.final_length for row in rows if not row.is_prefill_only]:
+            self._reserve_for_guesses(min(self.step_size.rows, len(longer)), max(longer))
 
     def warm_ups(self) -> list[Callable[[], object]]:
         rows, tokens, logits = self.step_size
         tokens = min(tokens + rows, self.limits.token_budget or tokens + rows)
         wanted = max(1, logits // self.compiled.description.vocabulary) + rows
         steps = map(self.compiled.step, self.model.adapters)
-        return [work for step in steps for work in step.warm_ups(tokens, rows, wanted)]
+        works = [work for step in steps for work in step.warm_ups(tokens, rows, wanted)]
+        return works + (self._guesser.warm_ups() if self._guesser else [])
 
     def _arguments_to_lower(self, generates: bool) -> str:
         """A step has the memory that the cache leaves."""
@@ -159,29 +170,33 @@ class Engine(Runner[Plan]):
             if planner.add(group):
                 self._last_steps[group] = number
         if self._drafts:
-            planner.add_drafts(self._drafts, self._token_cost, self.compiled.switch)
+            guess = self._guess if self._guesser else None
+            planner.add_drafts(self._drafts, self._token_cost, self.compiled.switch, guess)
         return planner.finish()
 
     def run(self, plan: Plan) -> Load:
-        found = self.execute(plan, any([piece.needs_logits for piece in plan.pieces]))
-        sources = self._advance_rows(plan, found)
+        start = perf_counter()
+        turn = Turn.of(plan.picking)
+        found = self.execute(plan, turn.draws, any([piece.needs_logits for piece in plan.pieces]))
+        sources = self._advance_rows(plan, turn, found)
         self.commit(plan)
         self.cache.blocks.reorder([piece.state for piece in plan.pieces if piece.picks], sources)
         tokens = sum([len(piece.ids) + len(piece.draft) for piece in plan.pieces])
+        if self._guesser:
+            self._guesser.learn(tokens, len(plan.picking), perf_counter() - start)
         return Load(len(plan.pieces), 0, tokens, 0, plan.cached_tokens)
 
-    def execute(self, plan: Plan, needs_logits: bool) -> Found:
-        """Unless it `needs_logits`, it may give just the likeliest token of each row of them."""
+    def execute(self, plan: Plan, draws: Sequence[Draw], needs_logits: bool) -> Found:
         runs = []
         for piece in plan.pieces:
             state = piece.state
             transitions = self.cache.blocks.begin_step(state, len(piece.ids), len(piece.draft))
             ids = piece.ids + piece.draft
             runs.append(Run(ids, piece.start, state.rope_row_offset, state.tables, transitions))
-        inputs = flatten(runs, plan.wanted)
-        inputs = inputs._replace(ids=self.compiled.description.embedded_ids(inputs.ids))
-        with without_autocast(self.model.device) if is_any_autocast_on() else nullcontext():
-            return self._compute(plan.pieces, inputs, needs_logits)
+        step = self._steps[plan.pieces[0].row.params.adapter]
+        steps_left = max([each.row.tokens_left for each in plan.picking], default=0)
+        with _outside_autocast(self.model):
+            return step.run(flatten(runs, plan.wanted), draws, needs_logits, steps_left)
 
     def commit(self, plan: Plan) -> None:
         for piece in plan.pieces:
@@ -197,26 +212,55 @@ class Engine(Runner[Plan]):
         self._last_steps.pop(group, None)
         for row in group.rows:
             self.cache.blocks.release(row)
+            if self._guesser:
+                self._guesser.release(row)
 
-    def _compute(self, pieces: Sequence[Piece], inputs: Inputs, needs_logits: bool) -> Found:
-        adapter = pieces[0].row.params.adapter
-        if not needs_logits and len(inputs.wanted):
-            steps_left = max([piece.row.tokens_left for piece in pieces if piece.picks])
-            if tokens := self._screened[adapter].argmax(inputs, steps_left):
-                return tokens
-        return self.compiled.step(adapter).run(inputs)
+    def _open_guesser(self, draft: Model) -> Guesser | None:
+        try:
+            if draft.is_patched:
+                return Guesser(draft, self.model, self.limits.max_cache_bytes, self._token_cost)
+            reason = "it is not patched"
+        except DistrustError as error:
+            reason = str(error)
+        except UnsupportedError as error:
+            reason = error.explain(draft.module)
+        warn_of_no_guesses(f"the engine cannot run it: {reason}")
+        return None
 
-    def _advance_rows(self, plan: Plan, found: Found) -> list[int]:
-        """Gives the rows their scores and tokens, with one wait for the device. See `pick`."""
+    def _reserve_for_guesses(self, rows: int, length: int) -> None:
+        if self._guesser:
+            with self._sparing_the_rows():
+                self._guesser.reserve(rows, length)
+
+    def _guess(self, openings: Sequence[Opening], budget: Budget) -> None:
+        assert self._guesser
+        with self._sparing_the_rows():
+            self._guesser.fill(openings, budget)
+
+    @contextmanager
+    def _sparing_the_rows(self) -> Iterator[None]:
+        """No row needs the draft model. So if that lacks memory, they go on without it."""
+        assert self._guesser
+        try:
+            with _outside_autocast(self._guesser.model):
+                yield
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._guesser.close(is_sound=False)
+            self._guesser = None
+            warn_of_no_guesses("there is no memory for it")
+
+    def _advance_rows(self, plan: Plan, turn: Turn, found: Found) -> list[int]:
+        """Gives the rows their scores and tokens, with one wait for the device. See `Turn`."""
         measured = []
         for piece in plan.pieces:
             if piece.scored:
-                assert isinstance(found, Tensor)
                 following = piece.row.prompt[piece.scored.start + 1 : piece.scored.stop + 1]
-                logits = found[piece.scored_logits.start : piece.scored_logits.stop]
+                logits = found.logits[piece.scored_logits.start : piece.scored_logits.stop]
                 measured.append((piece.row, measure(logits, following, piece.row.alternatives)))
         whole = [p.row for p in plan.pieces if p.row.awaits_scoring and p.end == p.row.length]
-        sources = pick_drafted(plan.picking, found) if plan.picking else []
+        sources = pick_drafted(plan.picking, turn, found) if plan.picking else []
         if measured and not plan.picking:
             wait(self.model.device)
         for row, values in measured:
@@ -224,6 +268,10 @@ class Engine(Runner[Plan]):
         for row in whole:
             row.end_scoring()
         return sources
+
+
+def _outside_autocast(model: Model) -> AbstractContextManager[object]:
+    return without_autocast(model.device) if is_any_autocast_on() else nullcontext()
 
 
 class _Batch:

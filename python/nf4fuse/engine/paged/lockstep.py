@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.sampler import Draw
 from ...errors import DeviceMemoryError
-from ..next_tokens import pick_drafted
+from ..next_tokens import Found, Turn, pick_drafted
 from ..params import Params
 from ..rows import Group, Request, Row
 from ..text import Text
-from .engine import Engine, Found
+from .engine import Engine
 from .export import export
 from .plan import Plan
 
@@ -43,10 +44,9 @@ class Lockstep:
 
     def next_logits(self) -> Tensor:
         """float32 of [rows, vocabulary], which is the caller's own. A finished row has zeros."""
-        waiting = self._make_room()
         logits = None
-        for plan, found in self._steps(waiting, needs_logits=True):
-            assert isinstance(found, Tensor)
+        for plan in self._plans():
+            found = self._engine.execute(plan, (), needs_logits=True).logits
             slots = [self._slots[each.row] for each in plan.picking]
             if slots == list(range(len(self._rows))):
                 logits = found.to(torch.float32, copy=True)
@@ -59,9 +59,9 @@ class Lockstep:
 
     def next_argmax(self) -> list[int]:
         """Each row's likeliest token, or 0 for a finished row. After a draft it may be known."""
-        for plan, found in self._steps(self._make_room(), needs_logits=False):
-            best = found.argmax(1).tolist() if isinstance(found, Tensor) else found
-            pick_drafted(plan.picking, best)
+        for plan in self._plans():
+            turn = Turn.of(plan.picking)
+            pick_drafted(plan.picking, turn, self._execute_greedy(plan, turn.draws))
         tokens = [0] * len(self._rows)
         for row in self._live_rows():
             tokens[self._slots[row]] = row.tokens[self._position]
@@ -91,11 +91,24 @@ class Lockstep:
     def _live_rows(self) -> list[Row]:
         return [group.rows[0] for group in self._live]
 
-    def _steps(self, waiting: list[Group], needs_logits: bool) -> Iterator[tuple[Plan, Found]]:
-        """Runs steps until each group has had its logits. The caller adds any tokens in between."""
+    def _execute_greedy(self, plan: Plan, first_draws: Sequence[Draw]) -> Found:
+        """As in stock, logits that are not finite have an argmax too."""
+
+        def lenient(tokens: Tensor, draws: Sequence[Draw]) -> Tensor:
+            if min(tokens.tolist(), default=0) >= 0:
+                return tokens
+            logits = self._engine.execute(plan, (), needs_logits=True).logits
+            return logits[[draw.slot for draw in draws]].argmax(1)
+
+        logits, tokens, sample = self._engine.execute(plan, first_draws, needs_logits=False)
+        return Found(logits, lenient(tokens, first_draws), lambda own: lenient(sample(own), own))
+
+    def _plans(self) -> Iterator[Plan]:
+        """Steps, until each group has had its logits. The caller executes each, and adds tokens."""
+        waiting = self._make_room()
         while waiting:
             plan = self._engine.plan(waiting)
-            yield plan, self._engine.execute(plan, needs_logits)
+            yield plan
             self._engine.commit(plan)
             done = {each.row for each in plan.picking}
             waiting = [group for group in waiting if group.rows[0] not in done]

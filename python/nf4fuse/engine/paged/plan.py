@@ -1,18 +1,20 @@
 """Which tokens a step has: those of the rows that decode, pieces of prompts, and then drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...backends.delta_net import LOGGED_TOKENS
 from ...backends.program import PAGE_TOKENS
-from ..drafts import Budget, Drafter
+from ..drafts import Budget, Drafter, Opening
 from ..next_tokens import Drafted
 from ..rows import Group, Row
 from .block_manager import BlockManager, SequenceState
 from .pages import pages_for
 
 _WORTH_WAITING = 8  # tokens, for which a row rather waits a step than prefills them beside another
+
+Guess = Callable[[Sequence[Opening], Budget], None]  # it fills the drafts of some
 
 
 class StepSize(NamedTuple):
@@ -48,7 +50,7 @@ class Piece:
 
     @property
     def needs_logits(self) -> bool:
-        """Whether it takes more than knowing the likeliest tokens."""
+        """Whether it takes more than the sampler's tokens."""
         return bool(self.scored) or (self.picks and self.row.needs_logits)
 
 
@@ -111,9 +113,12 @@ class Planner:
             self._rows_left -= len(pieces)
         return bool(pieces) or waits
 
-    def add_drafts(self, most: int, token_cost: float, switch: int) -> None:
-        """A draft ends with its row's page, so it needs no memory, and at longrope's switch."""
-        budget = Budget(sum([len(piece.ids) for piece in self._pieces]), token_cost)
+    def add_drafts(self, most: int, token_cost: float, switch: int, guesser: Guess | None) -> None:
+        """A draft ends with its row's page, so it needs no memory, and at longrope's switch.
+
+        Rows that the guesser gives none guess from their own past.
+        """
+        openings = []
         for piece in self._pieces:
             row = piece.row
             state = piece.state
@@ -125,10 +130,16 @@ class Planner:
             state.drafter.extend(row.between(len(state.drafter), length))
             last = min(pages_for(length) * PAGE_TOKENS, length + row.tokens_left - 1)
             last = min(last, switch) if length <= switch else last
-            room = min(most, last - length, self._tokens_left, self._logits_left)
-            piece.draft = budget.draft(state.drafter, room)
-            self._tokens_left -= len(piece.draft)
-            self._logits_left -= len(piece.draft)
+            if (room := min(most, last - length)) > 0:
+                _, chance = next(state.drafter.guesses(), (0, 0.0))
+                openings.append((Opening(row, piece.draft, room, chance), state.drafter))
+        tokens = sum([len(piece.ids) for piece in self._pieces])
+        budget = Budget(tokens, token_cost, max(min(self._tokens_left, self._logits_left), 0))
+        if guesser:
+            guesser([opening for opening, _ in openings], budget)
+        for opening, drafter in openings:
+            if not opening.draft:
+                opening.draft.extend(budget.draft(drafter, opening.room))
 
     def finish(self) -> Plan:
         """Gives each piece its rows of the logits."""

@@ -11,7 +11,7 @@ It tells the others of everything that touches the KV cache, and they do the sam
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...backends.sampler import Draw
 from ...backends.step import Inputs, Step
 from ...distributed.group import Group
 from ...hf.reasons import UnsupportedError
@@ -73,8 +74,13 @@ class _LeadingStep:
 
     def run(self, inputs: Inputs) -> Tensor:
         with self._group.in_step():
-            self._group.broadcast(["step", self._adapter, [array.tolist() for array in inputs]])
+            self._announce(inputs)
             return self._step.run(inputs)
+
+    def run_and_sample(self, inputs: Inputs, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        with self._group.in_step():
+            self._announce(inputs)
+            return self._step.run_and_sample(inputs, draws)
 
     def warm_ups(self, tokens: int, rows: int, wanted: int) -> list[Callable[[], object]]:
         sizes = tokens, rows, wanted
@@ -84,6 +90,9 @@ class _LeadingStep:
 
     def suspend(self) -> None:
         self._step.suspend()
+
+    def _announce(self, inputs: Inputs) -> None:
+        self._group.broadcast(["step", self._adapter, [array.tolist() for array in inputs]])
 
 
 def _tell(group: Group, *message: object) -> None:

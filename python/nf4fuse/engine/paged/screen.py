@@ -1,15 +1,19 @@
-"""A step for greedy rows, which reads an int8 copy in place of the head: see csrc/screen.h."""
+"""Runs a step up to its tokens. Where it can, it reads an int8 copy of the head: csrc/screen.h."""
 
+import functools
 import math
 import warnings
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from ...backends.description import Description
 from ...backends.program import HIDDEN, LOGITS, Program, Projection, Scale, Softcap
+from ...backends.sampler import UNDECIDED, Draw
 from ...backends.step import Inputs
 from ...backends.traits import Screen
 from ...errors import FallbackWarning
+from ..next_tokens import Found
 from .compiled import CompiledModel
 
 # Making the copy takes about as long as it saves in this many steps.
@@ -20,7 +24,7 @@ _MISSES = 3
 _PAUSE = 32
 
 
-class ScreenedStep:
+class SamplingStep:
     """The copy is made when it is first wanted, and ends with the call, so it is never stale.
 
     `screens` has the copies by their heads' addresses, for several adapters to share.
@@ -40,33 +44,46 @@ class ScreenedStep:
         can_serve = compiled.backend.TRAITS.new_screen and _has_plain_head(self._description)
         self._paused_until = 0 if can_serve else math.inf
 
-    def argmax(self, inputs: Inputs, steps_left: int) -> list[int]:
-        """The likeliest successor of each wanted token. If it gives none, run the whole step."""
+    def run(
+        self, inputs: Inputs, draws: Sequence[Draw], needs_logits: bool, steps_left: int
+    ) -> Found:
+        """`steps_left` is the most that may follow."""
+        inputs = inputs._replace(ids=self._description.embedded_ids(inputs.ids))
+        may_screen = draws and not (needs_logits or any([d.needs_every_logit for d in draws]))
+        if may_screen and (screen := self._ready_screen(steps_left)):
+            hidden = self._compiled.step_before_head(self._adapter).run(inputs)
+            bounds = screen.bound(hidden)
+            sample = functools.partial(self._sample, screen, hidden, bounds)
+            return Found(bounds, sample(draws), sample)
+        logits, tokens = self._compiled.step(self._adapter).run_and_sample(inputs, draws)
+        return Found(logits, tokens, functools.partial(self._compiled.backend.sample, logits))
+
+    def _ready_screen(self, steps_left: int) -> Screen | None:
         self._steps += 1
         if self._steps < self._paused_until:
-            return []
-        if not self._screen:
-            if self._steps <= _FIRST_STEPS or self._steps + steps_left < _STEPS_TO_REPAY:
-                return []
+            return None
+        repays = self._steps > _FIRST_STEPS and self._steps + steps_left >= _STEPS_TO_REPAY
+        if repays and not self._screen:
             self._prepare()
-        if not self._screen:
-            self._paused_until = math.inf
-            return []
-        hidden = self._compiled.step_before_head(self._adapter).run(inputs)
-        tokens = self._screen.argmax(hidden)
-        undecided = [slot for slot, token in enumerate(tokens) if token < 0]
+            if not self._screen:
+                self._paused_until = math.inf
+        return self._screen
+
+    def _sample(
+        self, screen: Screen, hidden: Tensor, bounds: Tensor, draws: Sequence[Draw]
+    ) -> Tensor:
+        tokens = screen.sample(hidden, bounds, draws)
+        undecided = [place for place, token in enumerate(tokens.tolist()) if token == UNDECIDED]
         self._misses = self._misses + 1 if undecided else 0
         if self._misses >= _MISSES:
             self._paused_until = self._steps + _PAUSE
         if undecided:
             assert self._head
-            logits = hidden.new_empty(1, len(undecided), self._description.vocabulary)
-            self._head.run((hidden[None, undecided],), (logits,))
-            largest, best = logits[0].max(1)
-            if not largest.isfinite().all():
-                return []
-            for slot, token in zip(undecided, best.tolist(), strict=True):
-                tokens[slot] = token
+            slots = [draws[place].slot for place in undecided]
+            logits = hidden.new_empty(1, len(slots), self._description.vocabulary)
+            self._head.run((hidden[None, slots],), (logits,))
+            again = [draws[place]._replace(slot=slot) for slot, place in enumerate(undecided)]
+            tokens[undecided] = self._compiled.backend.sample(logits[0], again)
         return tokens
 
     def _prepare(self) -> None:

@@ -2,10 +2,9 @@
 
 from ...backends.description import Description
 from ...backends.program import Mixture, Op, Projection
-from ..next_tokens import LOGITS_A_DRAW
 from .plan import StepSize
 
-_BYTES_A_DRAWN_LOGIT = 24  # three copies in float64
+_BYTES_A_DRAWN_LOGIT = 4  # a GPU's sampler has a copy in float32
 
 
 class StepMemory:
@@ -24,7 +23,7 @@ class StepMemory:
             2 * tokens * width + (0 if on_cpu else 2 * weight) for width, weight in self._blocks
         )
         values += size.scored_logits + size.rows * self._vocabulary
-        drawn = min(size.rows * self._vocabulary, LOGITS_A_DRAW[not on_cpu])
+        drawn = 0 if on_cpu else 2 * size.rows * self._vocabulary  # in a graph, and outside
         return values * self._like.itemsize + drawn * _BYTES_A_DRAWN_LOGIT
 
 

@@ -15,7 +15,9 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from ..experts import NF4Experts, nf4_class, quantize_parameter, stack_names
+from ...checks import FLOAT_DTYPES
+from ...nf4 import NF4Weight
+from ..experts import NF4Experts, as_parameter, nf4_class, quantize_parameter, stack_names
 from ..splitting.splitter import Splitter, shrink
 from ..weights.fitting import check_model
 from ..weights.floats import float_layers
@@ -161,14 +163,37 @@ class _Quantize(Bnb4bitQuantize):
                 weight = floats.mT if module.is_transposed else floats
                 found[name] = quantize_parameter(weight, nested)
             else:
-                kwargs["full_layer_name"] = name
-                found |= super().convert({name: value}, model=model, **kwargs)
                 layer = model.get_submodule(name.rpartition(".")[0])
                 weight = floats.T if issubclass(layer.source_cls, Conv1D) else floats
+                if _is_for_our_quantizer(layer, weight):
+                    found[name] = _quantize_layer(name, layer, weight)
+                else:
+                    kwargs["full_layer_name"] = name
+                    found |= super().convert({name: value}, model=model, **kwargs)
             keep_fine_tune(found[name], weight)
             if found[name].data_ptr() != floats.data_ptr():
                 give_back(floats)
         return found
+
+
+def _is_for_our_quantizer(layer: Any, floats: Tensor) -> bool:
+    """On a GPU, bitsandbytes' own is as fast, and rounds in its own way."""
+    is_matrix = floats.ndim == 2 and floats.numel() > 0 and floats.dtype in FLOAT_DTYPES
+    return is_matrix and floats.is_cpu and layer.weight.quant_type == "nf4"
+
+
+def _quantize_layer(name: str, layer: Any, floats: Tensor) -> Any:
+    """The Params4bit that bitsandbytes would make, with the settings of the layer's empty one."""
+    empty = layer.weight
+    try:
+        weight = NF4Weight.quantize(floats, empty.blocksize)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from error
+    state = as_parameter(weight, floats.shape, floats.dtype, empty.compress_statistics).quant_state
+    layer.quant_state = state
+    layer._is_hf_initialized = True
+    settings = vars(empty) | {"quant_state": state, "bnb_quantized": True}
+    return type(empty)(weight.packed.view(empty.quant_storage)[:, None], False, **settings)
 
 
 def _saving_would_reshape_nf4(model: Any) -> bool:

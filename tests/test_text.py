@@ -1,52 +1,12 @@
-"""From logits to a token, and from tokens to text."""
+"""From tokens to text."""
 
-import dataclasses
 import random
 from unittest import mock
 
 import pytest
-import torch
 
-from nf4fuse.engine.params import Params
-from nf4fuse.engine.sampler import Sampler, draw, lowest_kept
 from nf4fuse.engine.text import Text
 from tiny import byte_tokenizer, transformers
-
-
-def stock_probabilities(logits, sampling):
-    scores = logits[None].double() / sampling.temperature
-    if sampling.top_k:
-        scores = transformers.TopKLogitsWarper(sampling.top_k)(None, scores)
-    return transformers.TopPLogitsWarper(sampling.top_p)(None, scores)[0].softmax(0)
-
-
-@pytest.mark.parametrize(
-    "sampling",
-    [Params(1.0), Params(0.5, 3), Params(2.0, 0, 0.7), Params(1.0, 5, 0.8)],
-    ids=str,
-)
-def test_draws_follow_the_distribution_of_transformers(sampling):
-    logits, count = torch.randn(8), 2000
-    expected = stock_probabilities(logits, sampling)
-    # Half are steps of one prompt, and half the first steps of many.
-    samplers = [Sampler(sampling, 0)] * 1000 + [
-        Sampler(dataclasses.replace(sampling, seed=1), i) for i in range(1000)
-    ]
-    found = draw(samplers, logits.expand(count, 8)).bincount(minlength=8) / count
-    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
-
-
-@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.99])
-@pytest.mark.parametrize("top_k", [0, 300, 5000])
-def test_the_kept_tokens_are_those_of_transformers(top_k, top_p):
-    logits, sampling = torch.randn(1000).double(), Params(1.0, top_k, top_p)
-    kept = logits >= lowest_kept(logits[None], top_k, top_p)[0]
-    assert torch.equal(kept, stock_probabilities(logits, sampling) > 0)
-
-
-def test_a_tiny_temperature_is_greedy():
-    logits = torch.tensor([1e4, -torch.inf, 3e4, 0.0])
-    assert draw([Sampler(Params(1e-300), 0)], logits[None]) == 2
 
 
 def sentencepiece_like():
@@ -157,10 +117,3 @@ def test_an_id_that_the_tokenizer_lacks_changes_no_text(make):
     ids = tokenizer("a 語 a").input_ids
     padded = [each for token in ids for each in (token, len(tokenizer) + 3)]
     assert text_of(tokenizer, padded).whole == text_of(tokenizer, ids).whole
-
-
-def test_a_finished_row_frees_its_generator():
-    sampler = Sampler(Params(1.0), 0)
-    draw([sampler], torch.zeros(1, 4))
-    sampler.finish()
-    assert not any(isinstance(value, torch.Generator) for value in vars(sampler).values())
