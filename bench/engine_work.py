@@ -147,11 +147,17 @@ def choices(_: str) -> Work:
 def triton(_: str) -> Work:
     """The host's side alone. A launch costs it the same at any size, so the blocks are small."""
     stub_driver.install()
+    from nf4fuse.kernels.replay import ReplayedStep
+
     os.environ["NF4FUSE_BACKEND"] = "triton"
     models = {blocks: _random_model("llama", blocks) for blocks in (8, 32)}
     model = models[32]
-    # No kernel writes anything, and whatever the memory held may be NaN.
-    torch.Tensor.max = lambda x, *dim: torch.max(x.new_zeros(len(x), 1) if dim else x, *dim)
+    # No kernel writes anything, and whatever the memory held is no token.
+    run = ReplayedStep.run_and_sample
+    ReplayedStep.run_and_sample = lambda step, inputs, draws: (
+        run(step, inputs, draws)[0],
+        torch.zeros(len(draws), dtype=torch.int64),
+    )
 
     def step(model: Any, generate: Generate) -> Any:
         generate(model, 1, 2)

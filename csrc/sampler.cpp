@@ -42,7 +42,7 @@ float gumbel_noise(uint32_t bits) {
   return -logarithm(u < 0.25f ? log_of_ratio(u / (2 - u)) : -logarithm(1 - u));
 }
 
-// It never makes a larger logit the smaller, and so keeps a bound one.
+// It never makes a larger logit the smaller, so an upper bound stays an upper bound.
 float edited(float logit, const Edit& edit) {
   if (edit.offset == -INFINITY) return FLT_MAX;
   if (logit == kNever || edit.offset == INFINITY) return kNever;
@@ -134,17 +134,17 @@ class Sampler {
 
   // Gives whether there were any, or a mask.
   bool apply_edits() {
-    for (const Edit* edit = first_edit(); edit != end_of_edits(); edit++) {
-      if (0 <= edit->token && edit->token < size_) {
-        values_[edit->token] = edited(values_[edit->token], *edit);
-      }
-    }
     for (int64_t first = 0; draw_.mask >= 0 && first < size_; first += 32) {
       const uint32_t allowed = words_[draw_.mask + first / 32];
       for (uint32_t refused = ~allowed; refused && allowed; refused &= refused - 1) {
         values_[first + __builtin_ctz(refused)] = kNever;
       }
       if (!allowed) std::fill_n(values_ + first, 32, kNever);
+    }
+    for (const Edit* edit = first_edit(); edit != end_of_edits(); edit++) {
+      if (0 <= edit->token && edit->token < size_) {
+        values_[edit->token] = edited(values_[edit->token], *edit);
+      }
     }
     if (first_edit() == end_of_edits() && draw_.mask < 0) return false;
     kernels_.find_peaks(values_, runs_, peaks_);
@@ -170,7 +170,7 @@ class Sampler {
     return best;
   }
 
-  // Afterwards all values from that one on are exact.
+  // Gives the k-th largest logit, and makes all values at or above it exact.
   float kth_largest(int64_t k) {
     float* found = scratch_.spare;
     // Any k exact values give a floor, and the tops of the k highest runs a good one.

@@ -10,7 +10,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // A waiting thread first spins, then offers its core to others, and at last sleeps.
-constexpr int kSpinsALook = 64;  // at the clock
+constexpr int kSpinsPerLook = 64;  // at the clock
 constexpr auto kSpinning = 50us, kYielding = 1000us;
 
 // Where other programs keep the cores busy, even one barrier a step can cost more than the helpers
@@ -149,7 +149,7 @@ void Team::wake() {
 template <class Condition>
 Clock::duration Team::wait_until(const Condition& holds) {
   const auto spin = [&] {
-    for (int spins = 0; spins < kSpinsALook; spins++, relax()) {
+    for (int spins = 0; spins < kSpinsPerLook; spins++, relax()) {
       if (holds()) return true;
     }
     return false;

@@ -30,10 +30,10 @@ def ticking(guess_cost=0.1):
     note_step, note_draft_step = Ledger.note_step, Ledger.note_draft_step
 
     def step(self, tokens, *counts):
-        note_step(self, tokens, *counts[:-1], self._in_steps(tokens))
+        note_step(self, tokens, *counts[:-1], self._step_cost(tokens))
 
     def draft_step(self, tokens, _):
-        note_draft_step(self, tokens, guess_cost * self._in_steps(tokens))
+        note_draft_step(self, tokens, guess_cost * self._step_cost(tokens))
 
     with (
         mock.patch.multiple(Ledger, note_step=step, note_draft_step=draft_step),

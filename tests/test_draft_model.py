@@ -12,7 +12,8 @@ import tiny
 from drafting import near, reading, ticking
 from nf4fuse import FallbackWarning, generate, load
 from nf4fuse.cli import main
-from solo import PROMPTS
+from nf4fuse.engine.draft_model import checked_draft_model
+from solo import PROMPTS, scheduler_of
 
 # isort: split
 from nf4fuse.engine.paged import guesser  # after tiny, which skips without transformers
@@ -159,26 +160,44 @@ def test_without_the_engine_it_is_left_out_with_a_warning(stock_and_patched, rol
     assert made == generate(model, None, [[5]], max_new_tokens=4)
 
 
-@pytest.mark.parametrize("place", ["PagedCache.allocate", "Guesser._guess"])
-def test_without_memory_for_it_the_rows_go_on(model, place):
-    owner, name = place.split(".")
-    original = getattr(getattr(guesser, owner), name)
-    draft = copy.deepcopy(model)
-
-    def failing(self, *arguments):
-        if owner == "Guesser" or self.compiled.description.end[0].segments[0].weight.data_ptr() == (
-            draft.lm_head.weight.data_ptr()
-        ):
-            raise torch.OutOfMemoryError("no room")
-        return original(self, *arguments)
-
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [(torch.OutOfMemoryError, "no memory for it"), (KeyError, "failed .KeyError")],
+)
+@pytest.mark.parametrize("method", ["reserve", "_guess"])
+def test_if_it_fails_the_rows_go_on(model, method, error, cause):
     with (
         ticking(),
-        mock.patch.object(getattr(guesser, owner), name, failing),
-        pytest.warns(FallbackWarning, match="no memory for it"),
+        mock.patch.object(guesser.Guesser, method, side_effect=error),
+        pytest.warns(FallbackWarning, match=cause),
     ):
-        made = generate(model, None, [[5]], draft_model=draft)
-    assert made == generate(model, None, [[5]])
+        made = generate(model, None, [[5]], draft_model=model, **SAMPLED)
+    assert made == generate(model, None, [[5]], **SAMPLED)
+
+
+def test_a_cache_limit_that_only_the_model_fits(model, tmp_path):
+    draft = load(tiny.save_model(tmp_path, "llama", num_hidden_layers=3))
+    options = {"max_cache_bytes": scheduler_of(model).runner.cache.layout.page_bytes}
+    with pytest.warns(FallbackWarning, match="no memory for it"):
+        made = generate(model, None, [[5]], draft_model=draft, **options)
+    assert made == generate(model, None, [[5]], **options)
+
+
+def test_a_tokenizer_that_is_no_key_and_lists_no_added_tokens(byte_model):
+    class Bare(type(tiny.byte_tokenizer())):
+        __hash__ = None
+
+    tokenizer, model = copy.copy(tiny.byte_tokenizer()), load(byte_model)
+    tokenizer.__class__ = Bare
+    refusal = mock.PropertyMock(side_effect=NotImplementedError)
+    with mock.patch.object(Bare, "added_tokens_decoder", refusal):
+        assert checked_draft_model(model, tokenizer).module is model
+
+
+def test_it_ignores_torchs_default_device(model):
+    expected = generate(model, None, [[5]], **SAMPLED)
+    with ticking(), torch.device("meta"):
+        assert generate(model, None, [[5]], draft_model=model, **SAMPLED) == expected
 
 
 def test_a_job_gives_the_same_rows(byte_model, foreign, capfd):

@@ -113,11 +113,11 @@ import json, sys, torch, stub_driver
 launches = stub_driver.install()
 import nf4fuse, tiny, triton
 from unittest import mock
-from nf4fuse.kernels import sampler
 from nf4fuse.kernels.program import Program
+from nf4fuse.kernels.replay import ReplayedStep
 
-launch = sampler.launch  # no kernel runs, so it gives no tokens
-sampler.launch = lambda *arguments: launch(*arguments).zero_()
+run = ReplayedStep.run_and_sample  # no kernel runs, so it gives no tokens
+ReplayedStep.run_and_sample = lambda *given: [out.zero_() for out in run(*given)]
 model, found = tiny.stock(sys.argv[1], dtype=torch.bfloat16), []
 nf4fuse.patch(model)
 compiling = triton.knobs.runtime.jit_post_compile_hook = mock.Mock()

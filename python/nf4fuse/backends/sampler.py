@@ -1,6 +1,6 @@
 """The sampler, which turns a row of logits into a token. All its arithmetic is in float32.
 
-1. Edits change a few logits, and a mask takes tokens out.
+1. A mask takes tokens out, and edits change a few logits.
 2. Top-k, top-p and min-p take more out, in that order and as in transformers. Tokens that tie with
    the last one kept stay too.
 3. The token is the first with the largest (logit - the largest logit) / temperature + noise:

@@ -112,8 +112,8 @@ def generate(
             torch's generator.
         draft_tokens: the most tokens that a row guesses ahead in a step, to save time. 0 is off.
             None adapts, but on a GPU it is off unless there is a draft model.
-        draft_model: a small model from `load`, with the same tokenizer. It guesses ahead, and
-            changes no token.
+        draft_model: a small model from `load`, with the same tokenizer. It guesses ahead, which
+            changes no token on a CPU, and none but near ties on a GPU.
     """
     options = {
         "temperature": temperature,

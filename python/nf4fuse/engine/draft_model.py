@@ -1,5 +1,6 @@
 """Checks that a draft model's ids mean what those of the model do."""
 
+import contextlib
 import warnings
 import weakref
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ _VOCABULARIES = weakref.WeakKeyDictionary[Any, _Vocabulary | None]()
 
 
 def checked_draft_model(module: Any, tokenizer: Any, model: Model | None = None) -> Model:
-    """Raises ValueError if its tokenizer is not `tokenizer`, or without that the model's own."""
+    """Raises ValueError if it has another tokenizer. `model`'s own stands in for one of None."""
     try:
         draft = Model(module)
     except TypeError:
@@ -63,16 +64,23 @@ def _shown(token: str | None) -> str:
 
 def _vocabulary_of(owner: Any) -> _Vocabulary | None:
     """Of a tokenizer, or of the one that lies with a model's files. None if there is none."""
-    if owner not in _VOCABULARIES:
-        tokenizer = owner if hasattr(owner, "get_vocab") else _own_tokenizer(owner)
-        found = None
-        if tokenizer is not None:
-            tokens = {token: text for text, token in tokenizer.get_vocab().items()}
-            added = frozenset(getattr(tokenizer, "added_tokens_decoder", ()))
-            if len(tokens) > len(added) + 1:  # or transformers has made it up from nothing
-                found = _Vocabulary(tokens, added)
+    with contextlib.suppress(KeyError, TypeError):  # not every tokenizer can be a key
+        return _VOCABULARIES[owner]
+    tokenizer = owner if hasattr(owner, "get_vocab") else _own_tokenizer(owner)
+    found = None if tokenizer is None else _read_vocabulary(tokenizer)
+    with contextlib.suppress(TypeError):
         _VOCABULARIES[owner] = found
-    return _VOCABULARIES[owner]
+    return found
+
+
+def _read_vocabulary(tokenizer: Any) -> _Vocabulary | None:
+    """None for a tokenizer that transformers has made up from no files."""
+    tokens = {token: text for text, token in tokenizer.get_vocab().items()}
+    try:
+        added = frozenset(tokenizer.added_tokens_decoder)
+    except (AttributeError, NotImplementedError):  # as in Mistral's own
+        added = frozenset(getattr(tokenizer, "all_special_ids", ()))
+    return _Vocabulary(tokens, added) if len(tokens) > len(added) + 1 else None
 
 
 def _own_tokenizer(model: Any) -> Any:

@@ -13,7 +13,7 @@ _CLASS_EDGES = 0.1, 0.2, 0.35, 0.55, 0.8
 _FIRST_RATES = 0.2, 0.35, 0.5, 0.65, 0.8, 0.95
 _FIRST_MEAN_RATE = 0.7
 
-_TIMINGS = 5  # the least of the last so many counts, since a hiccup or a compiler may slow any
+_TIMINGS = 5  # are kept. The least is used, since a hiccup or a compiler may slow any.
 _MOST_TIMED_TOKENS = 8  # of a step. For more, the cost of a token is too rough to divide it out.
 _RISKED_SHARE = 0.025  # of the model's own time
 _MOST_ADVANCED_STEPS = 64
@@ -66,7 +66,7 @@ class Ledger:
 
     def draft_cost(self, tokens: int) -> float:
         """Of a step of the draft model."""
-        return self._guess_cost() * self._in_steps(tokens)
+        return self._guess_cost() * self._step_cost(tokens)
 
     def affordable_tokens(self, cost: float) -> int:
         """The inverse of `draft_cost`."""
@@ -74,16 +74,16 @@ class Ledger:
 
     def note_draft_step(self, tokens: int, seconds: float) -> None:
         if tokens <= _MOST_TIMED_TOKENS:
-            self._draft_timings.append(seconds / self._in_steps(tokens))
+            self._draft_timings.append(seconds / self._step_cost(tokens))
         self._credit -= self.draft_cost(tokens)
         self._steps_unused = 0
 
     def note_step(self, tokens: int, rows: int, guesses: int, right: int, seconds: float) -> None:
         """Of the model. Its `tokens` had that many guesses of the draft model's, some `right`."""
         if tokens <= _MOST_TIMED_TOKENS:
-            self._model_timings.append(seconds / self._in_steps(tokens))
-        saved = right * self._in_steps(rows) / max(rows, 1) - guesses * self._token_cost
-        earned = _RISKED_SHARE * self._in_steps(tokens - guesses)
+            self._model_timings.append(seconds / self._step_cost(tokens))
+        saved = right * self._step_cost(rows) / max(rows, 1) - guesses * self._token_cost
+        earned = _RISKED_SHARE * self._step_cost(tokens - guesses)
         self._credit = min(self._credit + saved + earned, _MOST_CREDIT)
         self._steps_unused += 1
 
@@ -95,5 +95,5 @@ class Ledger:
             return min(cost, max(self._expected_guess_cost, 1))
         return cost
 
-    def _in_steps(self, tokens: int) -> float:
+    def _step_cost(self, tokens: int) -> float:
         return 1 + self._token_cost * (tokens - 1)

@@ -27,7 +27,7 @@ class Drafted(NamedTuple):
     slots: range  # in the step's logits: of its last token, and of each guess
 
 
-class Found(NamedTuple):
+class StepOutput(NamedTuple):
     """What a step gives for the tokens that it wants."""
 
     logits: Tensor  # [slots, vocabulary]. Where no row `needs_logits`, they may be close bounds.
@@ -123,7 +123,7 @@ def pick(rows: Sequence[Row], logits: Tensor) -> list[int]:
     return turn.finish(logits, sample(logits, turn.draws))
 
 
-def pick_drafted(drafted: Sequence[Drafted], first: Turn, found: Found) -> list[int]:
+def pick_drafted(drafted: Sequence[Drafted], first: Turn, found: StepOutput) -> list[int]:
     """Finishes the first turn, and then more for as long as a row's draft had guessed its token."""
     sources = first.finish(found.logits, found.tokens)
     for number in itertools.count(1):
@@ -151,7 +151,7 @@ def _grouped(rows: dict[int, Row], key: Callable[[Row], Hashable]) -> Iterable[l
 
 
 def _take(tensor: Tensor, places: list[int]) -> Tensor:
-    return tensor.index_select(0, to_device(torch.tensor(places), tensor.device))
+    return tensor.index_select(0, to_device(torch.tensor(places, device="cpu"), tensor.device))
 
 
 def _advance_beams(rows: Sequence[Row], candidates: Candidates) -> list[int]:

@@ -53,7 +53,7 @@ class Sampler:
         return bool(self._matcher and self._matcher.is_complete)
 
     def draw(self, slot: int, prompt: list[int], count: int, last_token: int) -> Draw:
-        """How to get the token that follows `count` new ones, but for its schema."""
+        """How to get the token that follows `count` new ones, without a schema's mask."""
         own = self._params
         edits = self._edits(prompt, count, last_token)
         if own.is_greedy:
@@ -61,8 +61,8 @@ class Sampler:
         top_p = own.top_p
         if count:
             top_p = max(top_p * own.top_p_decay**count, own.top_p_bound)
-        name = f"{own.seed:x} {self._index} {len(prompt) + count}"
-        key = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+        hashed = f"{own.seed:x} {self._index} {len(prompt) + count}"
+        key = int.from_bytes(hashlib.blake2b(hashed.encode(), digest_size=8).digest(), "little")
         return Draw(slot, own.temperature, own.top_k, top_p, own.min_p, key, edits)
 
     def allowed(self) -> np.ndarray:

@@ -18,9 +18,11 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """Each draw's row of the logits in float32, after its edits and its mask."""
+    """Each draw's row of the logits in float32, after its mask and its edits."""
     rows = torch.stack([logits[draw.slot] for draw in draws]).float()
     for row, draw in zip(rows, draws, strict=True):
+        if draw.allowed is not None:
+            row.masked_fill_(~torch.tensor(draw.allowed, device=row.device), -torch.inf)
         for edits in draw.edits:
             known = edits[(edits["token"] >= 0) & (edits["token"] < len(row))]
             tokens, factors, offsets = (
@@ -30,8 +32,6 @@ def edited(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
             own = row[tokens]
             own = (own * factors).where(own < 0, own / factors) - offsets
             row[tokens] = own.where(offsets.isfinite(), -offsets).clamp(max=LARGEST)
-        if draw.allowed is not None:
-            row.masked_fill_(~torch.tensor(draw.allowed, device=row.device), -torch.inf)
     return rows
 
 

@@ -9,9 +9,10 @@ Each step is planned, executed and committed:
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from time import perf_counter
 
+from ...backends import trust
 from ...backends.delta_net import LOGGED_TOKENS
 from ...backends.sampler import Draw
 from ...backends.traits import Screen
@@ -22,7 +23,7 @@ from ..draft_model import warn_of_no_guesses
 from ..drafts import Budget, Opening
 from ..logprobs import measure
 from ..model import Model
-from ..next_tokens import Found, Turn, pick_drafted
+from ..next_tokens import StepOutput, Turn, pick_drafted
 from ..rows import Group, Row
 from ..runner import MOST_BATCHES, Capacity, Limits, Load, Runner
 from ..transfer import wait
@@ -67,12 +68,8 @@ class Engine(Runner[Plan]):
         on_cpu = model.device.type == "cpu"
         size = CPU_STEP if on_cpu else GPU_STEP
         self.step_size = size._replace(rows=limits.micro_batch_size or size.rows)
-        usual_drafts = DRAFT_TOKENS if self.is_batch_invariant or draft else 0
-        self._drafts = usual_drafts if limits.draft_tokens is None else limits.draft_tokens
-        if compiled.layout.state_tables:
-            self._drafts = min(self._drafts, LOGGED_TOKENS)
         self._token_cost = CPU_TOKEN_COST if on_cpu else GPU_TOKEN_COST
-        self._guesser = self._open_guesser(draft) if draft and self._drafts else None
+        self._guesser = self._open_guesser(draft) if draft and limits.draft_tokens != 0 else None
         screens: dict[int, Screen | None] = {}
         self._steps = {key: SamplingStep(self.compiled, key, screens) for key in model.adapters}
         self._last_steps: dict[Group, int] = {}  # the number of the last one that each was in
@@ -169,9 +166,9 @@ class Engine(Runner[Plan]):
             # One that waits for another's pages counts too, so that it stays behind that one.
             if planner.add(group):
                 self._last_steps[group] = number
-        if self._drafts:
+        if most := self._most_guesses():
             guess = self._guess if self._guesser else None
-            planner.add_drafts(self._drafts, self._token_cost, self.compiled.switch, guess)
+            planner.add_drafts(most, self._token_cost, self.compiled.switch, guess)
         return planner.finish()
 
     def run(self, plan: Plan) -> Load:
@@ -186,7 +183,7 @@ class Engine(Runner[Plan]):
             self._guesser.learn(tokens, len(plan.picking), perf_counter() - start)
         return Load(len(plan.pieces), 0, tokens, 0, plan.cached_tokens)
 
-    def execute(self, plan: Plan, draws: Sequence[Draw], needs_logits: bool) -> Found:
+    def execute(self, plan: Plan, draws: Sequence[Draw], needs_logits: bool) -> StepOutput:
         runs = []
         for piece in plan.pieces:
             state = piece.state
@@ -229,29 +226,39 @@ class Engine(Runner[Plan]):
 
     def _reserve_for_guesses(self, rows: int, length: int) -> None:
         if self._guesser:
-            with self._sparing_the_rows():
+            with self._dropping_draft_on_failure():
                 self._guesser.reserve(rows, length)
 
     def _guess(self, openings: Sequence[Opening], budget: Budget) -> None:
         assert self._guesser
-        with self._sparing_the_rows():
+        with self._dropping_draft_on_failure():
             self._guesser.fill(openings, budget)
 
     @contextmanager
-    def _sparing_the_rows(self) -> Iterator[None]:
-        """No row needs the draft model. So if that lacks memory, they go on without it."""
-        assert self._guesser
+    def _dropping_draft_on_failure(self) -> Iterator[None]:
+        """No row needs the draft model. If the device itself is lost, their next step says so."""
+        guesser = self._guesser
+        assert guesser
         try:
-            with _outside_autocast(self._guesser.model):
+            with _outside_autocast(guesser.model):
                 yield
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._guesser.close(is_sound=False)
+        except Exception as error:
             self._guesser = None
-            warn_of_no_guesses("there is no memory for it")
+            with suppress(Exception):
+                guesser.close(is_sound=False)
+            if is_out_of_memory(error):
+                warn_of_no_guesses("there is no memory for it")
+            else:
+                warn_of_no_guesses(f"it has failed ({trust.summary(error)})")
 
-    def _advance_rows(self, plan: Plan, turn: Turn, found: Found) -> list[int]:
+    def _most_guesses(self) -> int:
+        """Of one row. Drafts change a GPU's rounding, so there they must have been asked for."""
+        most = self.limits.draft_tokens
+        if most is None:
+            most = DRAFT_TOKENS if self.is_batch_invariant or self._guesser else 0
+        return min(most, LOGGED_TOKENS) if self.compiled.layout.state_tables else most
+
+    def _advance_rows(self, plan: Plan, turn: Turn, found: StepOutput) -> list[int]:
         """Gives the rows their scores and tokens, with one wait for the device. See `Turn`."""
         measured = []
         for piece in plan.pieces:

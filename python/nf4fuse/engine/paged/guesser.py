@@ -65,8 +65,10 @@ class Guesser:
         self._vocabulary = target.vocabulary
         self._loan = borrow(model)
         self._compiled = self._loan.compiled
-        self._cache = PagedCache(model, self._compiled, max_cache_bytes, shares_prefixes=False)
-        self._most_pages = self._cache.usual_pages // (1 if max_cache_bytes else _SHARE_OF_CACHE)
+        self._cache = PagedCache(model, self._compiled, None, shares_prefixes=False)
+        self._most_pages = self._cache.usual_pages // _SHARE_OF_CACHE
+        if max_cache_bytes:
+            self._most_pages = max_cache_bytes // self._cache.layout.page_bytes
         self._step = SamplingStep(self._compiled, None, {})
         self._calibration = Calibration()
         self._ledger = Ledger(token_cost, _size(model) / _size(target))
@@ -82,17 +84,21 @@ class Guesser:
             give_back(self.model, self._loan)
 
     def reserve(self, rows: int, length: int) -> None:
-        """While nothing runs, makes ready for that many rows, of up to that length."""
+        """While nothing runs, makes ready for that many rows, of up to that length.
+
+        Short of memory, it keeps the length and takes fewer rows. It raises MemoryError for none.
+        """
         cache = self._cache
         layout = cache.layout
-        rows = min(rows, _MOST_ROWS)
+        rows = max(min(rows, _MOST_ROWS), self._most_rows)
         length = min(length, _MOST_SEEN, self._compiled.switch, self._compiled.context)
+        length = max(length, self._most_seen)
         while length > 1 and layout.held(0, length) > self._most_pages:
             length //= 2
-        rows = min(rows, self._most_pages // layout.held(0, length))
-        if rows and (rows > self._most_rows or length > self._most_seen):
+        if not (rows := min(rows, self._most_pages // layout.held(0, length))):
+            raise MemoryError("the draft model's cache has no room for one row")
+        if rows > self._most_rows or length > self._most_seen:
             pages = rows * layout.held(0, length)
-            self._most_rows = 0  # in case that fails
             self._shadows = {}
             cache.allocate(length, pages, self._most_pages)
             self._most_rows = rows
@@ -151,7 +157,7 @@ class Guesser:
         return budget.repays(chances, self._ledger.draft_cost(len(chains)))
 
     def _admit(self, chains: list[_Chain], credit: float) -> list[_Chain]:
-        """Those whose tokens so far the draft model has room for, and can afford to catch up on."""
+        """The chains whose rows the draft model has room for, and can afford to catch up with."""
         # Some credit must be left for the first guesses.
         spare = min(self._ledger.affordable_tokens(credit * 2 / 3), _MOST_NEW_TOKENS)
         half = max(self._most_seen // 2, 1)
@@ -176,7 +182,7 @@ class Guesser:
     def _catch_up(self, row: Row) -> list[int]:
         """Keeps what its shadow has run rightly, and gives the tokens that it then lacks.
 
-        That is none if it has no shadow that can go on.
+        The list is empty if the row needs a new shadow.
         """
         shadow = self._shadows.get(row)
         if not shadow or row.length - shadow.skipped > self._most_seen:
@@ -205,8 +211,9 @@ class Guesser:
         inputs = flatten(runs, [end - 1 for end in ends])
         inputs.ids[inputs.ids >= self.model.vocabulary] = 0  # added tokens, or padding
         logits, tokens, _ = self._step.run(inputs, draws, False, steps_left)
+        inverses = [[draw.inverse_temperature or 1.0] for draw in draws]
         factors = to_device(
-            torch.tensor([[d.inverse_temperature or 1.0] for d in draws]), logits.device
+            torch.tensor(inverses, dtype=torch.float32, device="cpu"), logits.device
         )
         probabilities = (logits * factors).softmax(1).gather(1, tokens.clamp(min=0)[:, None])
         guesses = list(zip(tokens.tolist(), probabilities[:, 0].tolist(), strict=True))
@@ -227,7 +234,7 @@ class Guesser:
         return Run(ids[done:], start + done, 0, state.tables, transitions)
 
     def _next_draw(self, chain: _Chain, slot: int) -> Draw:
-        """The row's own, without what would take the whole head or a copy of the row's state."""
+        """The row's own draw, without its schema, and without a top-p that takes the whole head."""
         row = chain.opening.row
         draft = chain.opening.draft
         last_token = draft[-1] if draft else row.last_token

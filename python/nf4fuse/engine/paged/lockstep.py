@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...backends.sampler import Draw
 from ...errors import DeviceMemoryError
-from ..next_tokens import Found, Turn, pick_drafted
+from ..next_tokens import StepOutput, Turn, pick_drafted
 from ..params import Params
 from ..rows import Group, Request, Row
 from ..text import Text
@@ -91,7 +91,7 @@ class Lockstep:
     def _live_rows(self) -> list[Row]:
         return [group.rows[0] for group in self._live]
 
-    def _execute_greedy(self, plan: Plan, first_draws: Sequence[Draw]) -> Found:
+    def _execute_greedy(self, plan: Plan, first_draws: Sequence[Draw]) -> StepOutput:
         """As in stock, logits that are not finite have an argmax too."""
 
         def lenient(tokens: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -101,7 +101,9 @@ class Lockstep:
             return logits[[draw.slot for draw in draws]].argmax(1)
 
         logits, tokens, sample = self._engine.execute(plan, first_draws, needs_logits=False)
-        return Found(logits, lenient(tokens, first_draws), lambda own: lenient(sample(own), own))
+        return StepOutput(
+            logits, lenient(tokens, first_draws), lambda own: lenient(sample(own), own)
+        )
 
     def _plans(self) -> Iterator[Plan]:
         """Steps, until each group has had its logits. The caller executes each, and adds tokens."""

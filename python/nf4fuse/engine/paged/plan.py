@@ -14,7 +14,7 @@ from .pages import pages_for
 
 _WORTH_WAITING = 8  # tokens, for which a row rather waits a step than prefills them beside another
 
-Guess = Callable[[Sequence[Opening], Budget], None]  # it fills the drafts of some
+Guess = Callable[[Sequence[Opening], Budget], None]  # as Guesser.fill
 
 
 class StepSize(NamedTuple):

@@ -13,7 +13,7 @@ from ...backends.sampler import UNDECIDED, Draw
 from ...backends.step import Inputs
 from ...backends.traits import Screen
 from ...errors import FallbackWarning
-from ..next_tokens import Found
+from ..next_tokens import StepOutput
 from .compiled import CompiledModel
 
 # Making the copy takes about as long as it saves in this many steps.
@@ -46,7 +46,7 @@ class SamplingStep:
 
     def run(
         self, inputs: Inputs, draws: Sequence[Draw], needs_logits: bool, steps_left: int
-    ) -> Found:
+    ) -> StepOutput:
         """`steps_left` is the most that may follow."""
         inputs = inputs._replace(ids=self._description.embedded_ids(inputs.ids))
         may_screen = draws and not (needs_logits or any([d.needs_every_logit for d in draws]))
@@ -54,9 +54,9 @@ class SamplingStep:
             hidden = self._compiled.step_before_head(self._adapter).run(inputs)
             bounds = screen.bound(hidden)
             sample = functools.partial(self._sample, screen, hidden, bounds)
-            return Found(bounds, sample(draws), sample)
+            return StepOutput(bounds, sample(draws), sample)
         logits, tokens = self._compiled.step(self._adapter).run_and_sample(inputs, draws)
-        return Found(logits, tokens, functools.partial(self._compiled.backend.sample, logits))
+        return StepOutput(logits, tokens, functools.partial(self._compiled.backend.sample, logits))
 
     def _ready_screen(self, steps_left: int) -> Screen | None:
         self._steps += 1

@@ -4,7 +4,7 @@ from ...backends.description import Description
 from ...backends.program import Mixture, Op, Projection
 from .plan import StepSize
 
-_BYTES_A_DRAWN_LOGIT = 4  # a GPU's sampler has a copy in float32
+_BYTES_PER_DRAWN_LOGIT = 4  # a GPU's sampler has a copy in float32
 
 
 class StepMemory:
@@ -24,7 +24,7 @@ class StepMemory:
         )
         values += size.scored_logits + size.rows * self._vocabulary
         drawn = 0 if on_cpu else 2 * size.rows * self._vocabulary  # in a graph, and outside
-        return values * self._like.itemsize + drawn * _BYTES_A_DRAWN_LOGIT
+        return values * self._like.itemsize + drawn * _BYTES_PER_DRAWN_LOGIT
 
 
 def _sizes(block: list[Op]) -> tuple[int, int]:

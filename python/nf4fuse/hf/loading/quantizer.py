@@ -166,7 +166,7 @@ class _Quantize(Bnb4bitQuantize):
                 layer = model.get_submodule(name.rpartition(".")[0])
                 weight = floats.T if issubclass(layer.source_cls, Conv1D) else floats
                 if _is_for_our_quantizer(layer, weight):
-                    found[name] = _quantize_layer(name, layer, weight)
+                    found[name] = _quantize_layer(layer, weight)
                 else:
                     kwargs["full_layer_name"] = name
                     found |= super().convert({name: value}, model=model, **kwargs)
@@ -182,13 +182,10 @@ def _is_for_our_quantizer(layer: Any, floats: Tensor) -> bool:
     return is_matrix and floats.is_cpu and layer.weight.quant_type == "nf4"
 
 
-def _quantize_layer(name: str, layer: Any, floats: Tensor) -> Any:
+def _quantize_layer(layer: Any, floats: Tensor) -> Any:
     """The Params4bit that bitsandbytes would make, with the settings of the layer's empty one."""
     empty = layer.weight
-    try:
-        weight = NF4Weight.quantize(floats, empty.blocksize)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be quantized: {error}") from error
+    weight = NF4Weight.quantize(floats, empty.blocksize)
     state = as_parameter(weight, floats.shape, floats.dtype, empty.compress_statistics).quant_state
     layer.quant_state = state
     layer._is_hf_initialized = True
