@@ -147,17 +147,13 @@ def choices(_: str) -> Work:
 def triton(_: str) -> Work:
     """The host's side alone. A launch costs it the same at any size, so the blocks are small."""
     stub_driver.install()
-    from nf4fuse.kernels.replay import ReplayedStep
-
     os.environ["NF4FUSE_BACKEND"] = "triton"
     models = {blocks: _random_model("llama", blocks) for blocks in (8, 32)}
     model = models[32]
-    # No kernel writes anything, and whatever the memory held is no token.
-    run = ReplayedStep.run_and_sample
-    ReplayedStep.run_and_sample = lambda step, inputs, draws: (
-        run(step, inputs, draws)[0],
-        torch.zeros(len(draws), dtype=torch.int64),
-    )
+    # No kernel writes anything, so all scratch memory starts as zeros, which are valid tokens.
+    torch.empty = torch.zeros
+    resize = torch.UntypedStorage.resize_
+    torch.UntypedStorage.resize_ = lambda storage, size: resize(storage, size).fill_(0)
 
     def step(model: Any, generate: Generate) -> Any:
         generate(model, 1, 2)

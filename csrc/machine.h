@@ -38,6 +38,7 @@ struct Quantization;
 // One instruction set's entry points.
 struct Kernels {
   const char* name;
+  int row_tokens;  // the most for the row kernel, on a CPU that does without Winograd's form
   // job.h
   void (*convert)(const Job& job, int64_t token, Ranks ranks, float* row);
   void (*compute)(const Job& job, const Item& item, const Scratch& scratch);

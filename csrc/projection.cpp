@@ -29,7 +29,7 @@ Job plan(const Projection& projection, const Machine& machine) {
     job.method = Method::kDense;
   } else if (job.K % job.chunk != 0) {
     job.method = Method::kRagged;
-  } else if (job.tokens <= kRowTokens) {
+  } else if (job.tokens <= (machine.winograd ? kRowTokens : machine.kernels->row_tokens)) {
     job.method = Method::kRow;
   } else {
     const bool winograd = machine.winograd && job.tokens >= kWinogradTokens;

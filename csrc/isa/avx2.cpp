@@ -13,6 +13,7 @@ struct Avx2 {
   using Int = int32_t __attribute__((vector_size(32)));
   using Float = __m256;
   static constexpr int kLanes = 8;
+  static constexpr int kMostRowTokens = 6;  // with more, the tiled kernel is the faster on Intel
   static constexpr int kRowStrips = 1;
   static constexpr int kTileTokens = 2;
   static constexpr int kFloatRows = 3;

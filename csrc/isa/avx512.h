@@ -22,6 +22,7 @@ struct Avx512 {
   using Int = int32_t __attribute__((vector_size(64)));
   using Float = __m512;
   static constexpr int kLanes = 16;
+  static constexpr int kMostRowTokens = kRowTokens;
   static constexpr int kRowStrips = 2;
   static constexpr int kTileTokens = 4;
   static constexpr int kFloatRows = 6;

@@ -14,6 +14,7 @@ struct Neon {
   using Int = int32_t __attribute__((vector_size(16)));
   using Float = float __attribute__((vector_size(16)));
   static constexpr int kLanes = 4;
+  static constexpr int kMostRowTokens = kRowTokens;
   static constexpr int kRowStrips = 1;
   static constexpr int kTileTokens = 4;
   static constexpr int kFloatRows = 3;

@@ -8,7 +8,8 @@ struct Scalar {
   using Int = uint32_t;  // per lane: an int32 that wraps, a pair of int16, or eight codes
   using Float = float;   // has arithmetic, comparisons and ?:
   static constexpr int kLanes = 1;
-  static constexpr int kRowStrips = 1;         // that the row kernel may take at once
+  static constexpr int kMostRowTokens = kRowTokens;  // see Kernels::row_tokens
+  static constexpr int kRowStrips = 1;               // that the row kernel may take at once
   static constexpr int kTileTokens = 2;        // of the register tile, beside four vectors of rows
   static constexpr int kFloatRows = 2;         // the same, in attention
   static constexpr int kPrefetchBytes = 1024;  // how far ahead the row kernel asks for weights

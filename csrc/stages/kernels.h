@@ -49,6 +49,7 @@ void compute(const Job& job, const Item& item, const Scratch& scratch) {
 template <class Isa>
 constexpr Kernels make_kernels(const char* name) {
   return {name,
+          Isa::kMostRowTokens,
           convert<Isa>,
           compute<Isa>,
           dequantize_row,
