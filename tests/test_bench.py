@@ -354,5 +354,5 @@ def test_the_engines_benchmark_counts_the_calls_of_a_block(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
     work = importlib.import_module("engine_work").python("")["llama"]
     assert work()[0] == 0
-    monkeypatch.setattr("nf4fuse.engine.choice.open_engine", lambda *_: "the test says so")
+    monkeypatch.setattr("nf4fuse.engine.choice.open_engine", lambda *_, **__: "the test says so")
     assert work()[0] > 100
