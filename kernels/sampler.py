@@ -178,7 +178,8 @@ def top_k_floor(
     bit = tl.full((), 2**31, tl.uint32)
     while bit != 0:
         tried = rank | bit
-        pivot = tl.where(tried >> 31 != 0, tried << 1 >> 1, ~tried).to(tl.float32, bitcast=True)
+        inverted = tried ^ tl.full((), 2**32 - 1, tl.uint32)  # Triton 3.6 cannot interpret `~`
+        pivot = tl.where(tried >> 31 != 0, tried << 1 >> 1, inverted).to(tl.float32, bitcast=True)
         counts = tl.zeros((STEP,), tl.int32)
         for start in tl.range(0, V, STEP):
             offs = start + tl.arange(0, STEP)
