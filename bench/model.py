@@ -83,8 +83,7 @@ def race(
             ]
             found = results.race(entries, tokens, device, seconds, sample_seconds=_SAMPLE_SECONDS)
             title = f"{Path(name).name}{'' if is_whole else ', per block'}: {phase}"
-            results.show(title, found)
-            rows += [{"title": title, **row} for row in found]
+            rows += results.show_titled(title, found)
     return rows
 
 

@@ -12,8 +12,7 @@ import torch
 
 import command
 import results
-from nf4fuse import NF4Weight
-from nf4fuse.hf.experts import as_parameter
+from nf4fuse.hf.experts import quantize_parameter
 
 
 def block_weights(config: Any) -> list[torch.Tensor]:
@@ -25,9 +24,7 @@ def block_weights(config: Any) -> list[torch.Tensor]:
 
 
 def ours(weights: list[torch.Tensor], nests: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    made = [
-        as_parameter(NF4Weight.quantize(each), each.shape, each.dtype, nests) for each in weights
-    ]
+    made = [quantize_parameter(each, nests) for each in weights]
     return [(each.data, each.quant_state.absmax) for each in made]
 
 
@@ -60,8 +57,7 @@ def main() -> None:
             if not all(map(torch.equal, *pair)):
                 raise ArithmeticError("nf4fuse gives other bytes than bitsandbytes")
         entries = [results.Entry(name, [call], size, None) for name, call in calls.items()]
-        results.show(title, found := results.race(entries, millions, device, args.seconds))
-        rows += [{"title": title, **row} for row in found]
+        rows += results.show_titled(title, results.race(entries, millions, device, args.seconds))
     if args.json:
         results.save(args.json, machine, rows)
 

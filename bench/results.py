@@ -117,6 +117,12 @@ def show(title: str, rows: Sequence[Row]) -> None:
             )
 
 
+def show_titled(title: str, rows: Sequence[Row]) -> list[Row]:
+    """Shows a race's rows, and gives them with its title, as `save` and the charts take them."""
+    show(title, rows)
+    return [{"title": title, **row} for row in rows]
+
+
 def save(path: Path, machine: dict[str, str], rows: Sequence[Row]) -> None:
     path.write_text(json.dumps({"machine": machine, "results": rows}, indent=1) + "\n")
 

@@ -175,8 +175,7 @@ def main() -> None:
     rows = []
     for title, tokens, contenders in itertools.chain(*(races[part] for part in args.parts)):
         entries = [results.Entry(name, [call], 0, None) for name, call in contenders.items()]
-        results.show(title, found := results.race(entries, tokens, device, args.seconds))
-        rows += [{"title": title, **row} for row in found]
+        rows += results.show_titled(title, results.race(entries, tokens, device, args.seconds))
     if args.json:
         results.save(args.json, machine, rows)
 

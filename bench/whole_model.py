@@ -252,8 +252,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         is_timed = args.parts != ["memory"]
         for work, found in races(Race(args, stack), args) if is_timed else ():
-            results.show(title := f"{Path(args.model).name}: {work}", found)
-            rows += [{"title": title, **row} for row in found]
+            rows += results.show_titled(f"{Path(args.model).name}: {work}", found)
     if args.plot and (compared := [row for row in rows if "(s)" not in row["contender"]]):
         results.plot_bars(args.plot, machine, compared)
     if "memory" in args.parts:

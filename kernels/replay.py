@@ -92,7 +92,7 @@ class Bucket:
         self._first_word = edges[-2]
         self.out = out
         self.tokens: Tensor | None = None  # if it samples
-        self.has_draws = False  # whether those are the tokens of the last draws that it was given
+        self._drawn: int | None = None  # the count of the last draws, if it has taken them
         self.works: list[Work] = []
         self.buffers: list[Tensor] = []  # of scratch memory, which the works use
         self.is_suspended = False
@@ -109,13 +109,19 @@ class Bucket:
             if inputs and array.size:
                 array[tuple(map(slice, inputs[number].shape))] = inputs[number]
         words = encode(draws if self.samples else ())
-        self.has_draws = self.samples and len(words) <= len(own_words)
-        words = words if self.has_draws else encode(())
+        fits = self.samples and len(words) <= len(own_words)
+        self._drawn = len(draws) if fits else None
+        words = words if fits else encode(())
         own_words[: len(words)] = words
         end = self._first_word + len(words)
-        self._device[:end].copy_(
-            self._host[:end], non_blocking=True
-        )  # pageable memory is read at once
+        # Pageable memory is read at once.
+        self._device[:end].copy_(self._host[:end], non_blocking=True)
+
+    def drawn_tokens(self) -> Tensor | None:
+        """The tokens of the last draws that it was given, or None if they must run apart."""
+        if self.tokens is None or self._drawn is None:
+            return None
+        return self.tokens[: self._drawn]
 
     def launch(self) -> None:
         replay(self.works, self._device.device)
@@ -144,8 +150,8 @@ class ReplayedStep:
             with self._standing_in():
                 bucket = self._replay(inputs, draws)
                 logits = bucket.out[0, : len(inputs.wanted)]
-                if bucket.tokens is not None and bucket.has_draws:
-                    return logits, bucket.tokens[: len(draws)]
+                if (tokens := bucket.drawn_tokens()) is not None:
+                    return logits, tokens
                 return logits, sampler.sample(logits, draws)
         assert self._stand_in
         return self._stand_in.run_and_sample(inputs, draws)
@@ -200,8 +206,8 @@ class ReplayedStep:
                 bucket.launch()
         if count and not bucket.is_graph_checked:
             outs = [bucket.out[0, :count]]
-            if bucket.tokens is not None and bucket.has_draws:
-                outs.append(bucket.tokens[: len(draws)])
+            if (tokens := bucket.drawn_tokens()) is not None:
+                outs.append(tokens)
             self._check_graph(bucket, outs)
         return bucket
 
@@ -212,11 +218,11 @@ class ReplayedStep:
         out = recorder.scratch(spec.output, (1, sizes.wanted, spec.width), spec.like.dtype)
         bucket = Bucket(sizes, spec, out)
         bucket.fill(inputs, draws)
-        bucket.works = self._program.record(recorder, bucket.inputs, (out,))
+        self._program.record(recorder, bucket.inputs, (out,))
         if bucket.samples:
             with target.guard(out.device):
                 bucket.tokens = sampler.launch(recorder, out, bucket.words, sizes.wanted)
-            bucket.works = recorder.works
+        bucket.works = recorder.works
         bucket.buffers = list(recorder.buffers)
         self._buckets[sizes] = bucket
         self._capture_graph(bucket)

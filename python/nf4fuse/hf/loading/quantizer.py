@@ -177,7 +177,7 @@ class _Quantize(Bnb4bitQuantize):
 
 
 def _is_for_our_quantizer(layer: Any, floats: Tensor) -> bool:
-    """On a GPU, bitsandbytes' own is as fast, and rounds in its own way."""
+    """Ours is for NF4 on a CPU. All else stays with bitsandbytes."""
     is_matrix = floats.ndim == 2 and floats.numel() > 0 and floats.dtype in FLOAT_DTYPES
     return is_matrix and floats.is_cpu and layer.weight.quant_type == "nf4"
 
