@@ -8,6 +8,7 @@ import torch
 
 import tiny  # noqa: F401  (it skips without transformers, which the engine needs)
 from nf4fuse.engine.draft_policy import Ledger
+from nf4fuse.engine.drafts import step_cost
 from nf4fuse.engine.paged import engine, guesser
 
 
@@ -30,10 +31,10 @@ def ticking(guess_cost=0.1):
     note_step, note_draft_step = Ledger.note_step, Ledger.note_draft_step
 
     def step(self, tokens, *counts):
-        note_step(self, tokens, *counts[:-1], self._step_cost(tokens))
+        note_step(self, tokens, *counts[:-1], step_cost(tokens, self._token_cost))
 
     def draft_step(self, tokens, _):
-        note_draft_step(self, tokens, guess_cost * self._step_cost(tokens))
+        note_draft_step(self, tokens, guess_cost * step_cost(tokens, self._token_cost))
 
     with (
         mock.patch.multiple(Ledger, note_step=step, note_draft_step=draft_step),

@@ -60,7 +60,7 @@ def free_memory(device: torch.device, with_swap: bool = False) -> int:
 
 
 def usable_cores() -> int:
-    """Whole cores, since threads that exceed a quota are all paused together."""
+    """The cores that this process may use, rounded down: a quota pauses all threads past it."""
     has_affinity = hasattr(os, "sched_getaffinity")
     bounds: list[float] = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     for _, folder in _cgroup_folders("cpu"):
@@ -128,7 +128,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _text(path: Path) -> str:
-    """Empty if this system has no such file."""
+    """A file's text, or "" if this system has no such file."""
     try:
         return path.read_text(errors="surrogateescape")
     except OSError:

@@ -23,7 +23,7 @@ else:
 
 
 def end_idle() -> None:
-    """Under GNU's OpenMP. It starts new ones when it needs them."""
+    """Ends the idle threads of GNU's OpenMP, which starts new ones when it needs them."""
     if _CAN_END:
         _TORCH.omp_pause_resource_all(_SOFT_PAUSE)
 

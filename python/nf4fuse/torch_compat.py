@@ -96,7 +96,7 @@ def modules_of(root: nn.Module, outside: nn.Module | None = None) -> list[nn.Mod
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Those that see its output."""
+    """The hooks that see a module's output."""
     return list(module._forward_hooks.values())
 
 
@@ -115,7 +115,7 @@ def tables_of(module: nn.Module) -> list[dict[Any, Any]]:
 
 
 def backward_hook_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
-    """Those of the modules, and the global ones."""
+    """The dicts of the modules' backward hooks, and of the global ones."""
     own = [table for m in modules for table in (m._backward_hooks, m._backward_pre_hooks)]
     return [*own, _module._global_backward_hooks, _module._global_backward_pre_hooks]
 

@@ -32,7 +32,7 @@ class AttentionOptions(NamedTuple):
 
 
 def of_sequence(options: AttentionOptions, keys: slice) -> AttentionOptions:
-    """Those of one of the Sequences of backward.py."""
+    """The options for one sequence of a flat batch, which has those keys."""
     bias = None if options.bias is None else options.bias[..., keys]
     return options._replace(length=keys.stop - keys.start, bias=bias)
 

@@ -35,7 +35,10 @@ class Case(NamedTuple):
 
 @torch.no_grad()
 def difference(case: Case, backend: Any) -> float:
-    """NaN if a result has one, as it does wherever a kernel has stored nothing."""
+    """The relative error of a back end's result, against the reference's.
+
+    NaN if a result has one, as it does wherever a kernel has stored nothing.
+    """
     ours = case.run(backend).float()
     exact = case.run(reference).float()
     return float((ours - exact).norm() / exact.norm())

@@ -48,12 +48,15 @@ class Backend(Protocol):
     def project_backward(
         self, x: Tensor, prologue: Prologue, linears: Sequence[Linear], out: Gradients
     ) -> None:
-        """x is read only for a prologue or a LoRA."""
+        """Fills a projection's gradients. x is read only for a prologue or a LoRA."""
 
     def mix_backward(
         self, x: Tensor, op: Mixture, routing: Routing, grad: Tensor, out: MixtureGradients
     ) -> None:
-        """For NF4 experts. x, which is contiguous, and the output's gradient are [tokens, K]."""
+        """Fills the gradients of NF4 experts.
+
+        x, which is contiguous, and `grad` are [tokens, K].
+        """
 
     def norm_backward(self, x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:
         """Fills x's gradient, which is contiguous. All three are [B, T, the norm's width]."""
@@ -112,7 +115,7 @@ def find_unchecked(x: Tensor) -> Backend | str:
 
 
 def is_on_trial(x: Tensor) -> bool:
-    """Whether x gets GPU kernels by default. We have run on no GPU."""
+    """Whether x gets GPU kernels by default, which must first pass the checks of trust.py."""
     if _C.getenv(_VARIABLE):
         return False
     own = _own(x)

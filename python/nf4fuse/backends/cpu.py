@@ -61,7 +61,10 @@ def project_backward(
 
 
 def _widened_if_small(linear: Linear) -> Linear:
-    """On a CPU with no 16-bit products, torch's take a router longer than all its experts."""
+    """Casts a router's weight to float32.
+
+    On a CPU with no 16-bit products, torch would take longer for a router than for all its experts.
+    """
     weight = linear.weight
     if isinstance(weight, Tensor) and weight.numel() <= _LARGEST_ROUTER:
         return linear._replace(weight=weight.detach().float())
@@ -131,7 +134,7 @@ class Program:
 
 
 class _Step(DirectStep):
-    """The native program holds the addresses of the pages, so it reads them again after a pause."""
+    """A step as one native program. It holds the pages' addresses, and renews them on resuming."""
 
     program: Program
     _is_suspended = False
@@ -147,7 +150,7 @@ class _Step(DirectStep):
 
 
 def _all_reduce(op: AllReduce, memory: Any) -> None:
-    """The native code knows no torch, so it hands over a bytearray."""
+    """Sums float32 values over the ranks. The native code knows no torch, and gives a bytearray."""
     op.all_reduce(torch.frombuffer(memory, dtype=torch.float32))
 
 

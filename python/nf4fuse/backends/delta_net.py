@@ -24,7 +24,7 @@ LOGGED_TOKENS = 8
 
 
 class DeltaRule(NamedTuple):
-    """Its weights may be floats of any dtype."""
+    """The weights and the sizes of a Gated DeltaNet. The weights may be floats of any dtype."""
 
     filters: Tensor  # [the channels of q, k and v, 1, taps]
     log_rates: Tensor  # [heads]
@@ -44,7 +44,7 @@ class DeltaRule(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int, int, int, int]:
-        """Of q, k, v, b and a."""
+        """The widths of q, k, v, b and a."""
         keys = self.key_heads * self.key_dim
         return keys, keys, self.heads * self.value_dim, self.heads, self.heads
 
@@ -79,7 +79,7 @@ class Transition(NamedTuple):
 
 
 class DeltaNet(NamedTuple):
-    """The op, on a flat batch."""
+    """The op that runs a Gated DeltaNet on a flat batch."""
 
     inputs: tuple[str, ...]  # q, k, v, b and a
     out: str

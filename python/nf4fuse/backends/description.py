@@ -42,7 +42,7 @@ class Description(NamedTuple):
 
 
 def states_of(ops: Sequence[Op]) -> list[State]:
-    """Those that the ops write."""
+    """The paged and the recurrent states that the ops write."""
     caches = [op.cache for op in ops if isinstance(op, Projection)]
     states = [op.state for op in ops if isinstance(op, DeltaNet)]
     return [each for each in (*caches, *states) if isinstance(each, PagedState | RecurrentState)]

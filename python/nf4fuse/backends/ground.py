@@ -27,7 +27,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def versions(*libraries: str) -> dict[str, str]:
-    """Of those that have been imported."""
+    """The versions of those of the libraries that have been imported."""
     modules: dict[str, Any] = {name: sys.modules.get(name) for name in libraries}
     return {name: str(m.__version__) for name, m in modules.items() if hasattr(m, "__version__")}
 
@@ -58,7 +58,7 @@ def key_of(device: torch.device, dtype: torch.dtype, *subject: Any) -> str:
 
 
 def recall(key: str) -> str | None:
-    """What `remember` was given: "" for a pass. None if nothing was."""
+    """The stored result of a check: its failure, "" for a pass, or None if there is none."""
     try:
         return _path(key).read_text("utf-8")
     except (OSError, RuntimeError, ValueError):
@@ -66,7 +66,7 @@ def recall(key: str) -> str | None:
 
 
 def remember(key: str, failure: str = "") -> None:
-    """Without a home folder that can be written, the next process checks again."""
+    """Stores a check's result. Without a writable home folder, the next process checks again."""
     with contextlib.suppress(OSError, RuntimeError):
         _path(key).parent.mkdir(parents=True, exist_ok=True)
         _path(key).write_text(failure, "utf-8")

@@ -8,7 +8,7 @@ _WORD = 2**32 - 1
 
 
 def scramble(x: Tensor) -> Tensor:
-    """On int64, whose low 32 bits are right even where a product wraps around."""
+    """Hashes 32-bit words held in int64, whose low bits are right even where a product wraps."""
     x = x & _WORD
     x = (x ^ x >> 16) * MULTIPLIERS[0] & _WORD
     x = (x ^ x >> 15) * MULTIPLIERS[1] & _WORD

@@ -100,5 +100,5 @@ def encode(draws: Sequence[Draw]) -> np.ndarray:
 
 
 def _positive_float32(number: float) -> float:
-    """Were it rounded to 0 or to infinity, a product with it could be NaN."""
+    """Keeps a number from rounding to 0 or to infinity, with which a product could be NaN."""
     return min(max(number, _SMALLEST), LARGEST)

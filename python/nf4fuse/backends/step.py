@@ -41,7 +41,7 @@ class StepSpec(NamedTuple):
 
 
 class Step(Protocol):
-    """One caller at a time may use it."""
+    """A model's step, ready to run. One caller at a time may use it."""
 
     def run(self, inputs: Inputs) -> Tensor:
         """The output, [wanted, width]. It holds until the next run, or until `suspend`."""

@@ -82,14 +82,20 @@ def quietly() -> Iterator[None]:
 
 
 def summary(error: BaseException) -> str:
-    """One line. A compiler's message begins with the source, and ends with the cause."""
+    """An error in one line.
+
+    A compiler's message begins with the source, and ends with the cause.
+    """
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
     line = lines[-1] if type(error).__name__ == "CompilationError" else lines[0]
     return f"{type(error).__name__}: {line[:300]}"
 
 
 def verdict_on(error: Exception, what: str, device: torch.device, key: str) -> str:
-    """The failure of the check with that key. A lack of memory is none, and is raised again."""
+    """The message for an error in the check with that key.
+
+    A lack of memory is no failure of the check, and is raised again.
+    """
     if is_out_of_memory(error):
         raise error
     failure = f"{what} ({summary(error)}); {HOW_TO_REPORT}"

@@ -32,7 +32,7 @@ class Reading:
 
 
 class Answer(Text):
-    """As a `Text`, it is the content, and stop strings apply to that alone.
+    """A chat's answer. Its text is the content, and stop strings apply to that alone.
 
     `asides` has the pieces of the reasoning, as strings, and each `Call`. `context` is the prompt
     if the answer continues a message.

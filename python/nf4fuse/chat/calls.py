@@ -95,7 +95,7 @@ def _has_stray_text(field: Any, body: str) -> bool:
 
 
 def _with_quoted_keys(body: str, delimiters: list[list[str]]) -> str:
-    """transformers quotes a bare key only if it is a word, and so not `file-path`."""
+    """Quotes bare keys. transformers does so only for a word, and so not for `file-path`."""
     strings = [f"{re.escape(start)}.*?{re.escape(end)}" for start, end in delimiters]
     bare_key = r"(?<=[{,])(?P<key>[\w$@./-]+):"
     pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*"?', bare_key])
@@ -119,7 +119,7 @@ def _call(value: Any, functions: Functions, is_typed: bool) -> Call:
 
 
 def _typed(argument: Any, types: set[str], is_typed: bool) -> Any:
-    """Some families write every argument as text, so that only its schema says what it is."""
+    """Gives an argument the type that its schema says. Some families write every one as text."""
     if not isinstance(argument, str):
         return argument
     try:

@@ -45,9 +45,10 @@ class _RefusalError(ValueError):
 
 
 class ChatTemplate:
-    """`trusts_assistant` lets the assistant's text hold any mark that is not a special token.
+    """Turns conversations into prompts.
 
-    In a data set, that text has calls on purpose. On a server, it may quote a user.
+    `trusts_assistant` lets the assistant's text hold any mark that is not a special token. In a
+    data set, that text has calls on purpose. On a server, it may quote a user.
     """
 
     def __init__(
@@ -214,7 +215,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _sanitizer(self) -> Any:
-        """A copy, since sanitizing switches a tokenizer's mode under other threads' feet."""
+        """A copy of the tokenizer: sanitizing switches its mode, which other threads would see."""
         return copy.deepcopy(self._tokenizer)
 
 

@@ -17,7 +17,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def parser() -> argparse.ArgumentParser:
-    """The `command` that it finds is the name of a module in this folder."""
+    """The parser of all commands. The `command` that it finds names a module in this folder."""
     root = argparse.ArgumentParser(prog="nf4fuse", description="Run NF4 language models fast.")
     root.add_argument("--version", action="version", version=f"nf4fuse {__version__}")
     commands = root.add_subparsers(required=True, dest="command", metavar="COMMAND")

@@ -46,7 +46,10 @@ def needed(model: Any, tokens: int, devices: int) -> Memory:
 
 
 def _states(language: LanguageModel, own_heads: int | None) -> list[State]:
-    """What the blocks keep between steps. `own_heads` are the kv heads of a rank's share."""
+    """What the blocks keep between steps. `own_heads` are the kv heads of a rank's share.
+
+    The engine takes these from the model's ops, which a model without weights does not have.
+    """
     family = language.family
     config = language.text_model.config
     states: list[State] = []

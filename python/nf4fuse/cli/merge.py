@@ -79,7 +79,10 @@ def _load(args: argparse.Namespace) -> torch.nn.Module:
 
 
 def _warn_of_rounding(merge: Merge, dtype: torch.dtype) -> None:
-    """Weights that were 16-bit floats round back to themselves. NF4's levels lie between those."""
+    """Warns if saving in 16 bits may erase the LoRA of a layer that is not in NF4.
+
+    Weights that were 16-bit floats round back to themselves. NF4's levels lie between those.
+    """
     if merge.float_layers and dtype is not torch.float32:
         layers = some_of(merge.float_layers)
         message = f"{dtype} may round away the LoRA of {layers}; --dtype float32 keeps it"

@@ -21,6 +21,7 @@ from ..errors import FallbackWarning, ModelTooLargeError, is_out_of_memory
 from ..hf.gate import has_kernels
 from ..hf.loading.api import load
 from ..hf.loading.sources import Source, locate
+from ..hf.tokenizer import is_made_up
 from ..packing.packer import checked_size
 from .devices import default_device
 
@@ -71,7 +72,7 @@ def load_model(args: argparse.Namespace, must_be_finite: bool = False, **options
 
 
 def load_draft_model(args: argparse.Namespace, tokenizer: Any) -> Model | None:
-    """It is small, so it comes before the model, and a wrong one fails soon."""
+    """Loads and checks --draft-model. Call it before the model loads, so a wrong one fails soon."""
     if args.draft_model is None:
         return None
     with naming(args.draft_model):
@@ -123,7 +124,7 @@ def describe(runner: Runner[Any]) -> str:
 
 
 def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any:
-    """An adapter's own if it has one, since it may add tokens or a chat template."""
+    """Loads the tokenizer: an adapter's if it has one, since it may add tokens or a template."""
     base, adapter = sources(args)
     adapter = named or adapter
     from transformers import AutoTokenizer
@@ -143,7 +144,7 @@ def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any
             if any(map(source.file, _VOCABULARY_FILES)):
                 raise ValueError(f"the tokenizer cannot be read: {error}") from error
             raise missing from error  # it would advise to install sentencepiece
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # made up from nothing
+        if is_made_up(tokenizer):
             raise missing
     return tokenizer
 

@@ -183,7 +183,7 @@ def _check_tokenizer(name: str, tokenizer: Any, model: Model) -> None:
 
 @torch.inference_mode()
 def _warm_up(runner: Runner[Any]) -> None:
-    """The port is still closed, and signals still end the process."""
+    """Compiles the kernels, while the port is still closed and signals still end the process."""
     from tqdm import tqdm
 
     steps = runner.warm_ups()
@@ -215,7 +215,7 @@ def _log_to_stderr() -> None:
 
 
 def _stop_on_signals(stop: Callable[[], None]) -> None:
-    """The first one lets running requests finish, and a second ends the process at once."""
+    """Has a first signal let running requests finish, and a second end the process at once."""
     numbers = signal.SIGTERM, signal.SIGINT
 
     def handle(*_: object) -> None:

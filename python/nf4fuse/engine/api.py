@@ -16,7 +16,7 @@ from .grammar import Grammar, checked_schema
 from .model import Model
 from .params import Params, checked_count
 from .prompts import PromptReader
-from .rank_zero import refusing_together, run_on_rank_zero
+from .rank_zero import refusing_on_all_ranks, run_on_rank_zero
 from .rows import Row
 from .runner import Limits
 from .scheduler import Scheduler
@@ -61,7 +61,7 @@ def score(
         max_length: replaces the model's context length as the limit of a prompt.
         max_cache_bytes: the most memory for keys and values.
     """
-    with refusing_together(model):
+    with refusing_on_all_ranks(model):
         limits = Limits.checked(micro_batch_size, token_budget, max_cache_bytes)
         wrapped = Model(model, max_length)
         listed = as_list("prompts", prompts)
@@ -124,7 +124,7 @@ def generate(
         "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty,
     }
-    with refusing_together(model):
+    with refusing_on_all_ranks(model):
         count = positive_int("max_new_tokens", max_new_tokens)
         stops = checked_stops(stop)
         if stops and tokenizer is None:

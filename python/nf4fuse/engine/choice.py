@@ -50,5 +50,5 @@ def open_engine(
     except UnsupportedError as error:
         reason = error.explain(model.module)
     if not model.share:
-        slot_of(model.inner).tell_once(reason)
+        slot_of(model.inner).warn_once(reason)
     return reason

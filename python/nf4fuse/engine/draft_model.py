@@ -6,6 +6,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from ..errors import FallbackWarning
+from ..hf.tokenizer import added_ids, is_made_up
 from .model import Model
 
 _MOST_PADDING = 0.01  # of a vocabulary. Models of one family round its size up differently.
@@ -16,12 +17,15 @@ class _Vocabulary(NamedTuple):
     added: frozenset[int]  # fine-tunes add and rename those
 
 
-# By a tokenizer, or by the model whose own it is. Reading one takes as long as many steps.
+# Kept by tokenizer, or by the model that it lies with. Reading one takes as long as many steps.
 _VOCABULARIES = weakref.WeakKeyDictionary[Any, _Vocabulary | None]()
 
 
 def checked_draft_model(module: Any, tokenizer: Any, model: Model | None = None) -> Model:
-    """Raises ValueError if it has another tokenizer. `model`'s own stands in for one of None."""
+    """The draft model, or a ValueError if its ids mean other tokens than the tokenizer's.
+
+    With a tokenizer of None, the one that lies with `model`'s files is used.
+    """
     try:
         draft = Model(module)
     except TypeError:
@@ -63,24 +67,19 @@ def _shown(token: str | None) -> str:
 
 
 def _vocabulary_of(owner: Any) -> _Vocabulary | None:
-    """Of a tokenizer, or of the one that lies with a model's files. None if there is none."""
+    """The vocabulary of a tokenizer, or of the one that lies with a model's files, if any."""
     with contextlib.suppress(KeyError, TypeError):  # not every tokenizer can be a key
         return _VOCABULARIES[owner]
     tokenizer = owner if hasattr(owner, "get_vocab") else _own_tokenizer(owner)
-    found = None if tokenizer is None else _read_vocabulary(tokenizer)
+    found = None if tokenizer is None or is_made_up(tokenizer) else _read_vocabulary(tokenizer)
     with contextlib.suppress(TypeError):
         _VOCABULARIES[owner] = found
     return found
 
 
-def _read_vocabulary(tokenizer: Any) -> _Vocabulary | None:
-    """None for a tokenizer that transformers has made up from no files."""
+def _read_vocabulary(tokenizer: Any) -> _Vocabulary:
     tokens = {token: text for text, token in tokenizer.get_vocab().items()}
-    try:
-        added = frozenset(tokenizer.added_tokens_decoder)
-    except (AttributeError, NotImplementedError):  # as in Mistral's own
-        added = frozenset(getattr(tokenizer, "all_special_ids", ()))
-    return _Vocabulary(tokens, added) if len(tokens) > len(added) + 1 else None
+    return _Vocabulary(tokens, added_ids(tokenizer))
 
 
 def _own_tokenizer(model: Any) -> Any:

@@ -6,6 +6,8 @@ Costs are in steps: the time that the model takes for one token of one row.
 import bisect
 from collections import deque
 
+from .drafts import step_cost
+
 _LEARNING_RATE = 0.1
 # A guess is classed by the probability that the draft model gave it. How often one of each class is
 # right, until the rows show otherwise:
@@ -13,7 +15,7 @@ _CLASS_EDGES = 0.1, 0.2, 0.35, 0.55, 0.8
 _FIRST_RATES = 0.2, 0.35, 0.5, 0.65, 0.8, 0.95
 _FIRST_MEAN_RATE = 0.7
 
-_TIMINGS = 5  # are kept. The least is used, since a hiccup or a compiler may slow any.
+_TIMINGS = 5  # of the last steps. The shortest counts, since a hiccup or a compiler may slow any.
 _MOST_TIMED_TOKENS = 8  # of a step. For more, the cost of a token is too rough to divide it out.
 _RISKED_SHARE = 0.025  # of the model's own time
 _MOST_ADVANCED_STEPS = 64
@@ -40,11 +42,12 @@ class Calibration:
 
 
 class Ledger:
-    """The draft model may spend what it has saved, and a small share of the model's time.
+    """Accounts for the time that a draft model costs and saves.
 
-    It gets that share of the rows' next steps in advance, or it could never begin.
-    `token_cost` is the time that a further token adds to a step of either model. `guess_cost` is
-    what a step of the draft model is expected to take, until it has been timed.
+    The draft model may spend what it has saved, and a small share of the model's time. It gets that
+    share of the rows' next steps in advance, or it could never begin. `token_cost` is the time that
+    a further token adds to a step of either model. `guess_cost` is what a step of the draft model
+    is expected to take, until it has been timed.
     """
 
     def __init__(self, token_cost: float, guess_cost: float) -> None:
@@ -65,8 +68,8 @@ class Ledger:
         return self._credit + _RISKED_SHARE * min(steps_left, _MOST_ADVANCED_STEPS)
 
     def draft_cost(self, tokens: int) -> float:
-        """Of a step of the draft model."""
-        return self._guess_cost() * self._step_cost(tokens)
+        """The cost of a step of the draft model with that many tokens."""
+        return self._guess_cost() * step_cost(tokens, self._token_cost)
 
     def affordable_tokens(self, cost: float) -> int:
         """The inverse of `draft_cost`."""
@@ -74,16 +77,17 @@ class Ledger:
 
     def note_draft_step(self, tokens: int, seconds: float) -> None:
         if tokens <= _MOST_TIMED_TOKENS:
-            self._draft_timings.append(seconds / self._step_cost(tokens))
+            self._draft_timings.append(seconds / step_cost(tokens, self._token_cost))
         self._credit -= self.draft_cost(tokens)
         self._steps_unused = 0
 
     def note_step(self, tokens: int, rows: int, guesses: int, right: int, seconds: float) -> None:
-        """Of the model. Its `tokens` had that many guesses of the draft model's, some `right`."""
+        """Books a step of the model, among whose `tokens` were that many guesses, some `right`."""
         if tokens <= _MOST_TIMED_TOKENS:
-            self._model_timings.append(seconds / self._step_cost(tokens))
-        saved = right * self._step_cost(rows) / max(rows, 1) - guesses * self._token_cost
-        earned = _RISKED_SHARE * self._step_cost(tokens - guesses)
+            self._model_timings.append(seconds / step_cost(tokens, self._token_cost))
+        gained = right * step_cost(rows, self._token_cost) / max(rows, 1)
+        saved = gained - guesses * self._token_cost
+        earned = _RISKED_SHARE * step_cost(tokens - guesses, self._token_cost)
         self._credit = min(self._credit + saved + earned, _MOST_CREDIT)
         self._steps_unused += 1
 
@@ -94,6 +98,3 @@ class Ledger:
         if len(self._draft_timings) < _TIMINGS:  # all may have compiled, and must not stop it
             return min(cost, max(self._expected_guess_cost, 1))
         return cost
-
-    def _step_cost(self, tokens: int) -> float:
-        return 1 + self._token_cost * (tokens - 1)

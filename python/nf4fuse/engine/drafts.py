@@ -1,4 +1,4 @@
-"""Guesses a row's next tokens from its own past, and how many of them repay their place in a step.
+"""Guesses a row's next tokens from its earlier ones, and decides how many guesses a step gets.
 
 A guess is what followed the latest earlier match of the row's last tokens. Guesses only decide
 which logits a step computes. Every token is still picked from its own logits.
@@ -17,7 +17,7 @@ _LEARNING_RATE = 0.1
 
 
 class Drafter:
-    """Guesses a row's next tokens from its own past.
+    """Guesses a row's next tokens from its earlier ones.
 
     It checks a guess at every token, drafted or not, so learning costs no step anything.
     """
@@ -74,25 +74,29 @@ class Opening(NamedTuple):
 
     row: Row
     draft: list[int]  # to be filled
-    room: int  # in it
-    own_chance: float  # that the first guess from the row's own past is right
+    room: int  # the most guesses that the draft may have
+    own_chance: float  # that the first guess of the row's Drafter is right
+
+
+def step_cost(tokens: int, token_cost: float) -> float:
+    """The time of a step with that many tokens, in steps of one. Each further adds `token_cost`."""
+    return 1 + token_cost * (tokens - 1)
 
 
 class Budget:
     """Shares out a step's drafts. It takes a guess if that raises the expected tokens a second.
 
-    `token_cost` is the time that a further token adds, in steps of one token. `room` is the most
-    guesses of all rows.
+    `tokens` are those that the step has without drafts. `room` is the most guesses of all rows.
     """
 
     def __init__(self, tokens: int, token_cost: float, room: int = sys.maxsize) -> None:
         self._token_cost = token_cost
         self._tokens = float(tokens)
-        self._cost = 1 + token_cost * (tokens - 1)
+        self._cost = step_cost(tokens, token_cost)
         self._room = room
 
-    def take(self, chance: float) -> bool:
-        """`chance` is that the guess and all before it are right."""
+    def try_add(self, chance: float) -> bool:
+        """Adds a guess if it repays. `chance` is that it and all before it are right."""
         if not self._room or chance * self._cost <= self._token_cost * self._tokens:
             return False
         self._tokens += chance
@@ -112,7 +116,7 @@ class Budget:
     def draft(self, drafter: Drafter, most: int) -> list[int]:
         drafted = []
         for _, (token, chance) in zip(range(most), drafter.guesses(), strict=False):
-            if not self.take(chance):
+            if not self.try_add(chance):
                 break
             drafted.append(token)
         return drafted

@@ -25,7 +25,7 @@ _NOT_BUILT: dict[str, Any] = {
 
 
 def stated_options(model: Model) -> dict[str, Any]:
-    """Of `OPTIONS`, those that the model states. Its temperature counts only with `do_sample`."""
+    """The `OPTIONS` that the model states. Its temperature counts only with `do_sample`."""
     config = getattr(model.inner, "generation_config", None)
     stated = {name: getattr(config, name, None) for name in OPTIONS}
     if not (samples := getattr(config, "do_sample", None)):

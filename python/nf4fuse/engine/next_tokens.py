@@ -57,8 +57,8 @@ class Turn:
     def finish(self, logits: Tensor, tokens: Tensor) -> list[int]:
         """Gives the rows the tokens of their draws.
 
-        Returns, for each row, the place of the one whose past it now continues. That is its own,
-        except for beams.
+        Returns, for each row, the place of the one whose tokens it now continues. That is its
+        own, except for beams.
         """
         rows = self._drawing
         measured = self._measure(logits, tokens)

@@ -42,7 +42,7 @@ class LogitBias(NamedTuple):
 
 @dataclass(frozen=True)
 class Params:
-    """Raises TypeError or ValueError for a number that is out of its range."""
+    """What a caller asks of a row. A number out of its range raises TypeError or ValueError."""
 
     # The sampler applies these, in their order. Top-k and top-p keep all ties at their edge.
     temperature: float = 0.0

@@ -17,7 +17,7 @@ _ERRORS = ValueError, TypeError, FloatingPointError, MemoryError, RuntimeError
 
 
 @contextlib.contextmanager
-def refusing_together(module: object) -> Iterator[None]:
+def refusing_on_all_ranks(module: object) -> Iterator[None]:
     """Guards the checks before `run_on_rank_zero`: if they fail here, all ranks raise."""
     try:
         yield
@@ -43,7 +43,7 @@ def run_on_rank_zero(
 
     group = model.share.group
     with group.lock:
-        with refusing_together(model.module):
+        with refusing_on_all_ranks(model.module):
             texts = {name: repr(value) for name, value in settings.items()}
             texts["the prompts' digest"] = _digest(prompts)
             texts["the adapters' state"] = _adapters(model)

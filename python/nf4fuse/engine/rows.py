@@ -125,7 +125,7 @@ class Row:
             self.finish_reason = "length"
 
     def finish_prompt(self) -> None:
-        """Once the scheduler is done with a row that `finishes_prompt`."""
+        """Moves the new tokens to the prompt, once a row that `finishes_prompt` has ended."""
         self.prompt = self.prompt + self.tokens
         self.tokens = []
         self.finish_reason = "length"

@@ -23,7 +23,7 @@ _MOST_COUNTED_NEW_TOKENS = 256
 
 
 class Limits(NamedTuple):
-    """A caller's arguments of these names."""
+    """What a caller allows a runner, under the names of `generate`'s arguments."""
 
     micro_batch_size: int | None = None
     token_budget: int | None = None
@@ -60,14 +60,14 @@ class Capacity(Protocol):
 class StepPlan(Protocol):
     @property
     def groups(self) -> list[Group]:
-        """Those that are in the step."""
+        """The groups that are in the step."""
 
 
 PlanT = TypeVar("PlanT", bound=StepPlan)
 
 
 class Runner(abc.ABC, Generic[PlanT]):
-    """As a context manager, it closes itself."""
+    """Runs the steps that the scheduler asks for. As a context manager, it closes itself."""
 
     name: str  # for people: which runner this is, and why
     pads = False

@@ -28,7 +28,10 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    """One thread calls `step`. Any may call `submit` and `cancel`."""
+    """Takes requests through a runner, a step at a time.
+
+    One thread calls `step`. Any may call `submit` and `cancel`.
+    """
 
     def __init__(self, runner: Runner[Any]) -> None:
         self.runner = runner
@@ -47,7 +50,7 @@ class Scheduler:
         return sum(len(group.rows) for group in list(self._running))
 
     def requests(self) -> set[Request]:
-        """Those that have rows running or waiting."""
+        """The requests that have rows running or waiting."""
         with self._lock:
             return {*self._queue, *(group.request for group in self._running)}
 

@@ -12,7 +12,7 @@ from ..hf.snapshot import SLOT
 class Slot:
     def __init__(self) -> None:
         self._kept: list[Any] = []  # at most one; a list's operations need no lock
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def take(self) -> Any:
         """What was put there, or None. No other caller gets it."""
@@ -24,10 +24,10 @@ class Slot:
     def put(self, kept: Any) -> None:
         self._kept[:] = [kept]
 
-    def tell_once(self, reason: str) -> None:
+    def warn_once(self, reason: str) -> None:
         """Warns that the model cannot run on the engine."""
-        if reason not in self._told:
-            self._told.add(reason)
+        if reason not in self._warned:
+            self._warned.add(reason)
             message = f"nf4fuse runs this model through transformers, not on its engine: {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
 

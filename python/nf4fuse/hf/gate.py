@@ -28,7 +28,10 @@ def wants_stock() -> bool:
 
 
 def backend_for(x: Tensor) -> backends.Backend | None:
-    """None means stock code, which unlike the reference is no slower than an unpatched model."""
+    """The back end for input like x, if the module may use our kernels.
+
+    None means stock code, which unlike the reference is no slower than an unpatched model.
+    """
     if _WANTS_STOCK.get():
         return None
     if isinstance(found := backends.find(None, x), str):

@@ -126,7 +126,7 @@ def distance(
 
 
 def limit_of(model: Any) -> float:
-    """That of the coarsest dtype which a transformers model computes in, as it is called now."""
+    """The allowed distance from stock, by the coarsest dtype that the model now computes in."""
     device = model.get_input_embeddings().weight.device
     dtypes = {cases.rounding_of(torch.float32, device), *_dtypes_of(model)}
     return max(LIMITS.get(dtype, 0) for dtype in dtypes)
@@ -165,7 +165,7 @@ def _try(model: Any, subject: str, ours: Outputs, length: int | None, key: str) 
 
 
 def _dtypes_of(model: Any) -> set[torch.dtype]:
-    """Those that a transformers model computes in, as it is called now."""
+    """The dtypes that a transformers model computes in, as it is called now."""
     weight = model.get_input_embeddings().weight
     found = {weight.dtype, *(vars(module).get("compute_dtype") for module in model.modules())}
     found |= {autocast_dtype(weight.device), autocast_in_forward(model)}

@@ -43,7 +43,7 @@ def read_items(pieces: Iterable[str], source: str) -> Iterator[tuple[str, Any]]:
 
 
 def _chunks(pieces: Iterable[str]) -> Iterator[bytes]:
-    """The last is empty. Small ones keep few parsed items in memory at a time."""
+    """The text in small chunks, which keep few parsed items in memory. The last is empty."""
     for piece in pieces:
         for start in range(0, len(piece), _FEED_LETTERS):
             yield piece[start : start + _FEED_LETTERS].encode()

@@ -95,7 +95,10 @@ class Journal(Output):
         raise OSError(f"{self.path} is no working file of nf4fuse, or is damaged; move it away")
 
     def _entries(self) -> Iterator[_Entry]:
-        """A line that a kill or a full disk cut short is passed over, so its row is run again."""
+        """The finished rows in the working file.
+
+        A line that a kill or a full disk cut short is passed over, so its row is run again.
+        """
         with self.path.open("rb") as file:
             for line in file:
                 try:
@@ -119,7 +122,10 @@ class Journal(Output):
         )
 
     def begin(self, settings: dict[str, Any], tuning: dict[str, Any], seed: int) -> int:
-        """Rows of other `settings` would be wrong. Another `tuning` only rounds otherwise."""
+        """Starts the working file, or checks that its job is this one. Gives the seed to use.
+
+        Rows of other `settings` would be wrong. Another `tuning` only rounds otherwise.
+        """
         if not self._has_rows:
             self._file.truncate(0)
             header = {"nf4fuse_job": VERSION, "settings": settings, "tuning": tuning, "seed": seed}

@@ -68,7 +68,7 @@ def read_pieces(path: str, encoding: str, on_share: Callable[[float], None]) -> 
     """A file's lines, with long ones in pieces: a JSON array may be one line of any length.
 
     Lines end at LF, CRLF or CR, each of which becomes LF; not at U+2028 and its kin.
-    `on_share` hears how much of the file has been read, if it has a size.
+    `on_share` is called with the share of the file that has been read, if it has a size.
     """
     if path == "-":
         if sys.stdin is None:

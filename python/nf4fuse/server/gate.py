@@ -16,7 +16,10 @@ _log = logging.getLogger("nf4fuse.server")
 
 
 class Gate:
-    """Handlers may put a `submission`, `is_quiet` and a stream's `status` in `request.state`."""
+    """Middleware that checks each request's sender, and logs and times it.
+
+    Handlers may put a `submission`, `is_quiet` and a stream's `status` in `request.state`.
+    """
 
     def __init__(
         self, app: ASGIApp, api_key: str | None, is_loopback: bool, metrics: Metrics

@@ -47,7 +47,9 @@ class Server:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def run(self) -> None:
-        """The model stays on the thread that loaded it.
+        """Serves until `stop`.
+
+        HTTP gets a new thread, and the model stays on the one that loaded it.
 
         Another would get a second team of OpenMP threads. With more of those than cores, they
         sleep between kernels, and do not spin.

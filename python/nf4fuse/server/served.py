@@ -11,7 +11,7 @@ from .vocabulary import Vocabulary
 
 
 class Served:
-    """An adapter may have its own tokenizer, and with it a chat template.
+    """The base or an adapter, which may have its own tokenizer and with it a chat template.
 
     `response_template` replaces the one that the tokenizer has or implies.
     """

@@ -22,7 +22,10 @@ class Delta(NamedTuple):
 
 
 class Submission(Request):
-    """A group is the rows that must share a batch: one, or the beams of one prompt."""
+    """A request as the scheduler runs it, which reports its progress to its handler.
+
+    A group is the rows that must share a batch: one, or the beams of one prompt.
+    """
 
     def __init__(
         self,

@@ -46,7 +46,7 @@ def token_logprobs(
 
 
 def no_logprobs(model: Model) -> Tensor:
-    """Those of a batch with no label. Each trained parameter gets zeros from them, as DDP needs."""
+    """The empty result of a batch with no label. Trained parameters get zeros, as DDP needs."""
     trained = [each for each in model.module.parameters() if each.requires_grad]
     nothing = [each.flatten()[:0].to(model.device, torch.float32) for each in trained]
     return torch.cat([torch.zeros(0, device=model.device), *nothing])

@@ -61,7 +61,10 @@ class Batch:
 
     @functools.cached_property
     def documents(self) -> list[Document]:
-        """As in transformers, a jump in the positions starts a new one, unless there is a mask."""
+        """The documents of all rows.
+
+        As in transformers, a jump in the positions starts a new one, unless there is a mask.
+        """
         documents = []
         for row, is_real in enumerate(self.is_real):
             (places,) = is_real.nonzero()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _LAST_POSITION = 2**20  # the rotary tables are computed up to a batch's last one
 _log = logging.getLogger("nf4fuse.training")
-_told: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()  # by model
+_warned: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()  # by model
 
 
 def fuse(model: Model, length: int) -> "FusedModel | str":
@@ -40,11 +40,11 @@ def choose(model: Model, batch: Batch) -> "FusedModel | None":
     if is_traced():
         return None
     if reason := batch.why_not_flat():
-        tell(model, reason, kind="a batch that is not flat")
+        warn_once(model, reason, kind="a batch that is not flat")
         return None
     found = _why_other_positions(model, batch) or fuse(model, batch.ids.shape[1])
     if isinstance(found, str):
-        tell(model, found)
+        warn_once(model, found)
         return None
     _log.debug("the batch runs flat")
     return found
@@ -59,14 +59,14 @@ def _why_other_positions(model: Model, batch: Batch) -> str | None:
     return None
 
 
-def tell(model: Model, reason: str, kind: str | None = None) -> None:
+def warn_once(model: Model, reason: str, kind: str | None = None) -> None:
     """Warns once for each kind of reason, unless `patch` has given it, or was never called."""
     _log.debug("the model is called, as %s", reason)
     if not model.is_patched or not _is_of_a_fused_family(model):
         return
-    told = _told.setdefault(model.inner, set())
-    if (kind or reason) not in told:
-        told.add(kind or reason)
+    warned = _warned.setdefault(model.inner, set())
+    if (kind or reason) not in warned:
+        warned.add(kind or reason)
         message = f"nf4fuse calls the model for its logits, and computes its padding too: {reason}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
 

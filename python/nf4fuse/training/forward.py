@@ -17,7 +17,7 @@ from ..engine.model import Model
 from ..hf.families.registry import family_of, language_model
 from .api import no_logprobs
 from .batch import Batch
-from .choice import choose, tell
+from .choice import choose, warn_once
 from .comparison import why_unlike
 from .scores import LOG_PROBS, Request, Scores
 
@@ -66,14 +66,14 @@ class FusedLoss:
         return types.MethodType(forward_with_loss, module)
 
     def _answer(self, model: Model, stock: Callable[..., Any], kwargs: Keywords) -> Values | None:
-        """None leaves the call to the model."""
+        """Our values for a trainer's call, or None to leave the call to the model."""
         if reason := self._why_unknown(kwargs):
-            tell(model, reason)
+            warn_once(model, reason)
             return None
         tensors: list[Any] = [kwargs.get(name) for name in _TENSORS]
         batch = Batch(model, *tensors)
         if batch.is_packed and not self._separates_documents(model, kwargs):
-            tell(model, "the model's own forward lets packed documents see each other")
+            warn_once(model, "the model's own forward lets packed documents see each other")
             return None
         has_routers = bool(_setting(model, kwargs, "output_router_logits")) and _balances(model)
         request = self._caller.request._replace(router_logits=has_routers)
@@ -83,14 +83,15 @@ class FusedLoss:
                 return None
             devices = [model.device] if model.device.type == "cuda" else []
             with torch.no_grad(), model.evaluating(), torch.random.fork_rng(devices):
-                sample, own = batch, kwargs
+                sample = batch
+                own = kwargs
                 if batch.is_packed and language_model(model.inner).family.is_recurrent:
                     sample, own = _one_document(model, batch, kwargs)
                 if (ours := _compute(model, sample, request, own)) is None:
                     return None
                 self._verdicts[kind] = why_unlike(model, sample, ours, stock(**own))
         if reason := self._verdicts.get(kind):
-            tell(model, reason)
+            warn_once(model, reason)
             return None
         return _compute(model, batch, request, kwargs)
 
@@ -113,7 +114,10 @@ class FusedLoss:
         return None
 
     def _separates_documents(self, model: Model, kwargs: Keywords) -> bool:
-        """transformers does so only by the positions, and only without a cache."""
+        """Whether the model's own forward would keep packed documents apart in this call.
+
+        transformers does so only by the positions, and only without a cache.
+        """
         if "position_ids" not in inspect.signature(type(model.inner).forward).parameters:
             return False
         is_checkpointing = model.inner.training and model.inner.is_gradient_checkpointing
@@ -122,7 +126,7 @@ class FusedLoss:
 
 
 def _setting(model: Model, kwargs: Keywords, name: str) -> Any:
-    """The call's, or else the config's."""
+    """The call's argument of that name, or else the config's setting."""
     given = kwargs.get(name)
     return getattr(model.config, name, None) if given is None else given
 

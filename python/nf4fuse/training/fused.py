@@ -50,7 +50,10 @@ class FusedModel:
             self._description = describe_model(model.inner, layers, length)
 
     def score(self, batch: Batch, request: Request) -> Result:
-        """The batch must have a label, or ask for routers' logits; and no `why_not_flat`."""
+        """Scores the batch's labels on the flat pass.
+
+        The batch must have a label, or ask for routers' logits; and no `why_not_flat`.
+        """
         rotary = self._language.family.rotary
         is_relative = not (rotary and rotary.query_factors)
         flat = flatten(

@@ -36,7 +36,7 @@ class Head:
         self._request = request
 
     def score(self, hidden: Tensor, labels: Tensor) -> Scores:
-        """`hidden` is [labels, width]."""
+        """The labels' scores, from `hidden` of [labels, width]."""
         x = self._normalised(hidden)
         weight, bias, *_ = self._segment
         is_frozen = (
@@ -53,11 +53,11 @@ class Head:
         return dict(zip(scores, values, strict=True))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """All of them, for a few tokens."""
+        """The whole vocabulary's logits, for a few tokens."""
         return self._logits(self._normalised(hidden))
 
     def score_with_autograd(self, x: Tensor, labels: Tensor) -> Scores:
-        """Each chunk's logits are computed again in the backward pass."""
+        """Scores a chunk at a time. The backward pass computes each chunk's logits again."""
         size = self._chunk_tokens(x)
         chunks = zip(x.split(size), labels.split(size), strict=True)
         return join(
@@ -123,7 +123,10 @@ def _product(grad: Tensor, weight: Tensor) -> Tensor:
 
 
 class _FrozenHead(torch.autograd.Function):
-    """Two products in all, where computing the logits again would make it three."""
+    """Scores labels on a head that is not trained, and finds x's gradient in the same pass.
+
+    Two products in all, where computing the logits again would make it three.
+    """
 
     @staticmethod
     def forward(

@@ -13,7 +13,7 @@ from .scores import Request, Scores, read_scores
 
 
 def score_plainly(model: Model, batch: Batch, request: Request) -> Scores:
-    """The batch must have a label."""
+    """Scores the batch's labels from the model's own logits. There must be at least one."""
     inputs: dict[str, Any] = {
         "input_ids": batch.input_ids,
         "attention_mask": batch.attention_mask,

@@ -12,7 +12,7 @@ from ..engine.model import Model
 from ..hf.description.watchers import check_wrappers
 from ..hf.forwards import has_our_loss, settings_of_trl
 from ..hf.reasons import UnsupportedError, why_not_nf4
-from .choice import fuse, tell
+from .choice import fuse, warn_once
 from .forward import Caller, FusedLoss
 from .scores import LOG_PROBS, NAMES, Request
 
@@ -73,7 +73,7 @@ def why_not_flat(trainer: Any, module: nn.Module) -> str | None:
 
 
 def fuse_loss(trainer: Any, module: nn.Module) -> None:
-    """The model must have no `why_stock_loss`."""
+    """Has the trainer get that model's loss from us. There must be no `why_stock_loss`."""
     inner = Model(module).inner
     if (settings := settings_of_trl(inner)) is not None:
         if not has_our_loss(inner):
@@ -119,7 +119,7 @@ def _why_not_plain(trainer: Any, model: Model) -> str | None:
 
 
 def _trl_caller(settings: dict[str, Any]) -> Caller:
-    """TRL asks for the labels' scores with a keyword."""
+    """Describes the calls of TRL, which asks for the labels' scores with a keyword."""
     output = sys.modules["trl.trainer.utils"].FusedCausalLMOutput
     return Caller(
         Request({LOG_PROBS, *settings["outputs"]}, settings["temperature"]),
@@ -162,7 +162,7 @@ class _LossOnly:
             return stock(*args, **kwargs)
         model = Model(trainer.model)
         if reason := why_stock_loss(trainer, trainer.model):  # one that came after `patch`
-            tell(model, reason)
+            warn_once(model, reason)
             return stock(*args, **kwargs)
         state = vars(model.inner)
         before = state.get("forward")

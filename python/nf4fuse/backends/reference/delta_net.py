@@ -107,7 +107,10 @@ def _of_unit_length(x: Tensor, rule: DeltaRule) -> Tensor:
 def _advance_chunk(
     matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, strengths: Tensor, log_decays: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A token's update depends on those before it, which makes a triangular system."""
+    """The outputs of one chunk of tokens, and the matrices after it.
+
+    A token's update depends on those before it, which makes a triangular system.
+    """
     count = q.shape[1]
     causal = torch.ones(count, count, dtype=torch.bool, device=q.device).tril()
     # From after token j to after token i. Differences of running sums would lose their digits.

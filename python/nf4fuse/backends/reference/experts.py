@@ -37,7 +37,7 @@ def add_terms(products: Tensor, x: Tensor, stack: Stack, choices: Tensor) -> Ten
 
 
 def _lora_terms(x: Tensor, stack: Stack, lora: LoRA, choices: Tensor) -> Tensor:
-    """[pairs, N], in float32.
+    """What a LoRA adds to the products: [pairs, N], in float32.
 
     It cuts x and each factor just once, as autograd gives every cut a gradient of the whole's size.
     """
@@ -56,7 +56,7 @@ def _lora_terms(x: Tensor, stack: Stack, lora: LoRA, choices: Tensor) -> Tensor:
 
 
 def route(logits: Tensor, op: Mixture) -> Routing:
-    """From logits of [tokens, experts]."""
+    """Chooses each token's experts and their weights, from logits of [tokens, experts]."""
     choices = logits.argsort(dim=-1, descending=True, stable=True)[:, : op.top_k].contiguous()
     weights = logits.float().softmax(-1).gather(-1, choices)
     if op.renormalizes:

@@ -58,7 +58,7 @@ def warped(rows: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def noise(draws: Sequence[Draw], like: Tensor) -> Tensor:
-    """[draws, vocabulary]"""
+    """Each draw's Gumbel noise, as [draws, vocabulary]."""
     words = torch.tensor([divmod(draw.key, 2**32) for draw in draws], device=like.device)
     high, low = words.split(1, 1)
     tokens = torch.arange(like.shape[1], device=like.device)

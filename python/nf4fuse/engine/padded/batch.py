@@ -15,7 +15,7 @@ from . import caches
 from .scores import logit_transform, score_prompts
 
 _DROP_SHARE = 1 / 8  # of finished rows, from which a smaller batch repays copying the cache
-_PIECE = 1024  # tokens of a long padded batch that are read at a time
+_PIECE = 1024  # tokens of a long padded batch that are prefilled at a time
 
 
 class PaddedBatch:
@@ -66,7 +66,7 @@ class PaddedBatch:
         return self._is_movable and other._is_movable
 
     def absorb(self, other: "PaddedBatch") -> None:
-        """Takes over the live rows of another batch, with their past."""
+        """Takes over the live rows of another batch, with their keys and values."""
         self._regroup([self, other])
 
     @property
@@ -100,7 +100,7 @@ class PaddedBatch:
         return self._run(ids[:, done:], positions[:, done:])
 
     def _may_continue(self, live: Sequence[Row]) -> bool:
-        """Whether the cache serves the next step. If not, the live rows are read afresh."""
+        """Whether the cache serves the next step. If not, the live rows are prefilled again."""
         lengths = {row.length for row in live}
         has_stale_keys = any(switch + 1 in lengths for switch in self._model.rope.switches)
         if self._cache is None or has_stale_keys or self._width >= self._model.context:

@@ -140,8 +140,8 @@ class TransformersRunner(Runner[Plan]):
         self, chosen: list[PaddedBatch], other: PaddedBatch, groups: dict[Row, Group]
     ) -> bool:
         rows = (row for batch in (*chosen, other) for row in batch.rows if row in groups)
-        together = dict.fromkeys(groups[row] for row in rows)
-        return chosen[0].may_join(other) and all(map(_Batch(self).try_add, together))
+        joined = dict.fromkeys(groups[row] for row in rows)
+        return chosen[0].may_join(other) and all(map(_Batch(self).try_add, joined))
 
 
 class _Batch:

@@ -44,7 +44,10 @@ def shown_tokens(cached: int) -> int:
 
 
 class BlockManager:
-    """A row that is longer than `switch` has longrope's other rotary table."""
+    """Gives running rows their pages, and lets them share prefixes.
+
+    A row that is longer than `switch` has longrope's other rotary table.
+    """
 
     def __init__(self, pool: Pool, switch: int, shares_prefixes: bool) -> None:
         self.pool = pool
@@ -55,11 +58,14 @@ class BlockManager:
 
     @property
     def rows(self) -> Iterable[Row]:
-        """Those that it holds."""
+        """The rows that have a state in the cache."""
         return self._states.keys()
 
     def state_of(self, row: Row) -> SequenceState:
-        """A row that has just passed the switch is prefilled again, as in transformers' Phi3."""
+        """The row's state, which is an empty one at first.
+
+        A row that has just passed the switch is prefilled again, as in transformers' Phi3.
+        """
         state = self._states.get(row)
         rope_row_offset = self._rope_row_offset(row.length)
         if state is None or state.rope_row_offset != rope_row_offset:
@@ -152,7 +158,7 @@ class BlockManager:
         self.pool.release(state.tables)
 
     def _held(self, saved: SavedState | None) -> SavedState | None:
-        """Gives it back, with one more holder."""
+        """Adds a holder to a saved state's pages, and returns the state."""
         if saved:
             self.pool.shared(saved.pages)
         return saved

@@ -74,13 +74,13 @@ class PagedCache:
             )
 
     def longest_row(self) -> int:
-        """A row's last token is never cached."""
+        """The most tokens that a row may reach. Its last one is never cached."""
         lengths = range(pages_for(self.compiled.context) * PAGE_TOKENS, 0, -PAGE_TOKENS)
         return next((n for n in lengths if self.layout.need(n) <= self.most_pages), 0) + 1
 
     def reserve(self, length: int, pages: int, largest: StepSize) -> None:
         """Makes the pool large enough for that many pages, within its limit. It must be empty."""
-        room = max(self._pages_beside(largest), self.layout.need(length))
+        room = max(self._spare_pages(largest), self.layout.need(length))
         room = max(1, min(room, self.most_pages))
         pages = min(max(pages, self.layout.need(length)), room)
         if self._blocks:
@@ -92,7 +92,7 @@ class PagedCache:
     def reserve_share(self, rows: int, largest: StepSize) -> None:
         """Reserves for that many rows of any length, as far as the usual share goes."""
         context = self.compiled.context
-        self.most_pages = self._pages_beside(largest)
+        self.most_pages = self._spare_pages(largest)
         self.reserve(context, rows * self.layout.need(context), largest)
         self.usual_pages = self.pool.count  # a larger pool would have to be warmed up again
 
@@ -109,8 +109,8 @@ class PagedCache:
         self._blocks = None
         self.compiled.suspend()
 
-    def _pages_beside(self, largest: StepSize) -> int:
-        """The usual share, unless that step would then not fit."""
+    def _spare_pages(self, largest: StepSize) -> int:
+        """The pages that there is memory for: the usual share, unless that step would not fit."""
         if self._max_bytes:
             return self.usual_pages
         left = self._free_bytes - self.compiled.step_memory.estimate(largest)

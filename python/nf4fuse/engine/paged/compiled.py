@@ -20,7 +20,9 @@ _NORMED = "normed hidden"
 
 
 class CompiledModel:
-    """It holds nothing of a row or of a weight's values, so it may serve call after call.
+    """A model's steps on a back end, and the memory of their pages.
+
+    It holds nothing of a row or of a weight's values, so it may serve call after call.
 
     Args:
         descriptions: by adapter. None is the model as it was given.
@@ -111,7 +113,10 @@ class CompiledModel:
         return step
 
     def _read_positions(self, length: int) -> Positions:
-        """Under longrope, the table of rows past the switch follows that of the others."""
+        """The rotary tables and ALiBi for rows of up to that length.
+
+        Under longrope, the table of rows past the switch follows that of the others.
+        """
         short = self.description.positions(min(length, self.switch))
         if length <= self.switch:
             return short

@@ -47,7 +47,7 @@ GPU_TOKEN_COST = 0.05
 
 
 class Engine(Runner[Plan]):
-    """Raises what `borrow` does, for a model that it cannot run."""
+    """The runner with a paged cache. For a model that it cannot run, it raises as `borrow` does."""
 
     name = "engine"
     can_preempt = True
@@ -94,7 +94,7 @@ class Engine(Runner[Plan]):
         return self.cache.longest_row()
 
     def order_key(self, prompt: list[int]) -> list[int]:
-        """Prompts that begin alike run side by side, while their pages are still in the pool."""
+        """Sorts prompts by their ids, so that those which begin alike run side by side."""
         return prompt
 
     def reserve(self, groups: Sequence[Group] | None) -> None:
@@ -144,7 +144,7 @@ class Engine(Runner[Plan]):
         return works + (self._guesser.warm_ups() if self._guesser else [])
 
     def _arguments_to_lower(self, generates: bool) -> str:
-        """A step has the memory that the cache leaves."""
+        """Names the cache's limit too, since a step has only the memory that the cache leaves."""
         size = self.cache.pool.count * self.cache.layout.page_bytes
         return f"max_cache_bytes from {size}, or {super()._arguments_to_lower(generates)}"
 
@@ -156,7 +156,10 @@ class Engine(Runner[Plan]):
         return _Memory(self)
 
     def plan(self, running: Sequence[Group]) -> Plan:
-        """Groups that have waited longest come first, so a new one starts at once."""
+        """Chooses the next step.
+
+        Groups that have waited longest come first, new ones before all.
+        """
         size = self.step_size
         if self.is_batch_invariant and all([group.rows[0].awaits_scoring for group in running]):
             size = size._replace(prompt_tokens=_CPU_SCORING_FACTOR * size.prompt_tokens)
@@ -236,7 +239,10 @@ class Engine(Runner[Plan]):
 
     @contextmanager
     def _dropping_draft_on_failure(self) -> Iterator[None]:
-        """No row needs the draft model. If the device itself is lost, their next step says so."""
+        """Goes on without the draft model, and warns, if the guarded work fails.
+
+        No row needs the draft model. If the device itself is lost, their next step says so.
+        """
         guesser = self._guesser
         assert guesser
         try:
@@ -252,7 +258,10 @@ class Engine(Runner[Plan]):
                 warn_of_no_guesses(f"it has failed ({trust.summary(error)})")
 
     def _most_guesses(self) -> int:
-        """Of one row. Drafts change a GPU's rounding, so there they must have been asked for."""
+        """The most guesses for one row.
+
+        Drafts change a GPU's rounding, so there they are opt-in.
+        """
         most = self.limits.draft_tokens
         if most is None:
             most = DRAFT_TOKENS if self.is_batch_invariant or self._guesser else 0

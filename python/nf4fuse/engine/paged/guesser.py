@@ -133,7 +133,7 @@ class Guesser:
                 break
 
     def learn(self, tokens: int, rows: int, seconds: float) -> None:
-        """After each step of the model, which had that many tokens and gave that many rows one."""
+        """Learns from a step of the model, in which `rows` rows got a new token."""
         guesses = 0
         right = 0
         for chain in self._chains:
@@ -246,7 +246,7 @@ class Guesser:
         chance = chain.chance * self._calibration.rate(
             chain.opening.row.params.is_greedy, probability
         )
-        if 0 <= token < self._vocabulary and budget.take(chance):
+        if 0 <= token < self._vocabulary and budget.try_add(chance):
             chain.opening.draft.append(token)
             chain.taken += 1
             chain.chance = chance

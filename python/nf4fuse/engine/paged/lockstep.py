@@ -21,7 +21,9 @@ _ADVICE = "generate fewer rows at a time, or fewer tokens"
 
 
 class Lockstep:
-    """For each token, call `next_logits` or `next_argmax`, and then `append`.
+    """Some rows that all get their next token at once.
+
+    For each token, call `next_logits` or `next_argmax`, and then `append`.
 
     Only `next_argmax` can use an engine's drafts.
     """
@@ -39,7 +41,7 @@ class Lockstep:
             engine.reserve_pages(self._rows, pages)
 
     def has_model_changed(self) -> bool:
-        """If it has, no further step may run: a weight's memory may be gone."""
+        """Whether the model has changed. No step may run then: a weight's memory may be gone."""
         return not self._engine.is_current()
 
     def next_logits(self) -> Tensor:
@@ -92,7 +94,7 @@ class Lockstep:
         return [group.rows[0] for group in self._live]
 
     def _execute_greedy(self, plan: Plan, first_draws: Sequence[Draw]) -> StepOutput:
-        """As in stock, logits that are not finite have an argmax too."""
+        """Runs a greedy step. As in stock, logits that are not finite have an argmax too."""
 
         def lenient(tokens: Tensor, draws: Sequence[Draw]) -> Tensor:
             if min(tokens.tolist(), default=0) >= 0:
@@ -133,7 +135,7 @@ class Lockstep:
 
 @contextlib.contextmanager
 def _explaining_lack_of_memory() -> Iterator[None]:
-    """The engine's own advice names an argument that these callers lack."""
+    """Rewords a lack of memory: the engine's advice names an argument that these callers lack."""
     try:
         yield
     except DeviceMemoryError as error:

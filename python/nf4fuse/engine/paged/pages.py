@@ -69,7 +69,7 @@ class Layout:
         return self._need(pages_for(length)) + 2 * self.state_tables
 
     def held(self, start: int, end: int) -> int:
-        """A row's pages while it reads its tokens from `start` to `end`."""
+        """How many pages a row holds while it prefills its tokens from `start` to `end`."""
         return int((pages_for(end) - self.behind(start)).sum()) + 2 * self.state_tables
 
     def behind(self, position: int) -> np.ndarray:
@@ -78,7 +78,7 @@ class Layout:
         return pages
 
     def _place(self, states: Sequence[Kind]) -> list[Kind]:
-        """Gives them their places. Returns the first state of each table."""
+        """Gives each state a table and an offset in its pages. Returns each table's first state."""
         firsts: list[Kind] = []
         filling: dict[Hashable, tuple[int, int]] = {}  # each kind's last table, and its next byte
         for state in states:
@@ -103,7 +103,7 @@ def _need(most: np.ndarray, pages: int) -> int:
 
 
 class PageMemory:
-    """Ops hold views of it, which follow it when it is freed and restored."""
+    """The memory of all pages. Ops hold views, which follow it when it is freed and restored."""
 
     def __init__(self, layout: Layout, count: int) -> None:
         self.count = count
@@ -122,7 +122,7 @@ class PageMemory:
         return StatePages(matrices, self._view(offset + matrices[0].nbytes, state.log), table)
 
     def copy(self, table: int, source: int, target: int, tokens: int) -> None:
-        """The first tokens of one page to another."""
+        """Copies the first tokens of one page to another."""
         state = self._layout.tables[table]
         depth = self._layout.page_bytes // self._layout.size(state)
         pages = self._view(0, (depth * 2 * state.heads, PAGE_TOKENS, state.head_dim))

@@ -114,9 +114,10 @@ class Planner:
         return bool(pieces) or waits
 
     def add_drafts(self, most: int, token_cost: float, switch: int, guesser: Guess | None) -> None:
-        """A draft ends with its row's page, so it needs no memory, and at longrope's switch.
+        """Adds up to `most` guesses to each row that decodes.
 
-        Rows that the guesser gives none guess from their own past.
+        A draft ends with its row's page, so that it needs no memory, and at longrope's switch. Rows
+        to which the guesser gives none guess from their earlier tokens.
         """
         openings = []
         for piece in self._pieces:

@@ -10,10 +10,11 @@ from .pages import Layout, pages_for
 
 
 class Pool:
-    """A page is in use, or free, or unused: no row holds it, but it is kept for its tokens.
+    """Hands out pages, and counts their holders.
 
-    Unused pages are taken back, the oldest first, when none is free or they exceed `most_unused`.
-    `copy` takes a table, a source page, a target and a count of tokens.
+    A page is in use, or free, or unused: no row holds it, but it is kept for its tokens. Unused
+    pages are taken back, the oldest first, when none is free or they exceed `most_unused`. `copy`
+    takes a table, a source page, a target and a count of tokens.
     """
 
     def __init__(
@@ -58,7 +59,10 @@ class Pool:
         tables[is_behind] = -1
 
     def release(self, tables: np.ndarray) -> None:
-        """The last pages go first, as they are of no use without the earlier ones."""
+        """Drops one holder of each of those pages.
+
+        The last pages go first, as they are of no use without the earlier ones.
+        """
         pages = tables.T[tables.T >= 0][::-1]
         self._users[pages] -= 1
         for page in pages[self._users[pages] == 0].tolist():
@@ -68,7 +72,7 @@ class Pool:
                 self._free.append(page)
 
     def shared(self, tables: np.ndarray) -> np.ndarray:
-        """Tables for another row with the same past. Before it writes, it must call `unshare`."""
+        """Tables for another row with the same tokens. Before it writes, it must call `unshare`."""
         self._users[pages := tables[tables >= 0]] += 1
         for page in pages.tolist():
             self._unused.pop(page, None)
@@ -88,7 +92,7 @@ class Pool:
                 self._copy(number, source, copy, filled)
 
     def keep(self, page: int, on_loss: Callable[[], None]) -> None:
-        """A page that is in use will not be free when it is released, but unused."""
+        """Has a page that is in use become unused, and not free, when it is released."""
         if page in self._kept:
             self._kept[page]()
         self._kept[page] = on_loss

@@ -39,7 +39,7 @@ class _Node:
         self.states: dict[tuple[int, ...], tuple[SavedState, list[int]]] = {}
 
     def scored(self, alternatives: int) -> int:
-        """How many of its tokens are. A row's first token has no score, and needs none."""
+        """How many of its tokens are scored. A row's first token has no score, and needs none."""
         if alternatives not in self.scores:
             return 0
         return len(self.scores[alternatives].values) + (not (self.parent and self.parent.parent))
@@ -70,7 +70,7 @@ class _Node:
 
 
 class Prefix(NamedTuple):
-    """What a row need not read."""
+    """The cached start of a row, which it need not prefill."""
 
     length: int
     tables: np.ndarray  # its last page may hold other tokens after these
@@ -80,8 +80,9 @@ class Prefix(NamedTuple):
 
 
 class Prefixes:
-    """Rows share only within a `kind`: their client, their adapter and their rotary table.
+    """The tree of cached prefixes.
 
+    Rows share only within a `kind`: their client, their adapter and their rotary table.
     `alternatives` is None, unless a row is scored.
     """
 
@@ -91,7 +92,10 @@ class Prefixes:
         self._roots = weakref.WeakValueDictionary[Hashable, _Node]()
 
     def find(self, ids: list[int], kind: Hashable, alternatives: int | None) -> Prefix | None:
-        """The last of the tokens is left to read, for its logits. So is the last scored one."""
+        """The longest cached prefix of those ids, if any.
+
+        The last token is left to prefill, for its logits. So is the last scored one.
+        """
         if (root := self._roots.get(kind)) is None:
             return None
         node = root
@@ -141,7 +145,7 @@ class Prefixes:
     def _keep_state(
         self, node: _Node, key: tuple[int, ...], state: SavedState, logged: list[int]
     ) -> None:
-        """It replaces one of the same tokens, unless that one's log has all of its own."""
+        """Keeps a state, unless one of the same tokens has already logged all that it has."""
 
         def lose() -> None:
             lost, _ = node.states.pop(key)
@@ -181,7 +185,7 @@ def _paged_starts(most: int) -> Iterator[tuple[int, None]]:
 
 
 def _saved_starts(path: list[_Node], ids: list[int], most: int) -> Iterator[tuple[int, SavedState]]:
-    """Likewise, each with its state. The path begins at the root."""
+    """The lengths that have a saved state, the longest first. The path begins at the root."""
     for depth in reversed(range(pages_for(most))):
         start = depth * PAGE_TOKENS
         states = path[depth].states

@@ -1,6 +1,6 @@
 """The engine on a split model. Rank 0 alone schedules and samples, so no two ranks can disagree.
 
-It tells the others of everything that touches the KV cache, and they do the same to their shares:
+It broadcasts everything that touches the KV cache, and the others do the same to their shares:
 
     ["open", max_cache_bytes]       a new cache; each rank answers with what fits
     ["allocate", length, pages, most_pages]

@@ -12,7 +12,7 @@ from ...backends.delta_net import Transition
 
 
 class SavedState(NamedTuple):
-    """A row can go on from it after `length` tokens, or after any of its logged ones."""
+    """A recurrent state, from which a row can go on after `length` tokens or any logged ones."""
 
     pages: np.ndarray  # one for each state table
     length: int  # the tokens that its matrices have taken in

@@ -25,8 +25,9 @@ _PAUSE = 32
 
 
 class SamplingStep:
-    """The copy is made when it is first wanted, and ends with the call, so it is never stale.
+    """A step that ends in sampled tokens, through an int8 copy of the head where it can.
 
+    The copy is made when it is first wanted, and ends with the call, so it is never stale.
     `screens` has the copies by their heads' addresses, for several adapters to share.
     """
 
@@ -47,7 +48,7 @@ class SamplingStep:
     def run(
         self, inputs: Inputs, draws: Sequence[Draw], needs_logits: bool, steps_left: int
     ) -> StepOutput:
-        """`steps_left` is the most that may follow."""
+        """Runs the step and its draws. `steps_left` is the most steps that may follow."""
         inputs = inputs._replace(ids=self._description.embedded_ids(inputs.ids))
         may_screen = draws and not (needs_logits or any([d.needs_every_logit for d in draws]))
         if may_screen and (screen := self._ready_screen(steps_left)):
@@ -106,7 +107,10 @@ class SamplingStep:
 
 
 def _has_plain_head(description: Description) -> bool:
-    """An NF4 head has nothing to gain, and a LoRA or a scale is not in the screen's bound."""
+    """Whether the head is a bare matrix of floats, as the screen needs.
+
+    An NF4 head has nothing to gain, and a LoRA or a scale is not in the screen's bound.
+    """
     if any(isinstance(op, Scale) for op in description.end):
         return False
     product = description.end[0]

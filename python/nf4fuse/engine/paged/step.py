@@ -55,7 +55,7 @@ def join_blocks(description: Description, positions: Positions, memory: PageMemo
 
 
 def _end_of_states(ops: Sequence[Op]) -> int:
-    """No later token reads what follows this place, so only the wanted ones go on from there."""
+    """The place after the last op that needs all tokens. Only the wanted ones go on from there."""
     end = 0
     has_new_keys = False
     for place, op in enumerate(ops):

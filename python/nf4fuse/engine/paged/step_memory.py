@@ -14,7 +14,7 @@ class StepMemory:
         self._blocks = set(map(_sizes, [model.start, *model.blocks]))
 
     def estimate(self, size: StepSize) -> int:
-        """Its bytes. Blocks share their scratch memory, so the largest counts, with the logits."""
+        """A step's bytes: its logits, and the largest block's scratch memory, which all share."""
         on_cpu = self._like.is_cpu
         tokens = size.prompt_tokens + size.rows
         # Two buffers take turns for each value. A GPU also decodes weights for a long step, into

@@ -104,7 +104,7 @@ def function_of(module: Any, name: str | None = None) -> AttentionFunction:
 
 
 def has_kernel(module: Any, function: AttentionFunction) -> bool:
-    """Our kernel stands in for eager and sdpa. Whoever chose another function gets that one."""
+    """Whether our kernel stands in for the module's function, as it does for eager and sdpa."""
     if not function.is_sdpa:
         return function.is_eager
     softcap = module.family.attention.softcap
@@ -112,7 +112,7 @@ def has_kernel(module: Any, function: AttentionFunction) -> bool:
 
 
 def softcap_of(module: Any, function: AttentionFunction) -> float | None:
-    """The sdpa of older transformers drops it."""
+    """The softcap that stock would apply. The sdpa of older transformers drops it."""
     name = module.family.attention.softcap
     return getattr(module, name) if name and function.is_eager else None
 

@@ -67,7 +67,7 @@ def read_inputs(
 
 
 def read_gated_norm(norm: Any, rule: DeltaRule, layers: LayerReader) -> Norm:
-    """All of it but its gate, which is SiLU."""
+    """Reads the norm after a DeltaNet, without its gate, which must be SiLU."""
     if norm.activation not in _SILU:
         raise UnsupportedError(norm, f"has the activation {norm.activation}, and not SiLU")
     return Norm(layers.vector(norm, norm.weight, rule.value_dim), None, norm.variance_epsilon)

@@ -63,7 +63,7 @@ def _eps_of(norm: Any) -> float:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None where autocast is off."""
+    """The dtype that autocast computes in on that device, or None where it is off."""
     if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
         return torch.get_autocast_dtype(device.type)
     return None
@@ -116,7 +116,7 @@ class LayerReader:
         return whole_segment(weight, self.bias(module, weight.shape[0]))._replace(loras=loras)
 
     def norm(self, module: Any, weight: Tensor | None = None, width: int = 0) -> Norm:
-        """One that has no weight of its own takes the given one, or else that many ones."""
+        """Reads a norm. One with no weight of its own takes the given one, or `width` ones."""
         if not is_known_norm(module):
             raise UnsupportedError(module, reasons.unknown(module))
         if not has_weight(module):

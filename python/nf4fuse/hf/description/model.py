@@ -101,7 +101,7 @@ def _describe_blocks(
 
 
 def _state_names(language: LanguageModel) -> list[str]:
-    """A block that reads an earlier one's keys has the name of that one's."""
+    """The name of each block's state. A block that reads an earlier one's keys has its name."""
     names = []
     sharing = language.family.attention.shared_keys
     stored: dict[object, str] = {}  # by group

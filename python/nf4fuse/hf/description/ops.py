@@ -294,7 +294,7 @@ class OpBuilder:
         return x.name
 
     def _new_name(self, stem: str) -> str:
-        """Every block has the same names, and so the same scratch memory."""
+        """An unused name for a value. All blocks get the same ones, and so share scratch memory."""
         self._uses[stem] += 1
         return stem if self._uses[stem] == 1 else f"{stem} {self._uses[stem]}"
 

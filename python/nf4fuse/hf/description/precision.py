@@ -19,7 +19,7 @@ class Precision(NamedTuple):
 
 
 def precision_of(like: Tensor, backend: Backend, autocast: torch.dtype | None) -> Precision | str:
-    """That of a model whose values are like that tensor; or, as a string, why ops cannot run it.
+    """The precision for a model with values like that tensor, or why ops cannot run it.
 
     A float32 model stays so where 16 bits would be no faster.
     """

@@ -16,7 +16,10 @@ _PEFT_WRAPPERS = (
 
 
 def check_unwatched(modules: Iterable[nn.Module], trains: bool = False) -> None:
-    """Parents come before their children. Ops that train apply LoRAs' dropout, and no other."""
+    """Raises UnsupportedError if anything depends on those modules being called.
+
+    Parents come before their children. Ops that train apply LoRAs' dropout, and no other.
+    """
     of_loras: set[nn.Module] = set()
     for module in modules:
         kind = type(module)

@@ -51,23 +51,24 @@ class Adapter:
         """Whether it was made on a multimodal checkpoint's language model, loaded by itself."""
         return any(key.startswith("base_model.model.model.layers.") for key in self.shapes)
 
-    def onto(self, model: Any, key: str = "default") -> Any:
+    def wrap(self, model: Any, key: str = "default") -> Any:
+        """A PeftModel around the model, with this adapter under that key."""
         from peft import PeftModel
 
         self._add_tokens(model)
         with self._loading():
             tuned = PeftModel.from_pretrained(model, self._source.name, key, **self._source.options)
-        return self.beside(tuned, key)  # again, since only that gives a report
+        return self.add_to(tuned, key)  # again, since only that gives a report
 
-    def beside(self, tuned: Any, key: str) -> Any:
-        """Adds it to a PeftModel."""
+    def add_to(self, tuned: Any, key: str) -> Any:
+        """Adds the adapter to a PeftModel, under that key."""
         with self._loading():
             report = tuned.load_adapter(self._source.name, key, **self._source.options)
         self._check_report(tuned.get_base_model(), report)
         return tuned
 
-    def into(self, model: Any, adapter_name: str | None) -> None:
-        """Loads it in place, as transformers does with an adapter in the model's own folder."""
+    def load_in_place(self, model: Any, adapter_name: str | None) -> None:
+        """Loads it with no PeftModel, as transformers does for one in the model's own folder."""
         with reporting():
             report = model.load_adapter(self._source.name, adapter_name, dtype=model.dtype)
             self._check_report(model, report)

@@ -73,7 +73,7 @@ def load(
         as_text = bool(tuning and tuning.is_for_text_class)
         model = _load_base(base, options, quantize, quantize_experts, as_text, splitter)
         if tuning:
-            model = tuning.onto(model)
+            model = tuning.wrap(model)
         if splitter:
             from ..splitting.splitter import finish, try_family
 
@@ -128,7 +128,7 @@ def _load_base(
         check_report(model, report | {"mismatched_keys": ()} if is_lenient else report)
     if name != source.name:
         model.name_or_path = model.config.name_or_path = source.name
-        Adapter(source).into(model, options.get("adapter_name"))
+        Adapter(source).load_in_place(model, options.get("adapter_name"))
     copy_from_files(model)
     mark_absent(model, report["missing_keys"])
     if asked is None:
@@ -139,7 +139,7 @@ def _load_base(
 
 
 def _config(source: Source, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Ours to change, and the options that were not for it."""
+    """A config that we may change, and the options that were not meant for it."""
     from transformers import AutoConfig
 
     given = options.pop("config", None) or source.name
@@ -160,7 +160,7 @@ def _converts_mxfp4(config: Any, asked: Any) -> bool:
 
 
 def _setting(settings: Any, name: str) -> Any:
-    """A `quantization_config` may be a dict or an object."""
+    """One setting of a `quantization_config`, which may be a dict or an object."""
     return settings.get(name) if isinstance(settings, dict) else getattr(settings, name, None)
 
 
@@ -273,7 +273,7 @@ def _check_generation_config(source: Source) -> None:
 
 
 def compute_in_own_dtype(model: Any) -> None:
-    """The dtype of a checkpoint is certain only once it is loaded."""
+    """Has the NF4 layers compute in the model's dtype, which is certain only once it is loaded."""
     from bitsandbytes.nn import Linear4bit
 
     dtype = model.get_input_embeddings().weight.dtype

@@ -24,7 +24,7 @@ _VARIANTS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "use_bdlo
 
 
 def check_mergeable(adapter: Source) -> None:
-    """Goes by the adapter's config, so that no model needs to be loaded for a refusal."""
+    """Refuses an adapter that cannot be merged. It reads only its config, and loads no model."""
     from peft import PeftConfig
 
     config: Any = PeftConfig.from_pretrained(adapter.name, **adapter.options)
@@ -95,7 +95,7 @@ class Merge:
         return self.model
 
     def cast(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Leaves alone what transformers would load in float32 anyway."""
+        """Casts a tensor for saving, unless transformers would load it in float32 anyway."""
         kept = set(self.model._keep_in_fp32_modules_strict or ())
         if dtype is torch.float16:
             kept.update(self.model._keep_in_fp32_modules or ())
@@ -115,7 +115,7 @@ class Merge:
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """For sums, whose last bits depend on the count of threads."""
+    """Has torch use one thread, since the last bits of a sum depend on their count."""
     count = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

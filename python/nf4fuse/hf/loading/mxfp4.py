@@ -47,7 +47,10 @@ class _Decode(ConversionOps):
 
 
 def _part(tensors: dict[str, list[Tensor]], key: str, shape: tuple[int, ...]) -> Tensor:
-    """transformers has cast the bytes to the model's dtype, which holds each of them exactly."""
+    """One tensor of the checkpoint, which must have that shape.
+
+    transformers has cast the bytes to the model's dtype, which holds each of them exactly.
+    """
     found = tensors.get(key.rpartition(".")[2])
     if not found:
         raise ValueError(f"the checkpoint lacks {key}")

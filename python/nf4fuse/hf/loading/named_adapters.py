@@ -28,7 +28,7 @@ def add_named(model: Any, sources: Mapping[str, Source]) -> Any:
             check_adapter(source, share.group)
         if reason := _why_it_cannot_share(source, base):
             raise ValueError(f"the adapter {source.name} cannot share its base: {reason}")
-        tuned = adapter.onto(model, key) if tuned is model else _beside(adapter, tuned, key, source)
+        tuned = adapter.wrap(model, key) if tuned is model else _add(adapter, tuned, key, source)
         if share:
             finish(tuned)
     if getattr(model, "is_quantized", False):
@@ -37,9 +37,9 @@ def add_named(model: Any, sources: Mapping[str, Source]) -> Any:
     return tuned.eval()
 
 
-def _beside(adapter: Adapter, tuned: Any, key: str, source: Source) -> Any:
+def _add(adapter: Adapter, tuned: Any, key: str, source: Source) -> Any:
     try:
-        return adapter.beside(tuned, key)
+        return adapter.add_to(tuned, key)
     except ValueError as error:  # such as where one copies a layer that another has a LoRA on
         raise ValueError(f"{source.name} cannot join the adapters before it: {error}") from error
 

@@ -81,7 +81,10 @@ class _Forward:
 
 
 def _pick(call: Call, sequences: Tensor, logits: Tensor) -> Tensor:
-    """Finished rows are in the draw too, so that it takes the random numbers that stock's does."""
+    """Each row's next token, after the call's logits processors.
+
+    Finished rows are in the draw too, so that it takes the random numbers that stock's does.
+    """
     scores = call.logits_processor(sequences, logits.to(sequences.device))
     if call.samples:
         return draw(scores.softmax(-1))

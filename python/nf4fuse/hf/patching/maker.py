@@ -14,7 +14,7 @@ from ..description.precision import Precision
 
 
 class Maker(NamedTuple):
-    """With a precision, the route is the stepwise one."""
+    """Turns ops into functions: for the stepwise route with a precision, else the prepared one."""
 
     backend: Backend
     precision: Precision | None

@@ -24,7 +24,7 @@ class _Kept(NamedTuple):
 
 
 class _Plans(dict[bool, _Kept]):
-    """By whether they run step by step. Reentrant checkpointing needs both kinds in turn."""
+    """A module's programs, by whether they are stepwise. Reentrant checkpointing needs both."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the module makes its own

@@ -22,7 +22,7 @@ _TABLES = "cos", "sin"
 
 
 def place_of(rotates: bool) -> Place:
-    """A call's mask holds any window."""
+    """The Place of a block that is called by itself. It has no window: the call's mask has that."""
     return Place(_TABLES if rotates else None)
 
 

@@ -11,7 +11,7 @@ from ..experts import NF4Experts, stack_names
 
 
 def check_model(model: Any, device: torch.device, nested: bool, from_floats: bool) -> None:
-    """The model has its final modules, and no weights yet."""
+    """Refuses a model that would not fit. It must have its final modules, and no weights yet."""
     from bitsandbytes.nn import Linear4bit
 
     needed = saved_by_nf4_experts = largest_floats = 0

@@ -39,7 +39,10 @@ def float_layers(model: nn.Module) -> set[str]:
 
 @functools.cache
 def _weights_read_by(kind: type) -> set[str]:
-    """Goes by the source of its methods, since a read may happen only in training or on a GPU."""
+    """The children whose weight a class reads without calling them.
+
+    Goes by the source of its methods, since a read may happen only in training or on a GPU.
+    """
     if family_of(kind) or hasattr(kind, "from_pretrained"):  # code that we know, or a whole model
         return set()
     bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]

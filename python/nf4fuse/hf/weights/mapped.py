@@ -23,14 +23,17 @@ _MAPS = Path("/proc/self/maps")
 
 
 def copy_from_files(model: nn.Module) -> None:
-    """For a model that nothing else has seen yet."""
+    """Copies the tensors that are mapped from files. Nothing else may have seen the model yet."""
     files = _file_mappings()
     with without_subclasses():
         _replace(_borrowed(model), lambda tensor: _copy(tensor, files))
 
 
 def copy_if_room(model: nn.Module) -> None:
-    """For a caller's model. It may be in shared memory, and others may have views of it."""
+    """Copies the mapped tensors of a caller's model, if there is memory for that.
+
+    The model may be in shared memory, and others may have views of it.
+    """
     with without_subclasses(), contextlib.suppress(ModelTooLargeError):
         if tensors := _borrowed(model):
             files = _file_mappings()
@@ -48,7 +51,7 @@ def give_back(floats: Tensor) -> None:
 
 
 def _borrowed(model: nn.Module) -> list[Tensor]:
-    """Memory that torch has allocated itself is resizable."""
+    """The tensors on memory that torch has not allocated itself, and so cannot resize."""
     plain = (t for t in _tensors(model) if t.is_cpu and t.layout is torch.strided)
     return [tensor for tensor in plain if not tensor.untyped_storage().resizable()]
 
@@ -84,7 +87,10 @@ def _copy(tensor: Tensor, files: Sequence[range]) -> Tensor:
 
 
 def _drop_pages(tensor: Tensor, files: Sequence[range]) -> None:
-    """The file's pages stay in the system's cache, from which a later read would get them again."""
+    """Takes a mapped tensor's pages out of this process's resident memory.
+
+    The file's pages stay in the system's cache, from which a later read would get them again.
+    """
     start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
     end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < end and any(start in mapping and end <= mapping.stop for mapping in files):

@@ -126,7 +126,7 @@ def _round_at_random(table: Tensor, nearest: Tensor, excess: Tensor, seed: int) 
 
 
 def _seed(scales: Tensor, number: int) -> int:
-    """With a fixed seed, one merge after another would move the same values."""
+    """A seed from the scales. With a fixed one, every merge would move the same values."""
     return zlib.crc32(scales.cpu().numpy().tobytes(), number)
 
 

@@ -18,7 +18,7 @@ from .node import Found, apply
 def run_mixture(
     op: Mixture, values: Mapping[str, Tensor], backend: Backend, narrow: torch.dtype | None
 ) -> Tensor:
-    """Its output, in the dtype of its input. `narrow` is that of Stepwise."""
+    """A Mixture's output, in the dtype of its input. Stepwise explains `narrow`."""
     x = values[op.x]
     logits = values[op.logits]
     residual = None if op.residual is None else values[op.residual]
@@ -36,7 +36,7 @@ def _narrowed(stack: Stack, dtype: torch.dtype) -> Stack:
 
 
 class MixtureCall(NamedTuple):
-    """Its backward pass computes the experts again, and so keeps none of their values."""
+    """A Mixture with its values. Its backward pass computes the experts again, to keep none."""
 
     x: Tensor
     logits: Tensor

@@ -136,7 +136,7 @@ def _dense(segment: Segment) -> Tensor | None:
 
 
 def _composed_product(x: Tensor, segment: Segment) -> Tensor:
-    """That of the segment's whole weight. It keeps no float copy of an NF4 one."""
+    """The product with the segment's whole weight. It keeps no float copy of an NF4 one."""
     if isinstance(segment.weight, Tensor):
         y = x @ segment.weight.T
     else:

@@ -65,7 +65,10 @@ class SoftcapCall(NamedTuple):
 
 
 class GateCall(NamedTuple):
-    """torch's own sigmoid has other bits than the kernels', and they depend on a token's place."""
+    """x * sigmoid(logits), on the kernels.
+
+    torch's own sigmoid has other bits than the kernels', and they depend on a token's place.
+    """
 
     x: Tensor
     logits: Tensor  # [B, T, 1]

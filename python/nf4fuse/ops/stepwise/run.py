@@ -141,7 +141,7 @@ class Stepwise:
 
 
 def _with_raw(segment: Segment, x: Tensor) -> Segment:
-    """The backward pass of a norm or a clip needs its input."""
+    """Has a segment keep the input of its norm or its clip, which the backward pass needs."""
     if not (segment.norm or segment.clip):
         return segment
     return segment._replace(raw=allocate_tokens(x, segment.heads * segment.head_dim))

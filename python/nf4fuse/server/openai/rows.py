@@ -145,7 +145,10 @@ def _template_variables(served: Served, body: Chat) -> dict[str, Any]:
 
 
 def _check_size(data: Any, limit: float) -> None:
-    """Templates indent JSON, so that deep nesting grows far past its size in the body."""
+    """Refuses JSON that would be too long once it is indented.
+
+    Templates indent JSON, so that deep nesting grows far past its size in the body.
+    """
     sizes = itertools.accumulate(map(len, json.JSONEncoder(indent=4).iterencode(data)))
     if any(size > limit for size in sizes):
         raise ValueError(
