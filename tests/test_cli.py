@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 
+import nf4fuse
 from nf4fuse import FallbackWarning, backends
 from nf4fuse.backends import cases, cpu
 from nf4fuse.backends.program import Angles
@@ -239,3 +240,19 @@ def test_a_log_hears_of_a_saving_command_before_torch_is_imported(command, is_to
     words = [sys.executable, "-c", program, command, "model", "more"]
     done = subprocess.run(words, capture_output=True, text=True)
     assert (done.returncode, "loading PyTorch" in done.stderr) == (0, is_told)
+
+
+def test_a_mistral_checkpoint_runs_where_mistral_common_is_installed(tmp_path, capsys, bnb):
+    """transformers then prefers that library's tokenizer, which lacks half of its interface."""
+    library = pytest.importorskip("mistral_common", reason="needs mistral-common")
+    import tiny
+
+    folder = tiny.save_model(tmp_path, "mistral", vocab_size=131072)
+    shutil.copy(f"{library.__path__[0]}/data/tekken_240911.json", f"{folder}/tekken.json")
+    assert main(["generate", str(folder), "--prompt", "Bonjour", "--max-new-tokens", "2"]) == 0
+
+    model = nf4fuse.load(folder)
+    mistrals = tiny.transformers.AutoTokenizer.from_pretrained(folder)
+    (made,) = nf4fuse.generate(model, mistrals, ["Bonjour"], max_new_tokens=2, draft_model=model)
+    assert type(mistrals).__name__ == "MistralCommonBackend"
+    assert capsys.readouterr().out.strip() == made.text.strip()

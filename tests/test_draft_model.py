@@ -189,7 +189,7 @@ def test_a_tokenizer_that_is_no_key_and_lists_no_added_tokens(byte_model):
 
     tokenizer, model = copy.copy(tiny.byte_tokenizer()), load(byte_model)
     tokenizer.__class__ = Bare
-    refusal = mock.PropertyMock(side_effect=NotImplementedError)
+    refusal = mock.Mock(side_effect=NotImplementedError)  # a method, as in Mistral's own
     with mock.patch.object(Bare, "added_tokens_decoder", refusal):
         assert checked_draft_model(model, tokenizer).module is model
 

@@ -21,7 +21,7 @@ from ..errors import FallbackWarning, ModelTooLargeError, is_out_of_memory
 from ..hf.gate import has_kernels
 from ..hf.loading.api import load
 from ..hf.loading.sources import Source, locate
-from ..hf.tokenizer import is_made_up
+from ..hf.tokenizer import is_made_up, read_tokenizer
 from ..packing.packer import checked_size
 from .devices import default_device
 
@@ -127,7 +127,6 @@ def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any
     """Loads the tokenizer: an adapter's if it has one, since it may add tokens or a template."""
     base, adapter = sources(args)
     adapter = named or adapter
-    from transformers import AutoTokenizer
     from transformers.utils.logging import disable_progress_bar
 
     if not sys.stderr.isatty():  # a log would get every state of the loading bar
@@ -138,7 +137,7 @@ def load_tokenizer(args: argparse.Namespace, named: Source | None = None) -> Any
             f"the tokenizer is missing: {source.name} has no tokenizer.json"
         )
         try:
-            tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
+            tokenizer = read_tokenizer(source.name, **source.options)
         except Exception as error:  # of any kind, and most name no file
             _whole_config(base)  # the fault may be there
             if any(map(source.file, _VOCABULARY_FILES)):

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from ..errors import FallbackWarning
-from ..hf.tokenizer import added_ids, is_made_up
+from ..hf.tokenizer import is_made_up, lists_its_tokens, read_tokenizer
 from .model import Model
 
 _MOST_PADDING = 0.01  # of a vocabulary. Models of one family round its size up differently.
@@ -35,7 +35,7 @@ def checked_draft_model(module: Any, tokenizer: Any, model: Model | None = None)
     if draft.share:
         raise ValueError(f"{name} must be whole, but tensor_parallel has split it")
     own = _vocabulary_of(draft.inner)
-    needed = _vocabulary_of(model.inner if model and tokenizer is None else tokenizer)
+    needed = _vocabulary_of(model.inner if model and not lists_its_tokens(tokenizer) else tokenizer)
     if own and needed:
         difference = _first_difference(own, needed)
     else:  # only their sizes are left to go by
@@ -71,7 +71,8 @@ def _vocabulary_of(owner: Any) -> _Vocabulary | None:
     with contextlib.suppress(KeyError, TypeError):  # not every tokenizer can be a key
         return _VOCABULARIES[owner]
     tokenizer = owner if hasattr(owner, "get_vocab") else _own_tokenizer(owner)
-    found = None if tokenizer is None or is_made_up(tokenizer) else _read_vocabulary(tokenizer)
+    is_real = lists_its_tokens(tokenizer) and not is_made_up(tokenizer)
+    found = _read_vocabulary(tokenizer) if is_real else None
     with contextlib.suppress(TypeError):
         _VOCABULARIES[owner] = found
     return found
@@ -79,16 +80,14 @@ def _vocabulary_of(owner: Any) -> _Vocabulary | None:
 
 def _read_vocabulary(tokenizer: Any) -> _Vocabulary:
     tokens = {token: text for text, token in tokenizer.get_vocab().items()}
-    return _Vocabulary(tokens, added_ids(tokenizer))
+    return _Vocabulary(tokens, frozenset(tokenizer.added_tokens_decoder))
 
 
 def _own_tokenizer(model: Any) -> Any:
-    from transformers import AutoTokenizer
-
     if not (name := getattr(model, "name_or_path", "")):
         return None
     try:
         revision = getattr(model.config, "_commit_hash", None)
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return read_tokenizer(name, revision=revision, trust_remote_code=False)
     except Exception:  # a missing one raises errors of any kind
         return None
