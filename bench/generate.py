@@ -1,186 +1,237 @@
-"""Times generation and prefill on a whole model with random weights, built from its config.
+"""Times a whole model's decode and prefill, beside bitsandbytes and llama.cpp.
 
-"our lead" is how many times faster the first row is than that row; under 1 is a loss. In generation
-the times are per step. The engine pays for its whole call, setup and prefill included.
-transformers' loop is slow, so it makes fewer tokens, and gets its prefill free. "error" is the RMS
-difference from stock bitsandbytes' logits, over their RMS: of the chosen tokens from the best ones,
-or of all that a forward pass gives.
+Decoding is greedy, with no drafts, and its times are per step. nf4fuse and llama.cpp pay for a
+whole call, with its setup and its prompts. transformers' loop is slow, so it makes fewer tokens,
+and gets its prompts free. "error" is the RMS distance of the chosen tokens' logits from the best
+ones in stock bitsandbytes, over their RMS.
 """
 
 import argparse
-import copy
+import contextlib
 import functools
-import os
-import warnings
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-import command
-import nf4fuse
-import random_models
-import results
+from harness import command, generators, memory, models, peers, prompts
+from harness.command import count
+from harness.generators import MOST_STEPS, Call
+from harness.results import Entry, Row, error_of, race
 from nf4fuse.engine.choice import open_runner
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.runner import Limits
-from nf4fuse.hf.weights.synthetic import random_causal_lm
-from random_models import bytes_read, count
 
 _LIMIT = 0.1  # rounding gives about 0.02 over 32 blocks of bfloat16, and a wrong token about 1
-_PARTS = ["generate", "prefill"]
-_OPTIONAL = ["no-graphs", "patched", "dense"]
-
-Models = dict[str, Any]  # "nf4fuse", "bitsandbytes" and perhaps "dense"
-
-
-def on_engine(model: Any, prompts: list[list[int]], new_tokens: int, graphs: bool) -> Tensor:
-    with mock.patch.dict(os.environ, {} if graphs else {"NF4FUSE_DISABLE": "graphs"}):
-        # Random weights loop, which would flatter drafts.
-        completions = nf4fuse.generate(
-            model, None, prompts, max_new_tokens=new_tokens, draft_tokens=0
-        )
-    return torch.tensor([completion.tokens for completion in completions])
+_PARTS = ["decode", "prefill", "cached", "memory"]
+_OPTIONAL = ["model.generate", "no-graphs", "patched", "bitsandbytes", "dense", "llama.cpp"]
+_CHECKED_TOKENS = 20
+_STEPS_A_CALL = 8  # behind a long cache
 
 
-def its_own(model: Any, prompts: Tensor, new_tokens: int) -> Tensor:
-    """The model's own `generate`, on the engine. An idle logits processor keeps drafts out."""
-    options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": new_tokens}
-    tokens: Tensor = model.generate(prompts, remove_invalid_values=True, do_sample=False, **options)
-    return tokens[:, prompts.shape[1] :]
+class Contest:
+    """One model as each contender takes it, and the races between them."""
+
+    def __init__(
+        self, source: models.Source, dtype: str, device: torch.device, args: argparse.Namespace
+    ) -> None:
+        self._source = source
+        self._dtype = dtype
+        self._device = device
+        self._args = args
+        self._stock = source.stock(dtype, device)
+        self._ours = models.patched(self._stock)
+        runner = open_runner(Model(self._ours), Limits.checked(None, None, None)).name
+        if runner != "engine":
+            raise ValueError(f"the model must run on the engine, got {runner}")
+
+        self._oracle = models.bitsandbytes(self._stock)
+        self._in_transformers: dict[str, Any] = {}  # the contenders that take its forward and loop
+        if "patched" not in args.skip:
+            self._in_transformers["nf4fuse, in transformers' loop"] = self._ours
+        if "bitsandbytes" not in args.skip:
+            self._in_transformers[f"bitsandbytes {dtype}"] = self._oracle
+            if device.type == "cpu" and dtype != "float32":  # its faster dtype on some CPUs
+                self._oracle = models.bitsandbytes(source.stock("float32", device))
+                self._in_transformers["bitsandbytes float32"] = self._oracle
+        if "dense" not in args.skip:
+            self._in_transformers[f"dense {dtype}"] = models.dense(self._stock)
+        self._known_logits: dict[str, Tensor] = {}
+
+        self._folder = tempfile.TemporaryDirectory()
+        self._files: dict[str, Path] = {}  # llama.cpp's
+        config = self._stock.config if source.is_random else source.config()
+        if "llama.cpp" not in args.skip and peers.has_llama_cpp(config, device, source.is_random):
+            from harness.llama_cpp_peer import write_files
+
+            checkpoint = None if source.is_random else source.name
+            self._files = write_files(Path(self._folder.name), config, checkpoint)
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def decode(self, batch_size: int, new_tokens: int) -> list[Row]:
+        args = self._args
+        ids = self._prompts(batch_size, args.prompt)
+        calls = {"nf4fuse": generators.engine(self._ours, ids, new_tokens)}
+        if "model.generate" not in args.skip:
+            calls["nf4fuse, model.generate"] = generators.own_generate(self._ours, ids, new_tokens)
+        if ids.is_cuda and "no-graphs" not in args.skip:
+            twin = models.patched(self._stock)  # or each call would undo what the other has kept
+            calls["nf4fuse, no graphs"] = generators.engine(twin, ids, new_tokens, graphs=False)
+        for name, model in self._in_transformers.items():
+            calls[name] = generators.transformers_loop(model, ids, args.loop_tokens)
+        return self._race(calls, ids, new_tokens, batch_size)
+
+    def prefill(self, length: int) -> list[Row]:
+        ids = self._prompts(1, length)
+        calls = {"nf4fuse": generators.engine(self._ours, ids, 1)}
+        for name, model in self._in_transformers.items():
+            calls[name] = generators.forward(model, ids)
+        return self._race(calls, ids, 1, length)
+
+    def behind_cache(self, cached: int) -> list[Row]:
+        """Only steps are timed. The caches are random, so the check is on a short prompt."""
+        ids = self._prompts(1, self._args.prompt)
+        checked = self._entry("nf4fuse", generators.engine(self._ours, ids, _CHECKED_TOKENS), ids)
+        prompt = self._prompts(1, cached + 1)[0].tolist()
+        step = generators.engine_behind_cache(self._ours, prompt)
+        entries = [Entry("nf4fuse", [_repeated(step)], 0, checked.error, _STEPS_A_CALL)]
+        with self._llama_cpp(cached + MOST_STEPS, 1) as contexts:
+            if contexts:
+                from harness.llama_cpp_peer import random_cache
+
+                state = random_cache(Path(self._folder.name), self._stock.config, cached)
+            for name, context in contexts.items():
+                context.restore(cached, state)
+                step = functools.partial(context.step, [prompt[-1:]])
+                entries.append(Entry(name, [_repeated(step)], repeats=_STEPS_A_CALL))
+            return race(entries, 1, self._device, self._args.seconds)
+
+    def peak_memory(self, length: int) -> list[Row]:
+        ids = self._prompts(1, length)
+        new_tokens = self._args.loop_tokens
+        load = functools.partial(self._source.stock, self._dtype, self._device)
+        setups = {"nf4fuse": functools.partial(_load_ours, load, ids)}
+        if "bitsandbytes" not in self._args.skip:
+            setup = functools.partial(_load_bitsandbytes, load, ids, new_tokens)
+            setups[f"bitsandbytes {self._dtype}"] = setup
+        for name, path in self._files.items():
+            setups[name] = functools.partial(_load_llama_cpp, path, ids)
+        return memory.peaks(setups, self._device, counts_setup=True)
+
+    def _prompts(self, batch_size: int, length: int) -> Tensor:
+        lists = prompts.of_one_length(self._stock.config.vocab_size, batch_size, length)
+        return torch.tensor(lists, device=self._device)
+
+    @contextlib.contextmanager
+    def _llama_cpp(self, tokens: int, batch_size: int) -> Iterator[dict[str, Any]]:
+        with contextlib.ExitStack() as stack:
+            contexts = {}
+            for name, path in self._files.items():
+                from harness.llama_cpp_peer import opened
+
+                contexts[name] = stack.enter_context(opened(path, tokens, batch_size))
+            yield contexts
+
+    def _race(self, calls: dict[str, Call], ids: Tensor, new_tokens: int, tokens: int) -> list[Row]:
+        """Adds llama.cpp to the calls. `tokens` are those that count in one step."""
+        entries = [self._entry(name, call, ids) for name, call in calls.items()]
+        with self._llama_cpp(ids.shape[1] + new_tokens, len(ids)) as contexts:
+            for name, context in contexts.items():
+                call = functools.partial(context.generate, ids.tolist(), new_tokens)
+                entry = self._entry(name, call, ids)
+                # Its random weights are not ours.
+                entries.append(entry._replace(error=None) if self._source.is_random else entry)
+            return race(entries, tokens, self._device, self._args.seconds)
+
+    def _entry(self, name: str, call: Call, ids: Tensor) -> Entry:
+        """Checks a contender. Logits have near ties, so a token need only be about the likeliest.
+
+        On a CPU the oracle is slow, and sees only the start of the first and the last sequence.
+        """
+        tokens = call().to(ids.device)
+        steps = tokens.shape[1]
+        if not ids.is_cuda:
+            ends = sorted({0, len(ids) - 1})
+            ids = ids[ends]
+            tokens = tokens[ends, :_CHECKED_TOKENS]
+        logits = self._logits(torch.cat([ids, tokens[:, :-1]], 1), tokens.shape[1])
+        chosen = logits.gather(2, tokens[..., None])[..., 0]
+        error = error_of(name, chosen, logits.amax(2).double(), _LIMIT)
+        # On a CPU the engine reads a narrower copy of the head, so only a GPU's bytes are known.
+        read = models.bytes_read(self._in_transformers.get(name, self._ours)) if ids.is_cuda else 0
+        return Entry(name, [call], read, error, steps)
+
+    def _logits(self, ids: Tensor, last: int) -> Tensor:
+        """The oracle's. Contenders that follow each other often chose the same tokens."""
+        key = str(ids.tolist())
+        if key not in self._known_logits:
+            self._known_logits = {key: self._oracle(ids, logits_to_keep=last).logits}
+        return self._known_logits[key]
 
 
-def in_transformers_loop(model: Any, prompts: Tensor, new_tokens: int) -> Callable[[], Tensor]:
-    """A call of `generate` that starts from a cache of all but the prompts' last tokens."""
-    warnings.filterwarnings("ignore", "`past_key_values`")  # the one name all versions know
-    cache = model(prompts[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-    options = {"attention_mask": torch.ones_like(prompts), "max_new_tokens": new_tokens}
-    # A window's cache and a recurrent state cannot go back.
-    can_crop = set(getattr(model.config, "layer_types", None) or ()) <= {"full_attention"}
-
-    def call() -> Tensor:
-        own = cache if can_crop else copy.deepcopy(cache)
-        tokens: Tensor = model.generate(prompts, past_key_values=own, do_sample=False, **options)
-        if can_crop:
-            cache.crop(-new_tokens)
-        return tokens[:, prompts.shape[1] :]
-
-    return call
+def _repeated(step: Callable[[], object]) -> Callable[[], object]:
+    return lambda: [step() for _ in range(_STEPS_A_CALL)]
 
 
-def last_logits(model: Any, ids: Tensor, count: int = 1) -> Tensor:
-    logits: Tensor = model(ids, use_cache=True, logits_to_keep=count).logits
-    return logits
+def _load_ours(load: Callable[[], Any], ids: Tensor) -> Call:
+    """So many new tokens include the int8 copy that screens the head."""
+    return generators.engine(models.patched(load()), ids, _CHECKED_TOKENS)
 
 
-def generation_entry(
-    name: str, call: Callable[[], Tensor], model: Any, stock: Any, prompts: Tensor
-) -> results.Entry:
-    """Random weights have near ties, so a token need only be about as likely as stock's choice."""
-    tokens = call().to(prompts.device)
-    logits = last_logits(stock, torch.cat([prompts, tokens[:, :-1]], 1), tokens.shape[1])
-    chosen = logits.gather(2, tokens[..., None])[..., 0]
-    error = results.error_of(name, chosen, logits.amax(2).double(), _LIMIT)
-    return results.Entry(name, [call], bytes_read(model), error, tokens.shape[1])
+def _load_bitsandbytes(load: Callable[[], Any], ids: Tensor, new_tokens: int) -> Call:
+    model = models.bitsandbytes(load())
+    return functools.partial(model.generate, ids, max_new_tokens=new_tokens, do_sample=False)
 
 
-def generation(
-    nf4: Any, models: Models, prompts: Tensor, args: argparse.Namespace
-) -> list[results.Entry]:
-    ours, stock = models["nf4fuse"], models["bitsandbytes"]
-    engine = functools.partial(on_engine, prompts=prompts.tolist(), new_tokens=args.new_tokens)
-    calls: dict[str, tuple[Callable[[], Tensor], Any]] = {
-        "nf4fuse.generate": (lambda: engine(ours, graphs=True), ours)
-    }
-    calls["nf4fuse model.generate"] = lambda: its_own(ours, prompts, args.new_tokens), ours
-    if prompts.is_cuda and "no-graphs" not in args.skip:
-        twin = random_models.patched(nf4)  # or each call would undo what the other has kept
-        calls["nf4fuse.generate, no graphs"] = lambda: engine(twin, graphs=False), twin
-    for kind, model in models.items():
-        if model is not ours or "patched" not in args.skip:
-            loop = in_transformers_loop(model, prompts, args.loop_tokens)
-            calls[f"{kind}, transformers' loop"] = loop, model
-    return [generation_entry(name, *pair, stock, prompts) for name, pair in calls.items()]
+def _load_llama_cpp(path: Path, ids: Tensor) -> Call:
+    from harness import llama_cpp_peer
+
+    model = llama_cpp_peer.Model(path)
+    context = llama_cpp_peer.Context(model, ids.shape[1] + _CHECKED_TOKENS)
+    return functools.partial(context.generate, ids.tolist(), _CHECKED_TOKENS)
 
 
-def prefill(models: Models, prompt: Tensor) -> list[results.Entry]:
-    ours, stock = models["nf4fuse"], models["bitsandbytes"]
-    exact, entries = last_logits(stock, prompt).double(), []
-    for kind, model in models.items():
-        call = functools.partial(last_logits, model, prompt)
-        error = results.error_of(kind, call(), exact, _LIMIT)
-        entries.append(results.Entry(f"{kind} forward", [call], bytes_read(model), error))
-    engine = functools.partial(on_engine, ours, prompt.tolist(), 1, True)
-    entries.insert(1, generation_entry("nf4fuse.generate, one token", engine, ours, stock, prompt))
-    return entries
+def races(contest: Contest, args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
+    if "decode" in args.parts:
+        for batch_size, new_tokens in zip(args.batch_sizes, args.new_tokens, strict=True):
+            yield f"decode, batch {batch_size}", contest.decode(batch_size, new_tokens)
+    if "prefill" in args.parts:
+        yield f"prefill of {args.prefill:,}", contest.prefill(args.prefill)
+    if "cached" in args.parts:
+        yield f"decode, {args.cached:,} cached", contest.behind_cache(args.cached)
+    if "memory" in args.parts:
+        yield f"peak memory, prompt of {args.prefill:,}", contest.peak_memory(args.prefill)
 
 
 @torch.no_grad()
-def races(nf4: Any, args: argparse.Namespace) -> Iterator[tuple[str, list[results.Row]]]:
-    """Each piece of work, and its rows."""
-    stock = random_models.bitsandbytes(nf4)
-    models = {"nf4fuse": random_models.patched(nf4), "bitsandbytes": stock}
-    device = nf4.device
-    if "dense" not in args.skip:
-        models["dense"] = random_models.dense(stock)
-    runner = open_runner(Model(models["nf4fuse"]), Limits.checked(None, None, None)).name
-    if runner != "engine":
-        raise ValueError(f"the model must run on the engine, got {runner}")
-    ids = functools.partial(torch.randint, stock.config.vocab_size, device=device)
-    for rows in args.rows if "generate" in args.parts else ():
-        entries = generation(nf4, models, ids((rows, args.prompt)), args)
-        found = results.race(entries, rows, device, args.seconds)
-        pairs = zip(found, entries, strict=True)
-        yield f"generate, {rows} row(s)", [row | {"new_tokens": e.repeats} for row, e in pairs]
-    if "prefill" in args.parts:
-        entries = prefill(models, ids((1, args.prefill)))
-        yield "prefill", results.race(entries, args.prefill, device, args.seconds)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = command.parser(__doc__)
-    random_models.add_flags(parser, ["bfloat16", "float16"])
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--skip", nargs="+", choices=_OPTIONAL, default=[], help="contenders")
-    parser.add_argument("--rows", nargs="+", type=count, default=[1, 16], help="default: 1 16")
-    parser.add_argument("--vocabulary", type=count, help="to spare the head; default: the config's")
-    for flag, default, meaning in (
-        ("--prompt", 128, "tokens before generation"),
-        ("--new-tokens", 256, "of nf4fuse.generate"),
-        ("--loop-tokens", 16, "new tokens of transformers' loop"),
-        ("--prefill", 1024, "tokens"),
-    ):
-        parser.add_argument(
-            flag, type=count, default=default, help=f"{meaning}; default: {default}"
-        )
-    args = command.parse(parser)
+def main() -> None:
+    parser = command.parser(__doc__, seconds=5)
+    models.add_flags(parser)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    add("--skip", nargs="+", choices=_OPTIONAL, default=[], help="contenders")
+    add("--batch-sizes", nargs="+", type=count, default=[1, 8, 32], help="default: 1 8 32")
+    add("--new-tokens", nargs="+", type=count, default=[128, 64, 32], help="for each batch size")
+    add("--loop-tokens", type=count, default=8, help="of transformers' loop; default: 8")
+    add("--prompt", type=count, default=4, help="tokens before decode; default: 4")
+    add("--prefill", type=count, default=256, help="tokens; default: 256")
+    add("--cached", type=count, default=4096, help="tokens; default: 4096")
+    args = parser.parse_args()
+    if len(args.batch_sizes) != len(args.new_tokens):
+        parser.error(f"--new-tokens needs {len(args.batch_sizes)} values, got {args.new_tokens}")
     if args.prompt < 2:
         parser.error(f"--prompt must be at least 2, got {args.prompt}")
-    return args
-
-
-def main() -> None:
-    args = parse_arguments()
-    config, blocks, name = random_models.shape_of(args)
-    if args.vocabulary:
-        config.vocab_size = args.vocabulary
-        config.bos_token_id = None
-        name += f", with a vocabulary of {args.vocabulary}"
-    device, machine = command.start(args, __doc__)
-    print(
-        f"\nAfter a prompt of {args.prompt}, nf4fuse.generate makes {args.new_tokens} tokens a "
-        f"row, and transformers' model.generate makes {args.loop_tokens}."
-    )
-    rows = []
+    source = models.source_of(parser, args)
+    device, results = command.start(args, __doc__)
     for dtype in args.dtypes:
-        nf4 = random_causal_lm(config, blocks, getattr(torch, dtype), device)
-        for work, found in races(nf4, args):
-            results.show(title := f"{name}, {dtype}: {work}", found)
-            rows += [{"title": title, "dtype": dtype, **row} for row in found]
-            if args.json:
-                results.save(args.json, machine, rows)
+        with contextlib.closing(Contest(source, dtype, device, args)) as contest:
+            for work, rows in races(contest, args):
+                results.add(rows, source.title, dtype, work)
 
 
 if __name__ == "__main__":

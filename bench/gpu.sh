@@ -63,24 +63,26 @@ check() {
 }
 
 measure() {
-  bench generate 170 "${model[@]}" "${short[@]}" --seconds 0.1
+  bench generate 170 "${model[@]}" --dtypes bfloat16 float16 --parts decode prefill --seconds 0.1 \
+    --batch-sizes 1 16 --prompt 128 --loop-tokens 16 "${lengths[@]}"
   bench products 100
   bench qkv 50 --shapes "$shape" --tokens 1 8 64 --seconds 0.03
-  bench attention 50 --shapes "$shape" --parts kernel --seconds 0.02 "${keys[@]}"
-  bench training 80 "${model[@]}" "${tokens[@]}" --works trainer --checkpointing off on
+  bench attention 50 --shapes "$shape" --seconds 0.02 "${keys[@]}"
+  bench training 80 "${model[@]}" "${tokens[@]}" --works trainer --checkpointing off on --memory
 }
 
 tune() { bench tiles 460; }
 
 gpu=$(nvidia-smi --query-gpu=name,driver_version --format=csv,noheader 2>/dev/null) || gpu=
-shape=Llama-3-8B few_tests=() model=() short=() keys=() tokens=()
+shape=Llama-3-8B few_tests=() model=("$root/bench/configs/Llama-3-8B" --random)
+lengths=(--new-tokens 256 256 --prefill 1024) keys=() tokens=()
 if [ -n "$gpu" ]; then
   say "$gpu"
 else
   say "no GPU: this is a rehearsal on the CPU, and its times mean nothing"
   export TRITON_INTERPRET=1
-  shape=SmolLM2-135M few_tests=(-k test_epilogue) model=("$root/bench/configs/miniature")
-  short=(--new-tokens 4 --prefill 16) keys=(--cached 16 --prefill 16) tokens=(--tokens 16)
+  shape=SmolLM2-135M few_tests=(-k test_epilogue) model=("$root/bench/configs/miniature" --random)
+  lengths=(--new-tokens 4 4 --prefill 16) keys=(--cached 16 --prefill 16) tokens=(--tokens 16)
 fi
 
 install=("$python" -m pip install --no-index --no-deps --no-build-isolation --target "$work/site")

@@ -5,10 +5,8 @@ LoRA has rank 16 on every NF4 layer, and the model is in float32. The two runs f
 their times are not interleaved: bench/training.py has the ratios.
 """
 
-import json
 import tempfile
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,33 +16,30 @@ import torch
 import transformers
 import trl
 
-import command
 import nf4fuse
-from random_models import count
-from training import quieten
-from training_work import lora_config
+from harness import command, models
+from harness.trainers import lora_config
 
-Curve = dict[str, list[float]]  # "seconds" and "loss", after each step
-_SMOOTHED_STEPS = 10
+Curve = dict[str, list[float]]  # "elapsed" seconds and "loss", after each step
 
 
 class Recorder(transformers.TrainerCallback):
     def __init__(self) -> None:
-        self.curve: Curve = {"seconds": [], "loss": []}
+        self.curve: Curve = {"elapsed": [], "loss": []}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
-            self.curve["seconds"].append(time.perf_counter() - self._start)
-            self.curve["loss"].append(logs["loss"])
+            self.curve["elapsed"].append(round(time.perf_counter() - self._start, 2))
+            self.curve["loss"].append(round(logs["loss"], 5))
 
 
 def train(name: str, steps: int, device: torch.device, patches: bool) -> Curve:
-    nf4fuse.unpatch(model := nf4fuse.load(name, dtype=torch.float32, device_map=device))
+    model = models.Source(name, is_random=False).stock("float32", device)
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, lora_config(dropout=0.0))
+    model = peft.get_peft_model(model, lora_config())
     paragraphs = [
         each for text in topics.values() for each in text.split("\n\n") if len(each) > 200
     ]
@@ -73,51 +68,21 @@ def train(name: str, steps: int, device: torch.device, patches: bool) -> Curve:
     return recorder.curve
 
 
-def plot(path: Path, title: str, curves: dict[str, Curve]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    by_time, by_step = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
-    styles = {"color": "C0", "linewidth": 2.5}, {"color": "C1", "linewidth": 1.2}
-    for (name, curve), style in zip(curves.items(), styles, strict=True):
-        losses = curve["loss"]
-        windows = [losses[max(0, i + 1 - _SMOOTHED_STEPS) : i + 1] for i in range(len(losses))]
-        means = [sum(window) / len(window) for window in windows]
-        label = f"{name}, {curve['seconds'][-1]:.0f} s"
-        by_time.plot(curve["seconds"], means, label=label, **style)
-        by_step.plot(range(1, len(means) + 1), means, **style)
-    by_time.set(xlabel="seconds", ylabel=f"loss, mean of {_SMOOTHED_STEPS} steps")
-    by_step.set(xlabel="step")
-    by_time.legend()
-    figure.suptitle(title)
-    figure.savefig(path)
-
-
 def main() -> None:
-    parser = command.parser(__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=count, default=200, help="default: 200")
-    command.add_plot(parser)
-    args = command.parse(parser)
-    device, machine = command.start(args, __doc__)
-    quieten()
+    parser = command.parser(__doc__, seconds=None)
+    parser.add_argument("model", nargs="?", default=command.SMALL_MODEL)
+    parser.add_argument("--steps", type=command.count, default=100, help="default: 100")
+    args = parser.parse_args()
+    device, results = command.start(args, __doc__)
     datasets.disable_progress_bars()
-    curves = {
-        "nf4fuse": train(args.model, args.steps, device, patches=True),
-        "bitsandbytes": train(args.model, args.steps, device, patches=False),
-    }
-    ours, stock = (torch.tensor(curve["loss"]) for curve in curves.values())
-    for name, curve in curves.items():
-        print(f"{name}: {curve['seconds'][-1]:.0f} s")
-    difference = (ours - stock).abs()
-    print(
-        f"the losses differ by {difference.mean():.4f} on average, {difference.max():.4f} at most"
-    )
-    if args.json:
-        args.json.write_text(json.dumps({"machine": machine, "results": curves}, indent=1) + "\n")
-    if args.plot:
-        title = f"QLoRA on {Path(args.model).name} in float32, {machine.get('gpu', machine['cpu'])}"
-        plot(args.plot, title, curves)
+    labels = {"model": models.title_of(args.model), "dtype": "float32", "work": "SFT"}
+    for name in ("nf4fuse", "bitsandbytes"):
+        curve = train(args.model, args.steps, device, patches=name == "nf4fuse")
+        results.keep([labels | {"contender": name} | curve])
+        print(f"{name}: {curve['elapsed'][-1]:.0f} s")
+    ours, stock = (torch.tensor(row["loss"]) for row in results.rows)
+    gaps = (ours - stock).abs()
+    print(f"the losses differ by {gaps.mean():.4f} on average, and by {gaps.max():.4f} at most")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Times the four products of a Llama-3-8B block on Triton, against bitsandbytes and dense weights.
 
 Each has what a block does around it: the norm and rotary, the norm and the gate, or the residual.
-"our lead" is how many times faster nf4fuse is than that row; under 1 is a loss. "error" is the RMS
-error against float64, over the output's RMS. GB/s counts the contender's own weights.
+"error" is the RMS error against float64, over the output's RMS. GB/s counts the contender's own
+weights.
 """
 
 import functools
@@ -12,15 +12,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-import block_products
-import command
-import results
-from block_products import Inputs, Product, dense_layer, merged
-from contenders import NAMES, usual_dtype
+from harness import block_products, command
+from harness.block_products import Inputs, Product, dense_layer, merged
+from harness.machine import DTYPE_NAMES, usual_dtype
+from harness.results import ERROR_LIMITS, Entry, error_of, race
+from harness.timing import cold_copies
 from nf4fuse import NF4Weight
 from nf4fuse.hf.weights.synthetic import linear4bit
 from nf4fuse.kernels import backend
-from timing import cold_copies
 
 Function = Callable[[Inputs], Sequence[Tensor]]
 
@@ -38,7 +37,7 @@ def ours(product: Product, weights: list[NF4Weight]) -> Function:
 
 def peers(product: Product, weights: list[NF4Weight]) -> dict[str, Function]:
     whole, dtype = merged(weights), product.dtype
-    layers = {f"dense {NAMES[dtype]}": [dense_layer(whole.dequantize(dtype))]}
+    layers = {f"dense {DTYPE_NAMES[dtype]}": [dense_layer(whole.dequantize(dtype))]}
     if importlib.util.find_spec("bitsandbytes"):
         layers["bitsandbytes"] = [linear4bit(weight, dtype) for weight in weights]
         if weights[1:]:
@@ -50,30 +49,35 @@ def peers(product: Product, weights: list[NF4Weight]) -> dict[str, Function]:
 def main() -> None:
     parser = command.parser(__doc__, seconds=0.05)
     counts = [1, 4, 8, 16, 32, 64, 256, 1024]
-    parser.add_argument("--tokens", nargs="+", type=int, default=counts, help=f"default: {counts}")
-    args = command.parse(parser)
-    device, machine = command.start(args, __doc__)
-    sizes, modes, rows = block_products.LLAMA_3_8B, ["eager", "graph"], []
+    parser.add_argument(
+        "--tokens", nargs="+", type=command.count, default=counts, help=f"default: {counts}"
+    )
+    args = parser.parse_args()
+    device, results = command.start(args, __doc__)
+    sizes = block_products.LLAMA_3_8B
+    modes = ["eager", "graph"]
     if command.is_rehearsal(parser, device):
-        sizes, modes, args.tokens = block_products.REHEARSAL, ["eager"], [1]
+        sizes = block_products.REHEARSAL
+        modes = ["eager"]
+        args.tokens = [1]
     for name in block_products.NAMES:
         product = Product(name, sizes, usual_dtype(device), device)
         count = cold_copies(product.nf4_bytes, device) if device.type == "cuda" else 1
         copies = [product.weights() for _ in range(count)]
         functions = [{"nf4fuse": ours(product, w), **peers(product, w)} for w in copies]
         for tokens in args.tokens:
-            inputs, entries = product.inputs(tokens), []
-            exact, limit = product.exact(copies[0], inputs), results.ERROR_LIMITS[product.dtype]
+            inputs = product.inputs(tokens)
+            exact = product.exact(copies[0], inputs)
+            entries = []
             for contender in functions[0]:
                 calls = [functools.partial(own[contender], inputs) for own in functions]
-                error = results.error_of(contender, torch.cat(list(calls[0]()), 2), exact, limit)
+                output = torch.cat(list(calls[0]()), 2)
+                error = error_of(contender, output, exact, ERROR_LIMITS[product.dtype])
                 size = product.nf4_bytes * (32 / 9 if "dense" in contender else 1)
-                entries.append(results.Entry(contender, calls, int(size), error))
-            found = results.race(entries, tokens, device, args.seconds, modes)
-            results.show(name, found)
-            rows += [{"title": name, **row} for row in found]
-            if args.json:
-                results.save(args.json, machine, rows)
+                entries.append(Entry(contender, calls, int(size), error))
+            rows = race(entries, tokens, device, args.seconds, modes)
+            work = f"{name}, {tokens} token{'s' * (tokens > 1)}"
+            results.add(rows, "Llama-3-8B", DTYPE_NAMES[product.dtype], work)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,15 @@
 """Times the NF4 quantizer beside bitsandbytes', on the seven weights of one random block.
 
-"our lead" is how many times faster the first row is than that row. A "token" here is a million
-weights. Nothing is timed unless both give the same bytes and scales.
+A "token" here is a million weights. Nothing is timed unless both give the same bytes and scales.
 """
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import command
-import results
+from harness import command, models
+from harness.results import Entry, race
 from nf4fuse.hf.experts import quantize_parameter
 
 
@@ -36,19 +34,15 @@ def stock(weights: list[torch.Tensor], nests: bool) -> list[tuple[torch.Tensor, 
 
 
 def main() -> None:
-    from transformers import AutoConfig
-
-    parser = command.parser(__doc__, seconds=10)
-    shape = str(Path(__file__).parent / "configs" / "Llama-3-8B")
-    parser.add_argument("model", nargs="?", default=shape, help="only its config is read")
-    parser.set_defaults(device="cpu")
-    args = command.parse(parser)
-    device, machine = command.start(args, __doc__)
-    weights = [each.to(device) for each in block_weights(AutoConfig.from_pretrained(args.model))]
+    parser = command.parser(__doc__, seconds=2, cpu_only=True)
+    parser.add_argument("model", nargs="?", default=str(command.CONFIGS / "Llama-3-8B"))
+    args = parser.parse_args()
+    device, results = command.start(args, __doc__)
+    source = models.Source(args.model, is_random=True, blocks=1)
+    weights = block_weights(source.config())
     millions = max(1, round(sum(each.numel() for each in weights) / 1e6))
     size = sum(each.nbytes for each in weights)
-    rows = []
-    for title, nests in (("plain scales", False), ("nested scales", True)):
+    for work, nests in (("plain scales", False), ("nested scales", True)):
         calls = {
             "nf4fuse": functools.partial(ours, weights, nests),
             "bitsandbytes": functools.partial(stock, weights, nests),
@@ -56,10 +50,8 @@ def main() -> None:
         for pair in zip(*(call() for call in calls.values()), strict=True):
             if not all(map(torch.equal, *pair)):
                 raise ArithmeticError("nf4fuse gives other bytes than bitsandbytes")
-        entries = [results.Entry(name, [call], size, None) for name, call in calls.items()]
-        rows += results.show_titled(title, results.race(entries, millions, device, args.seconds))
-    if args.json:
-        results.save(args.json, machine, rows)
+        entries = [Entry(name, [call], size) for name, call in calls.items()]
+        results.add(race(entries, millions, device, args.seconds), source.title, "bfloat16", work)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ import json
 import re
 import runpy
 import tarfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-Row = dict[str, Any]
+from harness.tables import Row, best, grouped, markdown, peak_memory, races, subject, times
+
 _ROOT = Path(__file__).parents[1]
 _TABLE_FILE = "kernels/tile_table.py"
 _MARKS = "<!-- bench/report.py writes from here -->\n", "<!-- to here -->\n"
@@ -41,30 +41,23 @@ def read(archive: Path) -> dict[str, Any]:
         return {name: json.load(file) for name, file in found.items() if file}
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
-
-
 def best_tiles(rows: Sequence[Row], multiprocessors: int) -> tuple[Any, ...]:
     """One product's fastest tiles, by the sum of the times with plain and with nested scales."""
-    trials = grouped(rows, lambda row: tuple(row["tiles"]))
-    times = {t: sum(row["seconds"] for row in own) for t, own in trials.items() if len(own) == 2}
+    trials = grouped((row | {"tiles": tuple(row["tiles"])} for row in rows), "tiles")
+    sums = {t: sum(row["seconds"] for row in own) for (t,), own in trials.items() if len(own) == 2}
 
     def cost(tiles: tuple[Any, ...]) -> float:
         _, tokens, tile_rows, _, warps, _, splits, _ = tiles
         programs = -(-rows[0]["tokens"] // tokens) * (rows[0]["N"] // tile_rows) * splits
         is_full = programs >= multiprocessors and programs * warps >= _BUSY_WARPS
-        return times[tiles] * (1 if is_full else _TIE)
+        return sums[tiles] * (1 if is_full else _TIE)
 
-    return min(times, key=cost)
+    return min(sums, key=cost)
 
 
 def tile_table(sweep: Any) -> str:
     machine = sweep["machine"]
-    products = grouped(sweep["results"], lambda row: (row["tokens"], row["N"], row["K"]))
+    products = grouped(sweep["results"], "tokens", "N", "K")
     count = int(machine.get("multiprocessors", 1))
     lines = [f"    {key}: {best_tiles(products[key], count)},\n" for key in sorted(products)]
     table = "".join(lines).replace("'", '"')
@@ -84,61 +77,50 @@ def where(machine: dict[str, str]) -> str:
     return f"{machine.get('gpu', 'a CPU, as a rehearsal')} ({versions})"
 
 
-def lead(rows: Sequence[Row], peer: str) -> str:
-    """Over the fastest variant of a peer. A loss is bold."""
-    leads = [row["our_lead"] for row in rows if row["contender"].startswith(peer)]
-    return (
-        "" if not leads else f"{min(leads):.2f}x" if min(leads) >= 1 else f"**{min(leads):.2f}x**"
-    )
-
-
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    rows = ["| " + " | ".join(cells) + " |\n" for cells in (header, *lines)]
-    return rows[0] + "|---" * len(header) + "|\n" + "".join(rows[1:])
+def speedup(race: Sequence[Row], peer: str) -> str:
+    other = best(race, peer)
+    return times(other["speedup"]) if other else ""
 
 
 def models_table(rows: Sequence[Row]) -> str:
-    dtypes = list(dict.fromkeys(row["dtype"] for row in rows))
-    header = [cell for dtype in dtypes for cell in (f"{dtype}, tokens/s", "Lead")]
-    lines = []
-    for work, race in grouped(rows, lambda row: row["title"].split(": ")[1]).items():
-        for number, (name, own) in enumerate(grouped(race, lambda row: row["contender"]).items()):
-            cells = [(f"{r['tokens_per_second']:,.0f}", lead([r], "") * bool(number)) for r in own]
-            lines.append([work * (not number), name, *(cell for pair in cells for cell in pair)])
-    return table(["Work", "Contender", *header], lines)
-
-
-def kernels_table(names: Sequence[str], peers: Sequence[str], rows: Sequence[Row]) -> str:
-    """The kernels' races as a table. `names` are the fields that tell the races apart."""
-    lines = []
-    for key, race in grouped(rows, lambda row: tuple(row[name] for name in names)).items():
-        modes = grouped(race, lambda row: row["mode"])
-        graph, eager = modes.get("graph", race), modes["eager"]
-        figures = f"{1e6 * graph[0]['seconds']:.1f}", f"{graph[0]['gigabytes_per_second']:,.0f}"
-        leads = [lead(own, peer) for own in (graph, eager) for peer in peers]
-        lines.append([*map(str, key), *figures, *leads])
-    header = [{"title": "product"}.get(name, name).capitalize() for name in names]
-    return table([*header, "us", "GB/s", *peers, *(f"{peer}, eager" for peer in peers)], lines)
-
-
-def training_table(rows: Sequence[Row]) -> str:
     lines = [
-        [title.split(": ")[1], f"{ours['tokens_per_second']:,.0f}", lead([stock], "")]
-        + [f"{row['peak_bytes'] / 1e9:.1f} GB" for row in (ours, stock)]
-        for title, (ours, stock) in grouped(rows, lambda row: row["title"]).items()
+        [
+            f"{subject(row)}: {row['work']}",
+            row["contender"],
+            f"{row['tokens_per_second']:,.0f}",
+            "" if row is race[0] else times(row["speedup"]),
+        ]
+        for race in races(rows)
+        for row in race
     ]
-    return table(["Work", "tokens/s", "Lead", "Peak memory", "Stock's"], lines)
+    table = markdown(["Work", "Contender", "tokens/s", "Speed-up over it"], lines)
+    if peaks := races(rows, "peak_bytes"):
+        table += "\n" + peak_memory(peaks, ["bitsandbytes"])
+    return table
+
+
+def kernels_table(peers: Sequence[str], rows: Sequence[Row]) -> str:
+    """Times are within a graph. The speed-ups are within a graph, and then without one."""
+    lines = []
+    for race in races(rows):
+        eager = [row for row in race if row["mode"] == "eager"]
+        graph = [row for row in race if row["mode"] == "graph"] or eager  # in a rehearsal
+        ours = f"{1e6 * graph[0]['seconds']:.1f}", f"{graph[0]['gigabytes_per_second']:,.0f}"
+        speedups = [speedup(own, peer) for own in (graph, eager) for peer in peers]
+        lines.append([subject(race[0]), race[0]["work"], *ours, *speedups])
+    eager_peers = [f"{peer}, eager" for peer in peers]
+    return markdown(["Model", "Work", "us", "GB/s", *peers, *eager_peers], lines)
 
 
 def figures(found: dict[str, Any]) -> str:
     """A benchmark that failed before its first result is left out."""
-    peers = ["bitsandbytes", "dense"]
-    sections: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
+    products_table = partial(kernels_table, ["bitsandbytes", "dense"])
+    sections = {
         "generate": ("Whole models", models_table),
-        "training": ("Training", training_table),
-        "qkv": ("Q, K and V with rotary", partial(kernels_table, ["tokens"], peers)),
-        "products": ("The products of a block", partial(kernels_table, ["title", "tokens"], peers)),
-        "attention": ("Attention", partial(kernels_table, ["tokens", "cached"], ["SDPA"])),
+        "training": ("Training", models_table),
+        "qkv": ("Q, K and V with rotary", products_table),
+        "products": ("The products of a block", products_table),
+        "attention": ("Attention", partial(kernels_table, ["SDPA"])),
     }
     present = [(*section, found[name]) for name, section in sections.items() if name in found]
     tables = [f"\n### {title}\n\n{write(saved['results'])}" for title, write, saved in present]

@@ -1,31 +1,28 @@
 """Times a step of the engine under each way to pick tokens, and with a LoRA.
 
-Drafts are off. "cost" is how many times as long a step takes as a greedy one, as the median
-within a round. The LoRA has rank 8, is on every linear layer, and is in float32.
+Drafts are off. The speed-up is the option's cost: how many times as long its step takes as a greedy
+one. The LoRA has rank 8, is on every linear layer, and is in float32.
 """
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import command
 import nf4fuse
-import results
+from harness import command, models
+from harness.machine import DTYPE_NAMES
+from harness.prompts import TEXTS, chat_ids
+from harness.results import Entry, race
 from nf4fuse.engine.grammar import Grammar, checked_schema
 from nf4fuse.engine.model import Model
 from nf4fuse.engine.paged.engine import Engine
 from nf4fuse.engine.prompts import PromptReader
 from nf4fuse.engine.runner import Limits
 from nf4fuse.engine.scheduler import Scheduler
-from random_models import count
-from shortcuts import chat_ids
-from timing import measure
 
-_PASSAGES = json.loads((Path(__file__).parent / "shortcuts.json").read_text())["passages"]
-_STEPS_A_CALL, _NEW_TOKENS = 4, 256  # `measure` makes about 40 calls
+_STEPS_A_CALL = 4
+_NEW_TOKENS = 256  # a race makes about 40 calls
 _FIELDS = {"name": {"type": "string", "maxLength": 40}, "year": {"type": "integer"}}
 _FIELDS |= {"kind": {"enum": ["person", "place", "thing"]}}
 _ITEM = {"properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
@@ -33,17 +30,18 @@ _SCHEMA = {"type": "array", "minItems": 1000, "items": {"type": "object"} | _ITE
 
 
 def stepper(
-    model: Model, tokenizer: Any, sampling: dict[str, Any], rows: int
+    model: Model, tokenizer: Any, sampling: dict[str, Any], batch_size: int
 ) -> Callable[[], None]:
-    """A function that runs one decode step. Its rows have read their prompts, and never end."""
-    engine = Engine(model, Limits(rows, draft_tokens=0, shares_prefixes=False))
-    reader, texts, running = PromptReader(engine, tokenizer, _NEW_TOKENS), [*_PASSAGES.values()], []
-    for index in range(rows):
+    """A function that runs a few decode steps. Its sequences are prefilled, and never end."""
+    engine = Engine(model, Limits(batch_size, draft_tokens=0, shares_prefixes=False))
+    reader = PromptReader(engine, tokenizer, _NEW_TOKENS)
+    texts = list(TEXTS["passages"].values())
+    running = []
+    for index in range(batch_size):
         request = f"{index}. List what this names, as JSON.\n\n{texts[index % len(texts)]}"
         prompt = chat_ids(tokenizer, ("user", request))
-        running.append(
-            reader.row("", prompt, reader.params(end_ids=frozenset(), **sampling), index)
-        )
+        params = reader.params(end_ids=frozenset(), **sampling)
+        running.append(reader.row("", prompt, params, index))
     steps = Scheduler(engine).run(running)
     while not all(row.tokens for row in running):
         next(steps)
@@ -52,7 +50,7 @@ def stepper(
         for _ in range(_STEPS_A_CALL):
             next(steps)
         if not all(row.is_live for row in running):
-            raise ArithmeticError("a row has ended, so its steps are too cheap")
+            raise ArithmeticError("a sequence has ended, so its steps are too cheap")
 
     return call
 
@@ -63,11 +61,13 @@ def main() -> None:
     from transformers import AutoTokenizer
 
     parser = command.parser(__doc__, seconds=20)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", nargs="+", type=count, default=[1, 8, 32], metavar="N")
-    args = command.parse(parser)
-    device, machine = command.start(args, __doc__)
-    model = Model(nf4fuse.load(args.model, device_map={"": device}))
+    parser.add_argument("model", nargs="?", default=command.SMALL_MODEL)
+    parser.add_argument("--batch-sizes", nargs="+", type=command.count, default=[1, 32])
+    args = parser.parse_args()
+    device, results = command.start(args, __doc__)
+    models.quieten()
+    plain = nf4fuse.load(args.model, device_map={"": device})
+    model = Model(plain)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     grammar = Grammar("", checked_schema("", _SCHEMA), tokenizer, model.vocabulary)
     lora = peft.LoraConfig(r=8, target_modules="all-linear")
@@ -77,28 +77,19 @@ def main() -> None:
     options: dict[str, tuple[Model, dict[str, Any]]] = {
         "greedy": (model, {}),
         "temperature 0.7": (model, sampled),
-        "temperature 1": (model, {"temperature": 1.0}),
-        "0.7, top-p 0.9": (model, sampled | {"top_p": 0.9}),
-        "0.7, top-k 50, top-p 0.9": (model, sampled | {"top_k": 50, "top_p": 0.9}),
-        "0.7, penalties": (model, sampled | penalties),
-        "0.7, a schema": (model, sampled | {"grammar": grammar}),
-        "greedy, a LoRA": (Model(tuned.eval()), {}),
+        "the same, with top-p 0.9": (model, sampled | {"top_p": 0.9}),
+        "with top-k 50 and top-p 0.9": (model, sampled | {"top_k": 50, "top_p": 0.9}),
+        "with three penalties": (model, sampled | penalties),
+        "with a JSON schema": (model, sampled | {"grammar": grammar}),
+        "greedy, with a LoRA": (Model(tuned.eval()), {}),
     }
-    print(f"\n{'rows':>4}  {'option':26}{'ms a step':>10}{'cost':>7} runs")
-    found = []
-    for rows in args.rows:
-        calls = [[stepper(own, tokenizer, sampling, rows)] for own, sampling in options.values()]
-        timings = measure(calls, device, args.seconds, sample_seconds=1e-9)
-        for option, timing in zip(options, timings, strict=True):
-            step = timing.quantile(0.5) / _STEPS_A_CALL
-            runs = len(timing.samples)
-            cost = timing.times_slower_than(timings[0])
-            print(f"{rows:4}  {option:26}{1e3 * step:10.2f}{cost:7.2f}{runs:5}")
-            found.append(
-                {"rows": rows, "option": option, "seconds": step, "cost": cost, "runs": runs}
-            )
-    if args.json:
-        results.save(args.json, machine, found)
+    for size in args.batch_sizes:
+        entries = [
+            Entry(name, [stepper(own, tokenizer, sampling, size)], repeats=_STEPS_A_CALL)
+            for name, (own, sampling) in options.items()
+        ]
+        rows = race(entries, size, device, args.seconds, sample_seconds=1e-9)
+        results.add(rows, models.title_of(args.model), DTYPE_NAMES[plain.dtype], f"batch {size}")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,25 @@
-"""Times a model that is split over ranks of one machine, and measures what loading a share takes.
+"""Times a model that is split over ranks of one machine, beside the whole model.
 
 Ranks of one thread each race one rank with as many threads, on a few random blocks with a tiny
-vocabulary. Times are per block. "our lead" is the split model's speed over that row's.
+vocabulary. That shows what splitting costs, not what more machines gain. Times are per block.
 """
 
 import argparse
 import contextlib
 import functools
-import importlib
 import multiprocessing
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import command
 import nf4fuse
-import random_models
-import results
-from nf4fuse.distributed.group import Group
-from nf4fuse.engine.model import Model
-from nf4fuse.engine.paged.compiling import borrow
-from nf4fuse.hf.weights.synthetic import random_causal_lm
-from random_models import count
-from resident import own_peak
+from harness import command, models
+from harness.command import count
+from harness.results import Entry, Row, error_of, race
 
 _VOCABULARY = 512
 _LIMIT = 0.05  # of the log-probabilities, in bfloat16
@@ -51,23 +41,15 @@ def started(ranks: int, threads: int) -> Iterator[OnAll]:
 
 
 def _join(folder: str, rank: int, ranks: int, threads: int) -> None:
-    for module in ("nf4fuse.hf.loading.quantizer", "transformers.models.llama.modeling_llama"):
-        importlib.import_module(module)  # so that it does not count as loading
+    models.quieten()
     torch.set_num_threads(threads)
     store = f"file://{folder}/store"
     torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
 
 
-def load(folder: Path) -> dict[str, int]:
+def load(folder: str) -> None:
     ranks = torch.distributed.get_world_size()
-    model, peak = own_peak(lambda: nf4fuse.load(folder, tensor_parallel=ranks, device_map="cpu"))
-    _MODELS.append(model)
-    blocks = sum(x.nbytes for name, x in model.state_dict().items() if ".layers." in name)
-    return {
-        "blocks": blocks,
-        "page": borrow(Model(model)).compiled.layout.page_bytes,
-        "peak": peak,
-    }
+    _MODELS.append(nf4fuse.load(folder, tensor_parallel=ranks, device_map="cpu"))
 
 
 def generate(prompts: list[list[int]], new_tokens: int) -> None:
@@ -78,92 +60,54 @@ def score(prompt: list[int]) -> list[float]:
     return nf4fuse.score(_MODELS[0], None, [prompt])[0].logprobs
 
 
-def all_reduce(values: int) -> float:
-    """The mean seconds of one, between stretches of work."""
-    group, x, times = Group(torch.distributed.get_world_size()), torch.zeros(values), []
-    for _ in range(300):
-        end = time.perf_counter() + 0.002
-        while (start := time.perf_counter()) < end:
-            pass
-        group.all_reduce(x)
-        times.append(time.perf_counter() - start)
-    return statistics.fmean(times)
-
-
-def races(split: OnAll, whole: OnAll, hidden: int, args: argparse.Namespace) -> list[results.Row]:
-    ids = functools.partial(torch.randint, _VOCABULARY)
-    prompt, found = ids((32,)).tolist(), []
-    logprobs = [torch.tensor(side(score, prompt)[0]) for side in (split, whole)]
-    error = results.error_of("nf4fuse, split", logprobs[0], logprobs[1].double(), _LIMIT)
-    sides = {f"{args.ranks} ranks of one thread": split, f"one rank of {args.ranks}": whole}
-    for title, rows, length, steps in (
-        ("decode", 1, 1, args.steps),
-        ("decode", 8, 1, args.steps // 2),
-        ("prefill", 1, args.prefill, 1),
+def races(split: OnAll, whole: OnAll, args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
+    prompt = torch.randint(_VOCABULARY, (32,)).tolist()
+    ours, exact = (torch.tensor(side(score, prompt)[0]) for side in (split, whole))
+    error = error_of("nf4fuse", ours, exact.double(), _LIMIT)
+    for work, batch_size, length, steps in (
+        ("decode, batch 1", 1, 1, args.steps),
+        ("decode, batch 8", 8, 1, args.steps // 2),
+        (f"prefill of {args.prefill}", 1, args.prefill, 1),
     ):
-        work = generate, ids((rows, length)).tolist(), steps
+        call = generate, torch.randint(_VOCABULARY, (batch_size, length)).tolist(), steps
+        repeats = steps * args.blocks
         entries = [
-            results.Entry(name, [functools.partial(side, *work)], 0, error, steps * args.blocks)
-            for name, side in sides.items()
+            Entry(
+                f"nf4fuse, {args.ranks} ranks", [functools.partial(split, *call)], 0, error, repeats
+            ),
+            Entry("one rank", [functools.partial(whole, *call)], repeats=repeats),
         ]
-        own = results.race(entries, rows * length, torch.device("cpu"), args.seconds)
-        results.show(title, own)
-        found += [{"title": title, **row} for row in own]
-    print()
-    for tokens in (1, 8, args.prefill):
-        seconds = max(split(all_reduce, tokens * hidden))
-        print(f"An all-reduce of {tokens} token(s): {1e6 * seconds:,.0f} us")
-        found.append({"title": "all-reduce", "tokens": tokens, "seconds": seconds})
-    return found
-
-
-def memory(kind: str, shares: list[dict[str, int]], whole: dict[str, int]) -> results.Row:
-    own = {name: max(share[name] for share in shares) for name in whole}
-    print(
-        f"\nFrom {kind}, the fullest rank has {own['blocks'] / whole['blocks']:.1%} of the blocks' "
-        f"{whole['blocks'] / 1e6:,.0f} MB, and {own['page'] / whole['page']:.1%} of the cache.\n"
-        f"While loading, its own memory peaks at {own['peak'] / 1e6:,.0f} MB."
-    )
-    return {"title": f"loading from {kind}", "share": own, "whole": whole}
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = command.parser(__doc__, seconds=15)
-    add, shape = parser.add_argument, str(Path(__file__).parent / "configs" / "Llama-3-8B")
-    add("model", nargs="?", default=shape, help="only its config is read")
-    add("--blocks", type=count, default=4, help="default: 4")
-    add("--ranks", type=count, default=2, help="default: 2; each needs a core")
-    add("--steps", type=count, default=32, help="of decode in a call; default: 32")
-    add("--prefill", type=count, default=256, help="tokens; default: 256")
-    parser.set_defaults(device="cpu")
-    args = command.parse(parser)
-    if args.device != "cpu" or min(args.ranks, args.steps) < 2:
-        parser.error("this runs on a CPU, with at least two ranks and two steps")
-    return args
+        yield work, race(entries, batch_size * length, torch.device("cpu"), args.seconds)
 
 
 @torch.no_grad()
 def main() -> None:
-    args = parse_arguments()
-    config, args.blocks, _ = random_models.shape_of(args)
-    device, machine = command.start(args, __doc__)
-    config.vocab_size, config.bos_token_id = _VOCABULARY, None
+    parser = command.parser(__doc__, seconds=8, cpu_only=True)
+    add = parser.add_argument
+    add("model", nargs="?", default=str(command.CONFIGS / "Llama-3-8B"), help="its config")
+    add("--blocks", type=count, default=4, help="default: 4")
+    add("--ranks", type=count, default=2, help="default: 2; each needs a core")
+    add("--steps", type=count, default=32, help="of decode in a call; default: 32")
+    add("--prefill", type=count, default=256, help="tokens; default: 256")
+    args = parser.parse_args()
+    if min(args.ranks, args.steps) < 2:
+        parser.error(f"--ranks and --steps must be at least 2, got {args.ranks} and {args.steps}")
+    device, results = command.start(args, __doc__)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    nf4 = random_causal_lm(config, args.blocks, torch.bfloat16, device)
-    with tempfile.TemporaryDirectory() as folder:
-        random_models.dense(nf4).save_pretrained(Path(folder, "bfloat16"))
-        nf4.config.quantization_config = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-        nf4.save_pretrained(Path(folder, "NF4"))
-        with started(args.ranks, 1) as split, started(1, args.ranks) as whole:
-            shares, (all_of_it,) = (side(load, Path(folder, "NF4")) for side in (split, whole))
-            rows = [
-                *races(split, whole, config.hidden_size, args),
-                memory("NF4", shares, all_of_it),
-            ]
-        with started(args.ranks, 1) as split:
-            rows.append(memory("bfloat16", split(load, Path(folder, "bfloat16")), all_of_it))
-    if args.json:
-        results.save(args.json, machine, rows)
+    source = models.Source(args.model, True, args.blocks, _VOCABULARY)
+    stock = source.stock("bfloat16", device)
+    args.blocks = stock.config.num_hidden_layers
+    stock.config.quantization_config = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        started(args.ranks, 1) as split,
+        started(1, args.ranks) as whole,
+    ):
+        stock.save_pretrained(folder)
+        split(load, folder)
+        whole(load, folder)
+        for work, rows in races(split, whole, args):
+            results.add(rows, source.title, "bfloat16", work)
 
 
 if __name__ == "__main__":

@@ -18,16 +18,15 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-import block_products
-import command
-import results
-from block_products import Inputs, Product, Sizes
-from contenders import usual_dtype
+from harness import block_products, command
+from harness.block_products import Inputs, Product, Sizes
+from harness.machine import usual_dtype
+from harness.results import ERROR_LIMITS, Row, error_of
+from harness.timing import cold_copies, measure
 from nf4fuse import NF4Weight
 from nf4fuse.kernels import backend, target
 from nf4fuse.kernels.queue import Recorder, Work, Workspace, replay
 from nf4fuse.kernels.tiles import SCRATCH, TOKEN_COUNTS, Tiles
-from timing import cold_copies, measure
 
 _FINALISTS = 3
 
@@ -114,16 +113,16 @@ def precompile(trial: Trial, device: torch.device) -> Trial:
     return trial
 
 
-def race(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[results.Row]:
+def race(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[Row]:
     """Times trials of one product and size. Raises ArithmeticError if one of them is wrong."""
     product, tokens, calls = product_of(*trials[0][:2], device), trials[0].tokens, []
     copies = 1 if target.INTERPRETED else cold_copies(product.nf4_bytes, device)
-    outputs, limit = product.outputs(tokens), results.ERROR_LIMITS[product.dtype]
+    outputs, limit = product.outputs(tokens), ERROR_LIMITS[product.dtype]
     for trial in trials:
         outputs[0].fill_(torch.nan)
         works = [record(trial, product, copy, outputs) for copy in reversed(range(copies))]
         exact = exact_of(product, tokens, trial.nested)
-        results.error_of(f"nf4fuse with {trial}", torch.cat(outputs, 2), exact, limit)
+        error_of(f"nf4fuse with {trial}", torch.cat(outputs, 2), exact, limit)
         calls.append([functools.partial(replay, own, device) for own in works])
     timings = measure(calls, device, seconds, graphs=not target.INTERPRETED)
     place = {"tokens": tokens, "N": sum(product.rows), "K": product.K}
@@ -136,8 +135,8 @@ def race(trials: Sequence[Trial], device: torch.device, seconds: float) -> list[
 def main() -> None:
     parser = command.parser(__doc__, seconds=0.002)
     parser.add_argument("--tokens", nargs="+", type=int, choices=TOKEN_COUNTS, default=TOKEN_COUNTS)
-    args = command.parse(parser)
-    device, machine = command.start(args, __doc__)
+    args = parser.parse_args()
+    device, results = command.start(args, __doc__)
     is_rehearsal = command.is_rehearsal(parser, device)
     sizes = block_products.REHEARSAL if is_rehearsal else block_products.LLAMA_3_8B
     trials = [
@@ -147,9 +146,10 @@ def main() -> None:
     ]
     trials = trials[:: len(trials) // 2] if is_rehearsal else trials
     heats: dict[tuple[str, int], list[tuple[float, Trial]]] = {}
-    rows, failures, compiled = [], [], functools.partial(precompile, device=device)
+    failures = []
+    compiled = functools.partial(precompile, device=device)
 
-    def attempt(own: Sequence[Trial], seconds: float) -> list[results.Row]:
+    def attempt(own: Sequence[Trial], seconds: float) -> list[Row]:
         try:
             return race(own, device, seconds)
         except OutOfResources:  # of shared memory
@@ -170,9 +170,7 @@ def main() -> None:
         finals = [own + [trial._replace(nested=True) for trial in own] for own in finals]
         pool.map(compiled, itertools.chain(*finals), chunksize=1)
     for final in finals:
-        rows += attempt(final, 4 * args.seconds)
-    if args.json:
-        results.save(args.json, machine, rows)
+        results.keep(attempt(final, 4 * args.seconds))
     if failures:
         sys.exit("\n".join(failures))
 

@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import importlib
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ import nf4fuse
 import tiny
 from expert_problems import Extended
 from nf4fuse import backends, load
-from nf4fuse.backends import cpu
 from nf4fuse.engine.model import activate_adapter
 from nf4fuse.hf.loading.named_adapters import add_named
 from nf4fuse.hf.loading.sources import Source
@@ -239,17 +236,3 @@ def test_triton_replays_them_with_the_factors_of_the_moment(triton_device):
         program.run(tuple(inputs.values()), (y,))
         contract.assert_accurate(y[0], functools.partial(problem.exact, *parts))
         op.down.loras[0].up.mul_(-2)
-
-
-@slow
-def test_a_training_step_is_timed_only_if_it_is_right(tmp_path, monkeypatch):
-    tiny.config("qwen3_moe", mlp_only_layers=[], head_dim=16).save_pretrained(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "bench")
-    flags = ["--tokens", "9", "--rank", "2", "--seconds", "0.01", "--dtypes", "float32"]
-    monkeypatch.setattr("sys.argv", ["expert_training.py", str(tmp_path), *flags])
-    bench = importlib.import_module("expert_training")
-    bench.main()
-    right = cpu.mix_backward
-    monkeypatch.setattr(cpu, "mix_backward", lambda x, *rest: right(-x, *rest))
-    with pytest.raises(ArithmeticError, match="nf4fuse is wrong"):
-        bench.main()

@@ -32,7 +32,7 @@ PRODUCTS = ["qkv", "out", "up", "down"]
 def compile_product(name, tokens=1, nested=False):
     """Gives its launches, and the weights that a thread decodes in one step of its loop."""
     with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "bench"), *sys.path]):
-        from block_products import LLAMA_3_8B, Product
+        from harness.block_products import LLAMA_3_8B, Product
     from nf4fuse.kernels import backend, target, tiles
 
     launched, cpu = emulator.install(90, execute=False), torch.device("cpu")

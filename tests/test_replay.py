@@ -158,7 +158,7 @@ needs_the_stub = pytest.mark.skipif(
 def on_the_stub(program, folder):
     tests = Path(__file__).parent
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    paths = os.pathsep.join([str(tests), str(tests.parent / "bench"), *sys.path])
+    paths = os.pathsep.join([str(tests), *sys.path])
     env |= {"PYTHONPATH": paths, "NF4FUSE_BACKEND": "triton"}
     return json.loads(subprocess.check_output([sys.executable, "-c", program, folder], env=env))
 

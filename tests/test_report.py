@@ -67,17 +67,28 @@ def test_a_sweep_that_is_of_no_use_is_not_written(write, capsys, times, machine,
     assert cause in capsys.readouterr().err
 
 
-def test_the_docs_get_the_lead_over_each_peer_at_its_best(write, tmp_path):
-    leads = {"nf4fuse": 1, "bitsandbytes": 3, "bitsandbytes merged": 2, "dense bf16": 0.5}
-    figures = {"tokens": 8, "seconds": 1e-5, "gigabytes_per_second": 1400}
+def test_the_docs_get_the_speedup_over_each_peer_at_its_best(write, tmp_path):
+    speedups = {"nf4fuse": 1, "bitsandbytes": 3, "bitsandbytes merged": 2, "dense bf16": 0.5}
+    figures = {
+        "model": "any",
+        "dtype": "bfloat16",
+        "work": "8 tokens",
+        "gigabytes_per_second": 1400,
+    }
     rows = [
-        figures | {"mode": mode, "contender": name, "our_lead": factor * lead}
+        figures
+        | {
+            "mode": mode,
+            "contender": name,
+            "speedup": factor * speedup,
+            "seconds": 1e-5 * factor * speedup,
+        }
         for mode, factor in (("eager", 3), ("graph", 1))
-        for name, lead in leads.items()
+        for name, speedup in speedups.items()
     ]
     for _ in range(2):
         write("measure", "qkv", rows)
     text, before = ((root / "docs/gpu.md").read_text() for root in (tmp_path, ROOT))
-    assert text.count("| 8 | 10.0 | 1,400 | 2.00x | **0.50x** | 6.00x | 1.50x |") == 1
+    assert text.count("| 8 tokens | 10.0 | 1,400 | 2.0x | **0.50x** | 6.0x | 1.50x |") == 1
     assert text.split("<!--")[0] == before.split("<!--")[0]
     assert text.split("-->")[-1] == before.split("-->")[-1]

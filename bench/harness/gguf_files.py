@@ -1,8 +1,8 @@
-"""Writes a GGUF file with the shape of a transformers config, and random weights.
+"""Writes GGUF files for llama.cpp: a trained Llama, or random weights for a transformers config.
 
-The blocks' matrices all have the one format, which is the fastest that a user could choose. Other
-tensors have the types that llama.cpp's own quantizer picks. The names are those of the llama.cpp
-in llama-cpp-python 0.3.38: older ones lack Qwen3.5's joined projections.
+In a random file the blocks' matrices all have the one format, which is the fastest that a user
+could choose. Other tensors have the types that llama.cpp's own quantizer picks. The names are those
+of the llama.cpp in llama-cpp-python 0.3.38: older ones lack Qwen3.5's joined projections.
 """
 
 import math
@@ -21,14 +21,34 @@ _SPREADS = {"Q4_0": 4.6, "IQ4_NL": 68.0, "MXFP4": 5.9, "Q8_0": 74.0, "Q6_K": 137
 _GAIN = 0.3
 
 
+def table_format(columns: int) -> str:
+    """What llama.cpp's quantizer picks for an output head."""
+    return "Q8_0" if columns % 256 else "Q6_K"
+
+
 class _File:
     """Shapes are torch's, [out, in]. Keys and tensors have llama.cpp's names."""
 
-    def __init__(self, path: Path, architecture: str, format: str) -> None:
-        self.writer = gguf.GGUFWriter(path, architecture)
+    def __init__(self, path: Path, config: Any, format: str) -> None:
+        self.writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type][0])
+        self.set(
+            tokenizer_model="no_vocab",
+            vocab_size=config.vocab_size,
+            context_length=config.max_position_embeddings,
+            embedding_length=config.hidden_size,
+            block_count=config.num_hidden_layers,
+            head_count=config.num_attention_heads,
+            layer_norm_rms_eps=config.rms_norm_eps,
+        )
         self._experts_format = format
         self._format = "Q4_0" if format == "MXFP4" else format  # which is only for experts
         self._random = np.random.default_rng(0)
+
+    def finish(self) -> None:
+        self.writer.write_header_to_file()
+        self.writer.write_kv_data_to_file()
+        self.writer.write_tensors_to_file()
+        self.writer.close()
 
     def set(self, **settings: Any) -> None:
         for name, value in settings.items():
@@ -40,7 +60,7 @@ class _File:
 
     def table(self, name: str, rows: int, columns: int) -> None:
         """A head, or an embedding of a model whose head is tied."""
-        self._quantized(name, (rows, columns), "Q8_0" if columns % 256 else "Q6_K", 1.0)
+        self._quantized(name, (rows, columns), table_format(columns), 1.0)
 
     def floats(self, name: str, *shape: int, dtype: type = np.float32) -> None:
         values = self._random.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
@@ -240,22 +260,29 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[_File, Any], None]]] = {
 }
 
 
-def write(path: Path, config: Any, format: str, context: int) -> None:
-    architecture, write_rest = ARCHITECTURES[config.model_type]
-    file = _File(path, architecture, format)
-    file.set(
-        tokenizer_model="no_vocab",
-        vocab_size=config.vocab_size,
-        context_length=context,
-        embedding_length=config.hidden_size,
-        block_count=config.num_hidden_layers,
-        head_count=config.num_attention_heads,
-        layer_norm_rms_eps=config.rms_norm_eps,
-    )
+def write_random(path: Path, config: Any, format: str) -> None:
+    file = _File(path, config, format)
     file.table("token_embd", config.vocab_size, config.hidden_size)
     file.norms("", "output_norm", config.hidden_size)
-    write_rest(file, config)
-    file.writer.write_header_to_file()
-    file.writer.write_kv_data_to_file()
-    file.writer.write_tensors_to_file()
-    file.writer.close()
+    ARCHITECTURES[config.model_type][1](file, config)
+    file.finish()
+
+
+def write_llama(path: Path, config: Any, checkpoint: str) -> None:
+    """In float16, for llama.cpp's quantizer."""
+    from transformers import AutoModelForCausalLM
+
+    file = _File(path, config, "F16")
+    _set_heads(file, config)
+    file.set(feed_forward_length=config.intermediate_size)
+    file.set(rope_freq_base=config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint)
+    for name, weight in model.named_parameters():  # which leaves out a tied head
+        values = weight.detach()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours
+            halves = values.unflatten(0, (-1, 2, config.head_dim // 2))
+            values = halves.transpose(1, 2).flatten(0, 2)
+        values = values.half() if values.ndim == 2 else values.float()
+        file.writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.numpy())
+    file.finish()

@@ -2,18 +2,13 @@
 
 import itertools
 import math
-import os
-import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-
-from nf4fuse import backends
 
 Call = Callable[[], object]
 SAMPLE_SECONDS = 0.005  # long enough that waking the threads does not count
@@ -60,14 +55,14 @@ def measure(
         for calls in contenders
     ]
     timings = [Timing({0: sampler.first}) for sampler in samplers]
-    # A close race gets at least five samples, whatever they cost.
-    least = [5 if sampler.first < 2.5 * samplers[0].first else 1 for sampler in samplers]
+    # A close race gets at least five samples and any other three, whatever they cost.
+    least = [5 if sampler.first < 2.5 * samplers[0].first else 3 for sampler in samplers]
     counts = [max(n, round(seconds / s.cost)) for n, s in zip(least, samplers, strict=True)]
     rounds = min(counts[0], 40)
     for round_ in range(1, rounds):
         for turn in range(len(contenders)):
             i = (round_ + turn) % len(contenders)
-            if round_ % math.ceil(rounds / counts[i]) == 0:
+            if round_ * counts[i] % rounds < counts[i]:  # which spreads its samples evenly
                 timings[i].samples[round_] = samplers[i].sample()
     return timings
 
@@ -119,27 +114,3 @@ def _elapsed(call: Call, device: torch.device) -> float:
     after.record()
     after.synchronize()
     return float(before.elapsed_time(after)) / 1000
-
-
-def describe_machine(device: torch.device) -> dict[str, str]:
-    facts = {"cpu": _cpu_name(), "threads": f"{torch.get_num_threads()} of {os.cpu_count()}"}
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        facts |= {"gpu": card.name, "multiprocessors": str(card.multi_processor_count)}
-        facts["capability"] = f"{card.major}.{card.minor}"
-    facts["kernels"] = backends.describe(torch.zeros(1, device=device))
-    for package in ("nf4fuse", "torch", "triton", "bitsandbytes"):
-        try:
-            facts[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            facts[package] = "not installed"
-    return facts
-
-
-def _cpu_name() -> str:
-    path = Path("/proc/cpuinfo")
-    lines = path.read_text().split("\n\n")[0].splitlines() if path.exists() else []
-    info = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    if "model name" not in info:
-        return platform.processor() or platform.machine()
-    return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"

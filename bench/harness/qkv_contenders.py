@@ -1,7 +1,6 @@
 """Ways to compute Q, K and V with rotary, all from the same NF4 weights."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,11 @@ from torch import Tensor
 
 from nf4fuse import NF4Weight, fused_qkv, linear
 from nf4fuse.hf.weights.synthetic import linear4bit, random_weight
-from timing import cold_copies
 
-NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+from .machine import DTYPE_NAMES, usual_dtype
+from .peers import are_installed
+from .results import ERROR_LIMITS, Entry, error_of
+from .timing import cold_copies
 
 
 class Shape(NamedTuple):
@@ -55,12 +56,27 @@ class Contender(NamedTuple):
 class Workload:
     """Random weights of one shape, and the contenders on them."""
 
-    def __init__(self, shape: Shape, device: torch.device, cold: bool = True) -> None:
-        self.shape, self.device, self.cold = shape, device, cold
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.shape = shape
+        self.device = device
         self.dtype = usual_dtype(device)
         self.merged = random_weight(sum(shape.rows), shape.hidden, device)
         self.nf4_bytes = self.merged.packed.nbytes + self.merged.absmax.nbytes
         self.values = self.merged.dequantize()
+
+    def entries(self, contenders: Sequence[Contender], tokens: int) -> list[Entry]:
+        """Checks each on new inputs. Raises ArithmeticError if one of ours is wrong."""
+        inputs = self.inputs(tokens)
+        exact = torch.cat(list(self.exact(inputs)), 1)
+        entries = []
+        for name, dtype, weight_bytes, copies in contenders:
+            own_inputs = inputs.to(dtype)
+            calls = [functools.partial(function, own_inputs) for function in copies]
+            error = None
+            if outputs := calls[0]():
+                error = error_of(name, torch.cat(list(outputs), 1), exact, ERROR_LIMITS[dtype])
+            entries.append(Entry(name, calls, weight_bytes, error))
+        return entries
 
     def inputs(self, tokens: int) -> Inputs:
         x = torch.randn(1, tokens, self.shape.hidden, device=self.device)
@@ -73,12 +89,11 @@ class Workload:
         y = torch.cat([inputs.x @ rows.double().T for rows in self.values.split(512)], -1)
         return self._rotate(y.split(self.shape.rows, -1), inputs)
 
-    def ours(self, backend: str | None = None) -> Contender:
+    def ours(self) -> Contender:
         def build() -> Function:
-            weights, (_, heads, kv_heads, D) = self._three_weights(), self.shape
-            call = functools.partial(
-                fused_qkv, num_heads=heads, num_kv_heads=kv_heads, backend=backend
-            )
+            weights = self._three_weights()
+            _, heads, kv_heads, D = self.shape
+            call = functools.partial(fused_qkv, num_heads=heads, num_kv_heads=kv_heads)
             return lambda i: call(i.x, weights, cos=i.cos[..., : D // 2], sin=i.sin[..., : D // 2])
 
         return self._contender("nf4fuse", self.dtype, self.nf4_bytes, build)
@@ -87,12 +102,11 @@ class Workload:
         on_cpu = self.device.type == "cpu"
         dense = [torch.float32, torch.bfloat16] + ([] if on_cpu else [torch.float16])
         found = [self._unfused(), *map(self._dense, dense)]
-        missing = set(missing_peers())
-        if on_cpu and not missing & {"onnxruntime", "onnx"}:
-            import onnx_peer
+        if on_cpu and are_installed("onnxruntime", "onnx"):
+            from . import onnx_peer
 
             found += [self._onnx("NF4", onnx_peer.nf4), self._onnx("int4 x int8", onnx_peer.int4)]
-        if "bitsandbytes" not in missing:
+        if are_installed("bitsandbytes"):
             # On a CPU, which dtype suits bitsandbytes depends on the instruction set and the size.
             dtypes = [torch.float32, torch.bfloat16] if on_cpu else [self.dtype]
             found += [self._bitsandbytes(dtype, m) for dtype in dtypes for m in (False, True)]
@@ -113,7 +127,7 @@ class Workload:
             )
 
         size = self.values.numel() * dtype.itemsize
-        return self._contender(f"dense {NAMES[dtype]}", dtype, size, build)
+        return self._contender(f"dense {DTYPE_NAMES[dtype]}", dtype, size, build)
 
     def _bitsandbytes(self, dtype: torch.dtype, merged: bool) -> Contender:
         def build() -> Function:
@@ -123,7 +137,7 @@ class Workload:
             layers = [linear4bit(weight, dtype) for weight in self._three_weights()]
             return lambda i: self._rotate([layer(i.x) for layer in layers], i)
 
-        name = f"bitsandbytes {NAMES[dtype]}{' merged' if merged else ''}"
+        name = f"bitsandbytes {DTYPE_NAMES[dtype]}{' merged' if merged else ''}"
         return self._contender(name, dtype, self.nf4_bytes, build)
 
     def _onnx(self, name: str, prepare: Callable[[NF4Weight], Any]) -> Contender:
@@ -147,7 +161,7 @@ class Workload:
     def _contender(
         self, name: str, dtype: torch.dtype, size: int, build: Callable[[], Function]
     ) -> Contender:
-        copies = [build() for _ in range(cold_copies(size, self.device) if self.cold else 1)]
+        copies = [build() for _ in range(cold_copies(size, self.device))]
         inputs = self.inputs(1).to(dtype)
         for function in copies:  # bitsandbytes may repack a weight on its first call
             function(inputs)
@@ -168,18 +182,6 @@ class Workload:
             for y in (q, k)
         )
         return q, k, v
-
-
-def missing_peers() -> list[str]:
-    return [n for n in ("bitsandbytes", "onnxruntime", "onnx") if not importlib.util.find_spec(n)]
-
-
-def usual_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cpu":
-        return torch.float32
-    return (
-        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    )
 
 
 def _copy(weight: NF4Weight) -> NF4Weight:

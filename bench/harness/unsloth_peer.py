@@ -1,7 +1,7 @@
-"""Runs steps of bench/training_work.py on Unsloth, for `bench/training.py --unsloth`.
+"""Runs steps of trainers.py on Unsloth, for `bench/training.py --unsloth`.
 
-It runs in Unsloth's own environment. Its arguments are a checkpoint, a dtype, a dropout rate and
-the Options as JSON. For each line that it reads, it writes one with a step's seconds.
+It runs in Unsloth's own environment. Its arguments are a checkpoint, a dtype and the Options as
+JSON. For each line that it reads, it writes one with a step's seconds.
 """
 
 import json
@@ -15,26 +15,25 @@ os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # where its banners go
 import torch  # noqa: E402
 from unsloth import FastLanguageModel  # noqa: E402, which must come before transformers
 
-import training_work  # noqa: E402
+from . import trainers  # noqa: E402
 
 
 def main() -> None:
-    name, dtype, dropout, settings = sys.argv[1:]
-    options = training_work.Options(*json.loads(settings))
+    name, dtype, settings = sys.argv[1:]
+    options = trainers.Options(*json.loads(settings))
     # On a CPU it loads floats if they fit, and recomputes no layer if rows of this length do.
-    length = options.long_row if options.work == "long" else 512
+    length = options.long_tokens if options.work == "long" else 512
     model, _ = FastLanguageModel.from_pretrained(
         name, dtype=getattr(torch, dtype), load_in_4bit=True, max_seq_length=length
     )
     model = FastLanguageModel.get_peft_model(
         model,
-        r=training_work.RANK,
-        lora_alpha=training_work.RANK,
-        lora_dropout=float(dropout),
-        use_gradient_checkpointing=options.checkpointing != "off" and "unsloth",
+        r=trainers.RANK,
+        lora_alpha=trainers.RANK,
+        use_gradient_checkpointing=options.checkpointing and "unsloth",
     )
-    training_work.randomise_loras(model)
-    step = training_work.Step(model, options)
+    trainers.randomise_loras(model)
+    step = trainers.Step(model, options)
     for _ in sys.stdin:
         print(step(), file=answers)
 

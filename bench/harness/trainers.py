@@ -1,4 +1,4 @@
-"""The trainers of bench/training.py, with their batches. It imports nothing of nf4fuse's."""
+"""The trainers of bench/training.py, with their batches. Unsloth's environment imports it too."""
 
 import itertools
 import tempfile
@@ -19,36 +19,31 @@ _PAIRS = (140, 150, 120), (110, 140, 120)
 _GROUP = 8, 64, 64  # samples, and the tokens of their prompt and of each
 
 WORKS = {
-    "sft": "TRL's SFT, 4 rows",
-    "packed": "TRL's SFT, packed",
-    "dpo": "TRL's DPO, 2 pairs",
-    "grpo": "TRL's GRPO, 8 samples",
-    "long": "TRL's SFT, one long row",
-    "trainer": "transformers' Trainer, one long row",
-    "plain": "model(labels=).loss.backward(), 4 rows",  # in a Trainer that is not patched
+    "sft": "SFT, 4 padded sequences",
+    "packed": "SFT, 4 packed documents",
+    "dpo": "DPO, 2 pairs",
+    "grpo": "GRPO, 8 samples",
+    "long": "SFT, one long sequence",
+    "trainer": "transformers' Trainer, one long sequence",
+    "plain": "only the model patched, 4 padded sequences",
 }
 
 
 class Options(NamedTuple):
     work: str
-    checkpointing: str  # "off", "on" or "reentrant"
+    checkpointing: bool
     autocast: str | None  # the name of a dtype
-    long_row: int
+    long_tokens: int
     device: str
     shrink: int = 1  # divides the other works' lengths
     tokenizer: str | None = None  # of a trained model, which then gets real text for random ids
 
 
-def lora_config(dropout: float) -> Any:
+def lora_config() -> Any:
     import peft
 
-    return peft.LoraConfig(
-        r=RANK,
-        lora_alpha=RANK,
-        lora_dropout=dropout,
-        target_modules="all-linear",
-        task_type="CAUSAL_LM",
-    )
+    options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(r=RANK, lora_alpha=RANK, **options)
 
 
 def randomise_loras(model: Any) -> None:
@@ -104,8 +99,8 @@ class Step(transformers.TrainerCallback):
             max_steps=1,
             learning_rate=0.0,  # so that all steps are alike
             per_device_train_batch_size=rows,
-            gradient_checkpointing=options.checkpointing != "off",
-            gradient_checkpointing_kwargs={"use_reentrant": options.checkpointing == "reentrant"},
+            gradient_checkpointing=options.checkpointing,
+            gradient_checkpointing_kwargs={"use_reentrant": False},
             bf16=options.autocast == "bfloat16",
             fp16=options.autocast == "float16",
             use_cpu=options.device == "cpu",
@@ -128,7 +123,7 @@ class Step(transformers.TrainerCallback):
         return [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in pairs]
 
     def _long_row(self) -> list[dict[str, list[int]]]:
-        ids = self._ids(self._options.long_row, shrinks=False)
+        ids = self._ids(self._options.long_tokens, shrinks=False)
         self.tokens = len(ids)
         return [{"input_ids": ids, "labels": ids}]
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: flags, timing, results, models and peers."""
