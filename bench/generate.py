@@ -191,21 +191,24 @@ def _load_bitsandbytes(load: Callable[[], Any], ids: Tensor, new_tokens: int) ->
 def _load_llama_cpp(path: Path, ids: Tensor) -> Call:
     from harness import llama_cpp_peer
 
-    model = llama_cpp_peer.Model(path)
+    model = llama_cpp_peer.Model(path, maps_file=False)  # or repacked weights would count twice
     context = llama_cpp_peer.Context(model, ids.shape[1] + _CHECKED_TOKENS)
     return functools.partial(context.generate, ids.tolist(), _CHECKED_TOKENS)
 
 
-def races(contest: Contest, args: argparse.Namespace) -> Iterator[tuple[str, list[Row]]]:
-    if "decode" in args.parts:
-        for batch_size, new_tokens in zip(args.batch_sizes, args.new_tokens, strict=True):
-            yield f"decode, batch {batch_size}", contest.decode(batch_size, new_tokens)
-    if "prefill" in args.parts:
-        yield f"prefill of {args.prefill:,}", contest.prefill(args.prefill)
-    if "cached" in args.parts:
-        yield f"decode, {args.cached:,} cached", contest.behind_cache(args.cached)
-    if "memory" in args.parts:
-        yield f"peak memory, prompt of {args.prefill:,}", contest.peak_memory(args.prefill)
+def races(
+    source: models.Source, dtype: str, device: torch.device, args: argparse.Namespace
+) -> Iterator[tuple[str, list[Row]]]:
+    with contextlib.closing(Contest(source, dtype, device, args)) as contest:
+        if "decode" in args.parts:
+            for batch_size, new_tokens in zip(args.batch_sizes, args.new_tokens, strict=True):
+                yield f"decode, batch {batch_size}", contest.decode(batch_size, new_tokens)
+        if "prefill" in args.parts:
+            yield f"prefill of {args.prefill:,}", contest.prefill(args.prefill)
+        if "cached" in args.parts:
+            yield f"decode, {args.cached:,} cached", contest.behind_cache(args.cached)
+        if "memory" in args.parts:
+            yield f"peak memory, prompt of {args.prefill:,}", contest.peak_memory(args.prefill)
 
 
 @torch.no_grad()
@@ -229,9 +232,8 @@ def main() -> None:
     source = models.source_of(parser, args)
     device, results = command.start(args, __doc__)
     for dtype in args.dtypes:
-        with contextlib.closing(Contest(source, dtype, device, args)) as contest:
-            for work, rows in races(contest, args):
-                results.add(rows, source.title, dtype, work)
+        for work, rows in races(source, dtype, device, args):
+            results.add(rows, source.title, dtype, work)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def train(name: str, steps: int, device: torch.device, patches: bool) -> Curve:
 def main() -> None:
     parser = command.parser(__doc__, seconds=None)
     parser.add_argument("model", nargs="?", default=command.SMALL_MODEL)
-    parser.add_argument("--steps", type=command.count, default=100, help="default: 100")
+    parser.add_argument("--steps", type=command.count, default=200, help="default: 200")
     args = parser.parse_args()
     device, results = command.start(args, __doc__)
     datasets.disable_progress_bars()

@@ -23,7 +23,7 @@ from nf4fuse.cli import main
 from ranks import CONTEXT, ENV, free_port, torchrun
 
 ROOT = Path(__file__).parents[1]
-README = ROOT / "README.md"  # .ci/installs runs its ```sh blocks
+README = ROOT / "README.md"
 PATHS = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {path: path.read_text() for path in PATHS}
 
@@ -281,6 +281,15 @@ def assert_scores_are_right(path):
 def test_the_readmes_examples_run_one_after_another(request):
     assert python_of(README)
     run_as_written(python_of(README), request)
+
+
+def test_the_readmes_commands(real_model, capsys):
+    """test_bench.py runs the benchmark, and .ci/installs does with no extras."""
+    scripts = [text for _, language, text in blocks_of(README) if language == "sh"]
+    generate, benchmark = commands_of("\n".join(scripts))
+    assert main(shlex.split(generate)[1:]) == 0
+    assert capsys.readouterr().out.startswith(" Paris")
+    assert benchmark == "python bench/qkv.py"
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import tables
+from .saved import Saved
 from .tables import Race, Row
 
-_COLOURS = {"nf4fuse": "#1565c0", "bitsandbytes": "#e08a1e", "llama.cpp": "0.55", "Unsloth": "0.55"}
+_COLOURS = {"nf4fuse": "#1565c0", "bitsandbytes": "#e08a1e", "llama.cpp": "0.5", "Unsloth": "0.75"}
 _SMOOTHED_STEPS = 10
 
 
@@ -16,23 +17,34 @@ def _figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def headline(title: str, panels: dict[str, Sequence[Race]]) -> Any:
-    """A column for each heading, and in it a panel for each model, with each peer at its best."""
-    height = max(map(len, panels.values()))
-    figure = _figure(11, 1.1 + 1.35 * height)
-    grid = figure.subplots(height, len(panels), squeeze=False)
-    for column, (heading, races) in zip(grid.T, panels.items(), strict=True):
-        for axes, race in zip(column, races, strict=True):
-            _bars(axes, race)
+def headline(saved: Saved) -> Any:
+    """A column for each work, and in it a panel for each trained model."""
+    columns = {
+        "QLoRA training (TRL's SFT)": ("training", "SFT, 4 padded"),
+        "Generation, 1 sequence": ("generate", "decode, batch 1"),
+        "Generation, 8 sequences": ("generate", "decode, batch 8"),
+        "Prefill of 256 tokens": ("generate", "prefill of 256"),
+    }
+    sizes = "135M", "1.7B"
+    figure = _figure(12, 4.2)
+    grid = figure.subplots(len(sizes), len(columns))
+    for panels, (heading, (benchmark, work)) in zip(grid.T, columns.items(), strict=True):
+        for axes, size in zip(panels, sizes, strict=True):
+            _bars(axes, saved.race(f"{benchmark}-{size}", work))
         place = {"xy": (0, 1), "xycoords": "axes fraction", "textcoords": "offset points"}
-        column[0].annotate(heading, xytext=(0, 22), weight="bold", size=11.5, **place)
-    figure.suptitle(title, size=12)
+        panels[0].annotate(heading, xytext=(0, 22), weight="bold", size=10.5, **place)
+    figure.suptitle(f"Tokens per second with 4-bit models on {saved.cpu}. Longer is faster.\n")
+    notes = (
+        "Each panel has its own scale, and names nf4fuse's dtype. Each peer runs at its fastest "
+        "setting, which for Unsloth is float weights."
+    )
+    figure.supxlabel(notes, size=9, color="0.25")
     return figure
 
 
 def _bars(axes: Any, race: Race) -> None:
-    rows = {name: row for name in _COLOURS if (row := tables.best(race, name))}
-    rows["nf4fuse"] = race[0]
+    peers = [name for name in _COLOURS if name != "nf4fuse" and tables.best(race, name)]
+    rows = {"nf4fuse": race[0]} | {name: tables.best(race, name) for name in peers}
     speeds = [row["tokens_per_second"] for row in rows.values()]
     bars = axes.barh(list(rows), speeds, color=[_COLOURS[name] for name in rows])
     axes.bar_label(bars, [tables.speed(row) for row in rows.values()], padding=3)
@@ -42,7 +54,8 @@ def _bars(axes: Any, race: Race) -> None:
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def loss_curves(curves: Sequence[Row]) -> Any:
+def loss_curves(saved: Saved) -> Any:
+    curves = saved.rows("loss-curve")
     figure = _figure(9, 3.4)
     by_time, by_step = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     for curve, width in zip(curves, (2.5, 1.2), strict=True):

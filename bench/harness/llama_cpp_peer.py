@@ -53,9 +53,11 @@ def _quantize(source: Path, target: Path, format: str, table_format: str) -> Non
 
 
 class Model:
-    def __init__(self, path: Path) -> None:
-        defaults = llama_cpp.llama_model_default_params()
-        self.handle = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
+    def __init__(self, path: Path, maps_file: bool = True) -> None:
+        options = llama_cpp.llama_model_default_params()
+        if not maps_file:
+            options.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        self.handle = llama_cpp.llama_model_load_from_file(bytes(path), options)
         if not self.handle:
             raise OSError(f"llama.cpp cannot load {path}")
         vocabulary = llama_cpp.llama_model_get_vocab(self.handle)

@@ -25,7 +25,11 @@ def races(rows: Iterable[Row], measure: str = "seconds") -> list[Race]:
 def best(race: Race, contender: str) -> Row | None:
     """The fastest, or the smallest, of the variants whose names start like that."""
     variants = [row for row in race if row["contender"].startswith(contender)]
-    return min(variants, key=lambda row: row.get("seconds") or row["peak_bytes"], default=None)
+    return min(variants, key=_cost, default=None)
+
+
+def _cost(row: Row) -> float:
+    return row["seconds"] if "seconds" in row else row["peak_bytes"]
 
 
 def rounded(value: float) -> float:
@@ -38,16 +42,27 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def speed(row: Row | None) -> str:
-    return number(row["tokens_per_second"]) if row else ""
+def speed(row: Row) -> str:
+    return number(row["tokens_per_second"])
 
 
-def ratio(ours: Row, other: Row) -> float:
-    """Of the two speeds as they are printed, so that a reader can check it.
+def duration(seconds: float) -> str:
+    return f"{number(seconds)} s" if rounded(seconds) >= 1 else f"{number(1e3 * seconds)} ms"
+
+
+def megabytes(row: Row) -> str:
+    return f"{row['peak_bytes'] / 1e6:,.0f} MB"
+
+
+def ratio(ours: Row, other: Row, of_times: bool = False) -> float:
+    """Our speed-up, from the two speeds or times as they are printed, so a reader can check it.
 
     Raises ValueError if the machine drifted so much that the rounds tell another story.
     """
-    of_medians = rounded(ours["tokens_per_second"]) / rounded(other["tokens_per_second"])
+    if of_times:
+        of_medians = rounded(other["seconds"]) / rounded(ours["seconds"])
+    else:
+        of_medians = rounded(ours["tokens_per_second"]) / rounded(other["tokens_per_second"])
     within_rounds = other["speedup"] / ours["speedup"]
     if not 1 / _AGREEMENT <= of_medians / within_rounds <= _AGREEMENT:
         raise ValueError(
@@ -66,8 +81,20 @@ def times(value: float) -> str:
 
 
 def speedup(race: Race, peer: str) -> str:
-    other = best(race, peer)
-    return times(ratio(race[0], other)) if other else ""
+    return times(ratio(race[0], best(race, peer)))
+
+
+def cells(race: Race, peers: Sequence[str], of_times: bool = False) -> list[str]:
+    """Our speed or time, and each peer's at its best, with our speed-up over it."""
+
+    def shown(row: Row) -> str:
+        return duration(row["seconds"]) if of_times else speed(row)
+
+    found = [shown(race[0])]
+    for peer in peers:
+        other = best(race, peer)
+        found.append(f"{shown(other)} ({times(ratio(race[0], other, of_times))})" if other else "")
+    return found
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -84,22 +111,16 @@ def subject(row: Row) -> str:
     return f"{row['model']}, {row['dtype']}"
 
 
-def against_peers(found: Iterable[Race], peers: Sequence[str], ours: str = "nf4fuse") -> str:
-    """A line for each race: our speed, and each peer's at its best with our speed-up over it."""
-    lines = []
-    for race in found:
-        cells = [subject(race[0]), race[0]["work"], speed(race[0])]
-        for peer in peers:
-            other = best(race, peer)
-            cells.append(f"{speed(other)} ({speedup(race, peer)})" if other else "")
-        lines.append(cells)
-    return markdown(["Model", "Work", ours, *peers], lines)
+def against_peers(found: Iterable[Race], peers: Sequence[str], of_times: bool = False) -> str:
+    lines = [[subject(race[0]), race[0]["work"], *cells(race, peers, of_times)] for race in found]
+    return markdown(["Model", "Work", "nf4fuse", *peers], lines)
 
 
 def peak_memory(found: Iterable[Race], peers: Sequence[str]) -> str:
     lines = []
     for race in found:
-        rows = [race[0], *(best(race, peer) for peer in peers)]
-        sizes = [f"{row['peak_bytes'] / 1e6:,.0f} MB" if row else "" for row in rows]
+        sizes = [
+            megabytes(row) if (row := best(race, name)) else "" for name in ("nf4fuse", *peers)
+        ]
         lines.append([subject(race[0]), race[0]["work"].removeprefix("peak memory, "), *sizes])
     return markdown(["Model", "Peak memory", "nf4fuse", *peers], lines)
