@@ -67,7 +67,7 @@ def make(folder_of, tmp_path):
     def trainer(name, family="llama", lora=None, kind=None, given=None, model=None, **settings):
         model = model or tiny.with_nf4_experts(tiny.stock(folder_of(family)))
         targets = ["query_key_value"] if family == "bloom" else ["q_proj", "v_proj", "o_proj"]
-        model = tiny.add_lora(model, targets, task_type="CAUSAL_LM", **(lora or {}))
+        model = tiny.add_lora(model, targets, **{"task_type": "CAUSAL_LM"} | (lora or {}))
         common = {"output_dir": tmp_path, "max_steps": 3, "per_device_train_batch_size": 2}
         common |= {"learning_rate": 1e-2, "logging_steps": 1, "bf16": False, "use_cpu": True}
         common |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "optim": "sgd"}
@@ -175,6 +175,14 @@ def test_under_accelerates_autocast(make, name):
         logs, _ = trained(trainer)
     assert passes.call_count >= 4
     assert logs[0]["loss"] == pytest.approx(expected[0][0]["loss"], abs=0.02)
+
+
+def test_a_lora_without_a_task_type_stays_fused_after_training_under_autocast(make):
+    nf4fuse.patch(trainer := make("SFT", lora={"task_type": None}, bf16=True), strict=True)
+    with flat_passes() as passes:
+        trained(trainer)
+    assert type(trainer.model) is peft.PeftModel and passes.call_count >= 4
+    assert nf4fuse.patch(trainer).losses == ("model",)
 
 
 @pytest.mark.parametrize("name", ["", "SFT", "DPO", "GRPO"])

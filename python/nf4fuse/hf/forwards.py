@@ -25,7 +25,9 @@ _WIDENER = "accelerate.utils.operations", "ConvertOutputsToFp32"
 
 def wraps_class_forward(module: nn.Module) -> bool:
     """Whether it is a whole model, whose own forward gives the logits of its class's."""
-    if not hasattr(type(module), "prepare_inputs_for_generation"):
+    # PEFT's wrapper has only the second, if its config names no task.
+    marks = "prepare_inputs_for_generation", "active_peft_config"
+    if not any(hasattr(type(module), name) for name in marks):
         return False
     *_, innermost = _functions(module)
     function = type(module).forward
