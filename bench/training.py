@@ -41,8 +41,9 @@ def step_of(kind: str, stock: Any, options: Options) -> Step:
     return step
 
 
-def warm_step(kind: str, load: Callable[[], Any], options: Options) -> Step:
-    step = step_of(kind, load(), options)
+def warm_step(kind: str, stock: Any, options: Options) -> Step:
+    """`stock` is the model, or for a new process a function that loads it."""
+    step = step_of(kind, stock if isinstance(stock, torch.nn.Module) else stock(), options)
     step()  # which makes the optimizer's state
     return step
 
@@ -122,7 +123,8 @@ def main() -> None:
             title = WORKS[work] + ", no checkpointing" * (checkpointing == "off")
             results.add(race(stock, dtype, options, args), source.title, dtype, title)
             if args.memory:
-                setups = {k: functools.partial(warm_step, k, load, options) for k in _KINDS}
+                given = stock if device.type == "cuda" else load
+                setups = {k: functools.partial(warm_step, k, given, options) for k in _KINDS}
                 rows = memory.peaks(setups, device, counts_setup=False)
                 results.add(rows, source.title, dtype, f"peak memory, {title}")
 

@@ -21,12 +21,13 @@ from chats import (
     tokenizer_of,
 )
 from nf4fuse.chat.responses import ResponseTemplate
-from nf4fuse.server.openai.requests import Chat
-from nf4fuse.server.openai.rows import chat_rows
-from serving import serving, steps
+from serving import serving, steps  # which skips without the server's libraries
 
 openai = pytest.importorskip("openai", reason="needs openai: install nf4fuse[dev]")
 import pydantic  # noqa: E402
+
+from nf4fuse.server.openai.requests import Chat  # noqa: E402
+from nf4fuse.server.openai.rows import chat_rows  # noqa: E402
 
 CALL = ["get-weather", json.dumps(ARGUMENTS, ensure_ascii=False)]
 THINKING = {"gemma4_v10": {"chat_template_kwargs": {"enable_thinking": True}}}
