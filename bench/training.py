@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 
 import nf4fuse
 from harness import command, memory, models

@@ -12,7 +12,7 @@ def read_tokenizer(name: str, **options: Any) -> Any:
     """
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name, mistral_format=False, **options)
     is_converted = str(tokenizer.init_kwargs.get("vocab_file")).endswith("tekken.json")
     if is_converted and tokenizer.bos_token is None:
         # That file alone does not say so, but Mistral's models expect the start token.
