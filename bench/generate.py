@@ -143,9 +143,11 @@ class Contest:
         with self._llama_cpp(ids.shape[1] + new_tokens, len(ids)) as contexts:
             for name, context in contexts.items():
                 call = functools.partial(context.generate, ids.tolist(), new_tokens)
-                entry = self._entry(name, call, ids)
-                # Its random weights are not ours.
-                entries.append(entry._replace(error=None) if self._source.is_random else entry)
+                if self._source.is_random:  # its weights are not the oracle's, so it only warms up
+                    call()
+                    entries.append(Entry(name, [call], repeats=new_tokens))
+                else:
+                    entries.append(self._entry(name, call, ids))
             return race(entries, tokens, self._device, self._args.seconds)
 
     def _entry(self, name: str, call: Call, ids: Tensor) -> Entry:
