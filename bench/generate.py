@@ -77,6 +77,11 @@ class Contest:
         args = self._args
         ids = self._prompts(batch_size, args.prompt)
         calls = {"nf4fuse": generators.engine(self._ours, ids, new_tokens)}
+        if batch_size > 1 and not ids.is_cuda:  # on a CPU, a batch changes no bit
+            checked = min(new_tokens, _CHECKED_TOKENS)
+            alone = generators.engine(self._ours, ids[:1], checked)()
+            if not torch.equal(generators.engine(self._ours, ids, checked)()[:1], alone):
+                raise ArithmeticError(f"nf4fuse is wrong in a batch of {batch_size}: not as alone")
         if "model.generate" not in args.skip:
             calls["nf4fuse, model.generate"] = generators.own_generate(self._ours, ids, new_tokens)
         if ids.is_cuda and "no-graphs" not in args.skip:
@@ -88,6 +93,8 @@ class Contest:
 
     def prefill(self, length: int) -> list[Row]:
         ids = self._prompts(1, length)
+        logits = self._ours(ids, logits_to_keep=1).logits
+        error_of("nf4fuse's forward", logits, self._logits(ids, 1).double(), _LIMIT)
         calls = {"nf4fuse": generators.engine(self._ours, ids, 1)}
         for name, model in self._in_transformers.items():
             calls[name] = generators.forward(model, ids)
